@@ -1,0 +1,1 @@
+"""A process-lifecycle supervisor for multi-worker ML jobs."""

@@ -1,0 +1,37 @@
+"""The command line. Each command parses its words and calls the layers below."""
+
+import importlib
+import sys
+
+import click
+
+from ..plan.errors import PlanError
+
+#: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
+_COMMANDS = {"run": "run"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f".{_COMMANDS[cmd_name]}", __name__)
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="rankwarden")
+def cli() -> None:
+    """Supervise a multi-worker job. Type `rankwarden run` where you typed `torchrun`."""
+
+
+def main() -> None:
+    try:
+        cli(prog_name="rankwarden")
+    except PlanError as error:
+        click.echo(f"rankwarden: error: {error}", err=True)
+        sys.exit(2)

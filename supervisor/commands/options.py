@@ -1,0 +1,69 @@
+"""The options of `run` and `up`, made from the settings and spelt in all the ways torchrun allows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from ..plan.keys import Key, flag_of, keys_of
+from ..plan.settings import Settings
+from ..plan.values import SWITCH
+
+
+class JobCommand(click.Command):
+    """Its callback gets each setting as written, or None; `plan.settings.read_flags` reads them."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._keys = {flag_of(name): key for name, key in keys_of(Settings).items()}
+        self.params += [_option(flag, key) for flag, key in self._keys.items()]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(self._spelt_out(ctx, iter(args))))
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": [], "torchrun's options": []}
+        for param in self.get_params(ctx):
+            key = self._keys.get(flag_of(param.name or ""))
+            if record := param.get_help_record(ctx):
+                sections["torchrun's options" if key and key.torchrun else "Options"].append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+    def _spelt_out(self, ctx: click.Context, words: Iterator[str]) -> Iterator[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        takes_value = {flag: not option.is_flag for option in options for flag in option.opts + option.secondary_opts}
+        for word in words:
+            is_option = word.startswith("-") and word != "-"
+            if word == "--" or not (is_option or ctx.allow_interspersed_args):
+                yield word
+                yield from words
+                return
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--"):
+                flag = self._resolve(ctx, flag.replace("_", "-"), takes_value)
+                word = flag + equals + value
+            elif equals and takes_value.get(flag):
+                word = flag + value
+            yield word
+            if takes_value.get(word) and (given := next(words, None)) is not None:
+                yield given
+
+    def _resolve(self, ctx: click.Context, flag: str, known: dict[str, bool]) -> str:
+        if flag in known or ctx.resilient_parsing:
+            return flag
+        # Among torchrun's flags alone, so that a new option of ours never changes what a prefix means.
+        candidates = [*(name for name, key in self._keys.items() if key.torchrun), "--help"]
+        matches = [name for name in candidates if name.startswith(flag)]
+        if len(matches) > 1:
+            raise click.UsageError(f"{flag} could mean {' or '.join(matches)}", ctx)
+        return matches[0] if matches else flag
+
+
+def _option(flag: str, key: Key) -> click.Option:
+    short = [key.short_flag] if key.short_flag else []
+    if key.reader is not SWITCH:
+        return click.Option([flag, *short], metavar=key.reader.metavar, help=key.help)
+    spelling = flag if key.torchrun else f"{flag}/--no-{flag[2:]}"
+    return click.Option([spelling, *short], is_flag=True, default=None, help=key.help)

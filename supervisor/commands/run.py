@@ -1,0 +1,41 @@
+"""`rankwarden run`."""
+
+import os
+import sys
+
+import click
+
+from ..plan.build import plan_script
+from ..plan.settings import Settings, read_flags
+from ..runtime.guardian import guard
+from ..runtime.prepare import prepare
+from .options import JobCommand
+
+
+def count_devices(kind: str) -> int:
+    from ..system import devices
+
+    return devices.count_devices(kind, os.environ, os.environ.get("PYTHON_EXEC") or sys.executable)
+
+
+@click.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG...]")
+def run(script: str, arguments: tuple[str, ...], **flags: object) -> None:
+    """Run SCRIPT once for each rank, on torchrun's command line.
+
+    Everything after SCRIPT is passed to it. torchrun's options may be shortened, spelt with
+    underscores, or set by their PET_ variables.
+    """
+    # As under torchrun, a `--` right after the script only marks where its arguments begin.
+    arguments = arguments[1:] if arguments[:1] == ("--",) else arguments
+    settings = Settings(**read_flags(flags, os.environ))
+    plan = plan_script(
+        settings,
+        script,
+        arguments,
+        own_python=sys.executable,
+        environ=os.environ,
+        count_devices=count_devices,
+    )
+    guard(prepare(plan))

@@ -1,0 +1,69 @@
+"""What the lifecycle asks the runtime to do."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from .events import UnitId
+from .outcome import Ending
+
+
+class OpenAttempt(Struct, frozen=True):
+    """Prepare an attempt, then answer with AttemptOpened or AttemptRefused."""
+
+    attempt: int
+
+
+class Spawn(Struct, frozen=True):
+    """Start a unit. Exited and Emptied follow some day, even if it cannot be started."""
+
+    unit: UnitId
+    attempt: int
+
+
+class Terminate(Struct, frozen=True):
+    """Ask a unit to stop: its process first, and what that leaves once it has exited."""
+
+    unit: UnitId
+    signal: int
+
+
+class Linger(Struct, frozen=True):
+    """The job is done, and what this unit left is being given time to end by itself."""
+
+    unit: UnitId
+
+
+class Kill(Struct, frozen=True):
+    """SIGKILL everything in a unit."""
+
+    unit: UnitId
+
+
+class Abandon(Struct, frozen=True):
+    """A unit has outlived SIGKILL. Name what is stuck, and send no more events about it."""
+
+    unit: UnitId
+
+
+class Judge(Struct, frozen=True):
+    """The group is down after a failure. Weigh the evidence, then answer with Judged."""
+
+    #: Whose failure was noticed first; not always who failed first.
+    suspect: UnitId
+    timed_out: bool
+
+
+class Announce(Struct, frozen=True):
+    """Put a decision in the journal."""
+
+    event: str
+    fields: Mapping[str, object] = {}
+    unit: UnitId | None = None
+
+
+class Finish(Struct, frozen=True):
+    ending: Ending
+
+
+Action = OpenAttempt | Spawn | Terminate | Linger | Kill | Abandon | Judge | Announce | Finish

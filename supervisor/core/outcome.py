@@ -1,0 +1,78 @@
+"""How an attempt and a job end."""
+
+import enum
+import signal
+
+from msgspec import Struct
+
+
+class Cause(str, enum.Enum):
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    OOM = "oom"
+    EARLY_EXIT = "early_exit"
+    HANG = "hang"
+    LOADER = "loader"
+    NOT_READY = "not_ready"
+    SPAWN = "spawn"
+    PREFLIGHT = "preflight"
+    UNKNOWN = "unknown"
+
+
+class Culprit(Struct, frozen=True, kw_only=True):
+    role: str | None = None
+    rank: int | None = None
+    node: int = 0
+    host: str | None = None
+    pid: int | None = None
+    cause: Cause
+    message: str
+    traceback: str | None = None
+    #: What the job exits with if this failure ends it. Never 0.
+    exit_code: int = 1
+    last_lines: tuple[str, ...] = ()
+    advice: str | None = None
+
+
+class Victim(Struct, frozen=True):
+    role: str
+    rank: int
+
+
+class Verdict(Struct, frozen=True):
+    culprit: Culprit
+    victims: tuple[Victim, ...] = ()
+    #: Another program took a port that we had found free, so the job is not at fault.
+    lost_port: bool = False
+
+
+class Outcome(str, enum.Enum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+class Ending(Struct, frozen=True):
+    outcome: Outcome
+    exit_code: int
+    verdict: Verdict | None = None
+    #: Die by this signal and not by exiting, which is how systemd and shells tell a stop from a failure.
+    die_by: int | None = None
+
+
+COMPLETED = Ending(Outcome.COMPLETED, 0)
+
+
+def failed(verdict: Verdict) -> Ending:
+    return Ending(Outcome.FAILED, verdict.culprit.exit_code, verdict)
+
+
+def stopped(signum: int, by_command: bool = False) -> Ending:
+    reraised = signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) and not by_command
+    return Ending(Outcome.STOPPED, 128 + signum, die_by=signum if reraised else None)
+
+
+def shell_code(status: int) -> int:
+    """A wait status as a shell reports it: 128+N for death by signal N."""
+    return 128 - status if status < 0 else status

@@ -1,0 +1,51 @@
+"""Whether to start again after a failure, and how soon."""
+
+from ..plan.settings import Settings
+from .outcome import Cause, Verdict
+
+#: A life shorter than this, with no progress in it, counts towards the back-off.
+YOUNG = 10.0
+FIRST_BACKOFF = 0.25
+#: Free retries in a row for a lost port. Past this it is not bad luck.
+PORT_RETRIES = 5
+#: Restarts in a row of one `restart-self` process, and the life after which that count starts over.
+SELF_RESTARTS = 5
+SETTLED = 60.0
+
+
+def backoff(young_deaths: int, ceiling: float) -> float:
+    """The wait after that many short lives in a row. The first restart is immediate."""
+    return 0.0 if young_deaths <= 1 else min(ceiling, FIRST_BACKOFF * 2.0 ** min(young_deaths - 2, 40))
+
+
+class RestartBudget:
+    """The group's restarts."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.used = 0
+        self._young_deaths = 0
+        self._ports_lost = 0
+
+    def refusal(self, verdict: Verdict) -> str | None:
+        """Why this failure ends the job, or None if it may be retried."""
+        culprit = verdict.culprit
+        if culprit.cause in (Cause.SPAWN, Cause.PREFLIGHT):
+            return "it cannot start"
+        if culprit.exit_code in self._settings.fatal_exit_codes:
+            return f"exit code {culprit.exit_code} is fatal"
+        if self.used >= self._settings.max_restarts:
+            return "no restarts are left"
+        return None
+
+    def excuses(self, verdict: Verdict) -> bool:
+        """Whether the attempt is run again for free."""
+        self._ports_lost = self._ports_lost + 1 if verdict.lost_port else 0
+        return 0 < self._ports_lost <= PORT_RETRIES
+
+    def spend(self, lifetime: float, progressed: bool) -> float:
+        """Use one restart, and return the wait before it."""
+        self.used += 1
+        young = lifetime < YOUNG and not progressed
+        self._young_deaths = self._young_deaths + 1 if young else 0
+        return backoff(self._young_deaths, self._settings.max_backoff)

@@ -1,0 +1,58 @@
+"""torch.distributed, with the variables that torchrun sets."""
+
+from collections.abc import Mapping
+
+from ..plan.errors import PlanError
+from ..plan.model import Plan
+from .base import Framework, Seat
+
+
+def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[str, str]:
+    settings = plan.settings
+    variables = {
+        "RANK": seat.rank,
+        "WORLD_SIZE": seat.world_size,
+        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_WORLD_SIZE": seat.local_world_size,
+        "GROUP_RANK": seat.node,
+        "GROUP_WORLD_SIZE": seat.nodes,
+        "ROLE_NAME": seat.role.name,
+        "ROLE_RANK": seat.role_rank,
+        "ROLE_WORLD_SIZE": seat.role_world_size,
+        "MASTER_ADDR": seat.master_address,
+        "MASTER_PORT": seat.master_port,
+        "TORCHELASTIC_RUN_ID": plan.meeting.run_id,
+        "TORCHELASTIC_RESTART_COUNT": seat.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": settings.max_restarts,
+        "TORCHELASTIC_ERROR_FILE": seat.error_file,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(settings.signals_to_handle),
+        # Rank 0 serves the store, so each attempt gets an empty one. An inherited True would
+        # leave every rank waiting for a server that nobody runs.
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+    }
+    if seat.local_world_size > 1:
+        variables["OMP_NUM_THREADS"] = inherited.get("OMP_NUM_THREADS", 1)
+    if settings.virtual_local_rank:
+        variables["LOCAL_RANK"] = 0
+        variables["CUDA_VISIBLE_DEVICES"] = _own_gpu(seat.local_rank, inherited.get("CUDA_VISIBLE_DEVICES"))
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _own_gpu(local_rank: int, visible: str | None) -> str:
+    if visible is None:
+        return str(local_rank)
+    listed = visible.split(",")
+    if local_rank >= len(listed):
+        raise PlanError(f"--virtual-local-rank: CUDA_VISIBLE_DEVICES={visible} has no GPU for rank {local_rank}")
+    return listed[local_rank].strip()
+
+
+PEER_ERRORS = (
+    r"gloo.*(Connection closed by peer|Connection reset by peer|Broken pipe|Connection refused|Socket closed)",
+    r"Gloo connectFullMesh failed",
+    r"DistNetworkError: (Failed to recv|Connection reset|Broken pipe|Connection was likely closed)",
+    r"ncclRemoteError|remote process exited or there was a network error",
+)
+
+FRAMEWORK = Framework(environment=environment, peer_errors=PEER_ERRORS)

@@ -1,0 +1,1 @@
+"""Flags or a job file in, one frozen and validated Plan out."""

@@ -1,0 +1,162 @@
+"""Check settings and roles against each other, and make the Plan."""
+
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from . import placeholders
+from .errors import PlanError
+from .model import Meeting, Plan, Role
+from .settings import Settings
+from .stages import order_stages
+from .values import MAX_PROCESSES, signal_number
+
+#: Tells how many devices of a kind (`gpu`, `cpu`, `auto`, ...) this node offers.
+DeviceCounter = Callable[[str], int]
+
+ALWAYS_STOP = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
+_NEVER_STOP = frozenset({signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGSEGV})
+_BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
+_LOOPBACK = "127.0.0.1"
+
+
+def plan_script(
+    settings: Settings,
+    script: str,
+    arguments: Sequence[str],
+    *,
+    own_python: str,
+    environ: Mapping[str, str],
+    count_devices: DeviceCounter,
+) -> Plan:
+    """The plan of `rankwarden run`: one role of ranks."""
+    notes = []
+    if settings.run_path and (settings.module or settings.no_python):
+        notes.append("--run-path overrides --module and --no-python")
+        settings = replace(settings, module=False, no_python=False)
+    if settings.module and settings.no_python:
+        raise PlanError("--module and --no-python exclude each other; give only one of them")
+    if not script:
+        raise PlanError("the script's name is empty")
+
+    if settings.no_python:
+        command = [placeholders.literal(script)]
+    else:
+        python = own_python if settings.run_path else environ.get("PYTHON_EXEC") or own_python
+        command = [placeholders.literal(python), "-u", *["-m"] * settings.module]
+        command.append(placeholders.from_torchrun(script))
+    role = Role(
+        name=settings.role,
+        command=(*command, *map(placeholders.from_torchrun, arguments)),
+        grace=settings.grace,
+        count=resolve_count(settings.nproc_per_node or 1, count_devices, "--nproc-per-node"),
+        script=None if settings.no_python or settings.module else command[-1],
+    )
+    stem = script if settings.module else os.path.splitext(os.path.basename(script.rstrip("/")))[0]
+    return make_plan(settings.name or stem or "job", settings, [role], notes)
+
+
+def resolve_count(count: int | str, count_devices: DeviceCounter, origin: str) -> int:
+    try:
+        return count if isinstance(count, int) else count_devices(count)
+    except PlanError as error:
+        raise PlanError(f"{origin}: {error}") from None
+
+
+def make_plan(name: str, settings: Settings, roles: Sequence[Role], notes: Sequence[str] = ()) -> Plan:
+    _refuse_what_cannot_apply(settings)
+    if (total := sum(role.count for role in roles)) > MAX_PROCESSES:
+        raise PlanError(f"the job has {total} processes on one node; the limit is {MAX_PROCESSES}")
+    if settings.event_log_handler == "console":
+        settings = replace(settings, log_format="json")
+    stop_signals, signal_notes = _stop_signals(settings.signals_to_handle)
+    return Plan(
+        name=name,
+        settings=settings,
+        roles=tuple(roles),
+        stages=order_stages(roles),
+        meeting=_meeting(settings),
+        stop_signals=stop_signals,
+        notes=(*notes, *signal_notes, *_without_effect(settings)),
+    )
+
+
+def _refuse_what_cannot_apply(settings: Settings) -> None:
+    for flag, chosen, built_in in (
+        ("--rdzv-backend", settings.rdzv_backend, _BACKENDS),
+        ("--logs-specs", settings.logs_specs, ("default",)),
+        ("--event-log-handler", settings.event_log_handler, ("null", "console")),
+    ):
+        if chosen not in built_in:
+            raise PlanError(
+                f"{flag}: {chosen!r} is not built in, and rankwarden does not load torchrun plug-ins. "
+                f"Choose from: {', '.join(built_in)}."
+            )
+    if settings.nnodes != (1, 1):
+        raise PlanError("--nnodes: this release runs a job on one node only")
+    if settings.node_rank and _is_static(settings):
+        raise PlanError(f"--node-rank: a job on one node has no node {settings.node_rank}")
+
+
+def _is_static(settings: Settings) -> bool:
+    """Whether the user fixes the ranks' address and port, as torchrun's static back end has it."""
+    placed = settings.rdzv_endpoint is not None or settings.master_port is not None
+    return settings.rdzv_backend == "static" and placed and not settings.standalone
+
+
+def _meeting(settings: Settings) -> Meeting:
+    standalone = settings.standalone or (settings.rdzv_backend == "static" and not _is_static(settings))
+    run_id = settings.rdzv_id or (_random_uuid() if standalone else "none")
+    if not _is_static(settings):
+        return Meeting(run_id, settings.local_addr or _LOOPBACK, None)
+    address, port = settings.rdzv_endpoint or (settings.master_addr or _LOOPBACK, settings.master_port)
+    if port is None:
+        raise PlanError(f"--rdzv-endpoint: the static back end needs a port, as in {address}:29500")
+    return Meeting(run_id, address, port or None)
+
+
+def _random_uuid() -> str:
+    import uuid
+
+    return str(uuid.uuid4())
+
+
+def _stop_signals(names: Sequence[str]) -> tuple[frozenset[int], list[str]]:
+    listed, notes = set(), []
+    for name in names:
+        try:
+            number = signal_number(name)
+        except PlanError:
+            notes.append(f"--signals-to-handle: {name!r} is not a signal, and is left out")
+            continue
+        if number in _NEVER_STOP:
+            notes.append(f"--signals-to-handle: {name} cannot stop a job in order, and is left out")
+        else:
+            listed.add(number)
+    if unlisted := sorted(ALWAYS_STOP - listed):
+        notes.append(f"--signals-to-handle: the job also stops on {', '.join(s.name for s in unlisted)}")
+    return frozenset(listed) | ALWAYS_STOP, notes
+
+
+def _without_effect(settings: Settings) -> list[str]:
+    static = _is_static(settings)
+    placed_by_master = static and settings.rdzv_endpoint is None
+    one_node = "one node needs no rendezvous"
+    free_port = "the ranks meet on a free port of this node"
+    overridden = "--rdzv-endpoint overrides it" if static else free_port
+    filters = settings.duplicate_stdout_filters or settings.duplicate_stderr_filters
+    teed = settings.tee.for_all or settings.tee.by_local_rank
+    reasons = {
+        "--monitor-interval": settings.monitor_interval is not None and "exits are noticed as they happen",
+        "--start-method": settings.start_method and "each rank is a program of its own",
+        "--rdzv-conf": settings.rdzv_conf and one_node,
+        "--rdzv-backend": settings.rdzv_backend.startswith("etcd") and one_node,
+        "--node-rank": settings.node_rank and one_node,
+        "--master-addr": settings.master_addr not in (None, _LOOPBACK) and not placed_by_master and overridden,
+        "--master-port": settings.master_port and not placed_by_master and overridden,
+        "--local-addr": settings.local_addr and static and "the static back end sets the address",
+        "a --duplicate-*-filters flag": filters and not teed and "only lines chosen by --tee are copied",
+    }
+    return [f"{flag} has no effect: {reason}" for flag, reason in reasons.items() if reason]

@@ -1,0 +1,80 @@
+"""The Plan: everything about a job that is known before it starts."""
+
+import enum
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from .settings import Settings
+
+
+class Kind(str, enum.Enum):
+    """Roles start in this order, and stop in reverse."""
+
+    SINK = "sink"
+    RPC = "rpc"
+    POOL = "pool"
+    RANK = "rank"
+
+
+class OnFailure(str, enum.Enum):
+    RESTART_GROUP = "restart-group"
+    RESTART_SELF = "restart-self"
+    STOP_JOB = "stop-job"
+    IGNORE = "ignore"
+
+
+class Readiness(Struct, frozen=True):
+    check: str
+    target: tuple[str, ...]
+    timeout: float
+
+
+class Role(Struct, frozen=True, kw_only=True):
+    name: str
+    #: Each argument may hold placeholders; see `placeholders.py`.
+    command: tuple[str, ...]
+    grace: float
+    kind: Kind = Kind.RANK
+    count: int = 1
+    per_rank: int | None = None
+    first_node_only: bool = False
+    env: Mapping[str, str] = {}
+    cwd: str | None = None
+    ready: Readiness | None = None
+    after: tuple[str, ...] = ()
+    stop_signal: int | None = None
+    shield: bool = False
+    on_failure: OnFailure = OnFailure.RESTART_GROUP
+    #: The file that the command's interpreter is to run, where we know it.
+    script: str | None = None
+
+    @property
+    def in_group(self) -> bool:
+        """The group restarts as one; sinks stay up across its restarts."""
+        return self.kind is not Kind.SINK
+
+
+class Meeting(Struct, frozen=True):
+    """Where the members of the framework's world find each other."""
+
+    run_id: str
+    address: str
+    #: None for a free port, chosen anew for each attempt.
+    port: int | None
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    name: str
+    settings: Settings
+    #: In the order that the user wrote them.
+    roles: tuple[Role, ...]
+    #: In start order. The roles of one stage start and stop together.
+    stages: tuple[tuple[Role, ...], ...]
+    meeting: Meeting
+    stop_signals: frozenset[int]
+    #: What the user should know about their input, though the job can run.
+    notes: tuple[str, ...] = ()
+
+    def role(self, name: str) -> Role:
+        return next(role for role in self.roles if role.name == name)

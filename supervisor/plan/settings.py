@@ -1,0 +1,122 @@
+"""The job-wide settings: each is a flag of `run` and `up`, and a key of the job file."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from msgspec import Struct
+
+from . import values as v
+from .errors import PlanError
+from .keys import Key, flag_of, keys_of
+
+FRAMEWORKS = ("torch", "none")
+
+
+def _torchrun(reader: v.Reader, help: str, short_flag: str | None = None, script_only: bool = False) -> Key:
+    return Key(reader, help, short_flag, torchrun=True, script_only=script_only)
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    name: Annotated[str | None, Key(v.TEXT, "The job's name. Default: the script's or file's stem.")] = None
+    run_dir: Annotated[
+        str | None,
+        Key(v.FOLDER, "Folder for result.json, events.jsonl and the logs. Default: a new state folder."),
+    ] = None
+    grace: Annotated[float, Key(v.DURATION, "From stop signal to SIGKILL, for each stage. Default: 30s.")] = 30.0
+    kill_timeout: Annotated[
+        float, Key(v.POSITIVE_DURATION, "After SIGKILL, when a process counts as stuck. Default: 30s.")
+    ] = 30.0
+    fatal_exit_codes: Annotated[
+        tuple[int, ...], Key(v.list_of(v.integer_in(1, 255, "CODE")), "Exit codes that are never retried.")
+    ] = ()
+    max_backoff: Annotated[float, Key(v.DURATION, "The longest wait before a restart. Default: 10s.")] = 10.0
+    framework: Annotated[str, Key(v.one_of(*FRAMEWORKS), "Whose variables the processes get. Default: torch.")] = (
+        "torch"
+    )
+    label: Annotated[
+        bool | None, Key(v.SWITCH, "Prefix lines with role and rank. Default: on a terminal, and for `up`.")
+    ] = None
+    log_format: Annotated[
+        str, Key(v.one_of("console", "json"), "The form of rankwarden's own messages, on stderr.")
+    ] = "console"
+    log_max_size: Annotated[int, Key(v.SIZE, "Rotate a log file at this size. Default: 64M.")] = 64 * 2**20
+    log_backups: Annotated[int, Key(v.integer_in(0, 1000), "Rotated files to keep for each stream. Default: 3.")] = 3
+    cgroup: Annotated[bool, Key(v.SWITCH, "Put the job in a cgroup where one can be made. Default: on.")] = True
+
+    nproc_per_node: Annotated[int | str | None, _torchrun(v.COUNT, "Ranks on this node. Default: 1.")] = None
+    max_restarts: Annotated[int, _torchrun(v.INTEGER, "Restarts of the group after a failure. Default: 0.")] = 0
+    shutdown_timeout: Annotated[None, Key(v.DURATION, "The same as --grace.", torchrun=True, alias_of="grace")] = None
+    signals_to_handle: Annotated[
+        tuple[str, ...],
+        _torchrun(v.list_of(v.TEXT), "Signals that stop the job, beside TERM, INT, HUP, QUIT."),
+    ] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+    module: Annotated[bool, _torchrun(v.SWITCH, "SCRIPT is a module, as in `python -m`.", "-m", True)] = False
+    no_python: Annotated[bool, _torchrun(v.SWITCH, "SCRIPT is a program; run it directly.", None, True)] = False
+    run_path: Annotated[bool, _torchrun(v.SWITCH, "Run SCRIPT in rankwarden's Python.", None, True)] = False
+    role: Annotated[str, _torchrun(v.TEXT, "The ranks' role name. Default: default.", None, True)] = "default"
+    log_dir: Annotated[str | None, _torchrun(v.FOLDER, "Also keep logs here, in torchrun's layout.")] = None
+    redirects: Annotated[
+        v.StreamChoice, _torchrun(v.STREAMS, "Streams for files alone: 1 stdout, 2 stderr, or 0:1,1:3.", "-r")
+    ] = v.StreamChoice()
+    tee: Annotated[v.StreamChoice, _torchrun(v.STREAMS, "Streams for both file and console.", "-t")] = v.StreamChoice()
+    local_ranks_filter: Annotated[
+        tuple[int, ...], _torchrun(v.list_of(v.INTEGER), "Show only these local ranks on the console.")
+    ] = ()
+    duplicate_stdout_filters: Annotated[
+        tuple[str, ...], _torchrun(v.SUBSTRINGS, "Copy matching teed lines to filtered_stdout.log.")
+    ] = ()
+    duplicate_stderr_filters: Annotated[
+        tuple[str, ...], _torchrun(v.SUBSTRINGS, "Copy matching teed lines to filtered_stderr.log.")
+    ] = ()
+    numa_binding: Annotated[
+        str | None,
+        _torchrun(v.one_of("node", "socket", "exclusive", "core-complex"), "Bind each rank near its GPU."),
+    ] = None
+    virtual_local_rank: Annotated[bool, _torchrun(v.SWITCH, "Give each rank LOCAL_RANK=0 and one visible GPU.")] = False
+    nnodes: Annotated[tuple[int, int], _torchrun(v.NODE_RANGE, "Nodes in the job. Default: 1.")] = (1, 1)
+    node_rank: Annotated[int, _torchrun(v.INTEGER, "This node's index, for the static back end.")] = 0
+    standalone: Annotated[bool, _torchrun(v.SWITCH, "One node, a free port and a random run id.")] = False
+    master_addr: Annotated[str | None, _torchrun(v.TEXT, "MASTER_ADDR, for the static back end.")] = None
+    master_port: Annotated[
+        int | None, _torchrun(v.integer_in(0, 65535, "PORT"), "MASTER_PORT. Default: a free one per attempt.")
+    ] = None
+    local_addr: Annotated[str | None, _torchrun(v.TEXT, "The address that this node advertises.")] = None
+    rdzv_backend: Annotated[str, _torchrun(v.WORD, "static, c10d, etcd or etcd-v2. Default: static.")] = "static"
+    rdzv_endpoint: Annotated[tuple[str, int | None] | None, _torchrun(v.ENDPOINT, "Where nodes meet.")] = None
+    rdzv_id: Annotated[str | None, _torchrun(v.TEXT, "TORCHELASTIC_RUN_ID.")] = None
+    rdzv_conf: Annotated[Mapping[str, str], _torchrun(v.PAIRS, "Rendezvous settings.")] = {}
+    event_log_handler: Annotated[str, _torchrun(v.WORD, "`console` is the same as --log-format json.")] = "null"
+    monitor_interval: Annotated[float | None, _torchrun(v.DURATION, "No effect: nothing is polled.")] = None
+    start_method: Annotated[
+        str | None, _torchrun(v.one_of("spawn", "fork", "forkserver"), "No effect.", None, True)
+    ] = None
+    logs_specs: Annotated[str, _torchrun(v.WORD, "Only `default`: plug-ins are not loaded.")] = "default"
+
+
+#: The two torchrun flags that have no PET_ variable.
+_NO_FALLBACK = ("logs_specs", "numa_binding")
+
+
+def read_flags(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, Any]:
+    """The settings that the command line gives, and beneath it torchrun's variables."""
+    keys = keys_of(Settings)
+    given: list[tuple[str, str, object]] = []
+    for name, key in keys.items():
+        variable = f"PET_{name.upper()}"
+        if name == "shutdown_timeout" and not environ.get(variable):
+            variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+        overridden = any(flags.get(spelling) is not None for spelling in (name, key.alias_of or name))
+        if key.torchrun and name not in _NO_FALLBACK and environ.get(variable) and not overridden:
+            given.append((name, variable, environ[variable]))
+    given += [(name, flag_of(name), value) for name, value in flags.items() if value is not None]
+
+    found: dict[str, Any] = {}
+    for name, origin, raw in given:
+        try:
+            value = keys[name].reader.read(raw)
+        except PlanError as error:
+            raise PlanError(f"{origin}: {error}") from None
+        target = keys[name].alias_of or name
+        if found.setdefault(target, value) != value:
+            raise PlanError(f"{flag_of(target)} and its other name disagree; give only one of them")
+    return found

@@ -1,0 +1,1 @@
+"""Folds over the journal, and their forms for people and programs."""

@@ -1,0 +1,60 @@
+"""The last screen."""
+
+from ..plan.values import signal_name
+from .record import Entry, JobRecord
+from .wording import accusation, commands, plain, plural, several, span
+
+# With the lines around it, the culprit's evidence fits a terminal of 30 rows.
+_EVIDENCE_LINES = 20
+
+
+def summary(job: JobRecord) -> str:
+    culprit = job.verdict["culprit"] if job.verdict else None
+    if culprit and not job.processes_started:
+        return plain(f"rankwarden: error: {culprit['message']}")
+    lines = [f"rankwarden: {_headline(job)}"]
+    if culprit and job.verdict:
+        lines.append(f"  culprit: {accusation(culprit, job)}")
+        lines += [f"    | {line}" for line in _evidence(culprit)]
+        if culprit.get("advice"):
+            lines.append(f"  advice: {culprit['advice']}")
+        if job.verdict["victims"]:
+            lines.append(f"  victims: {several(job.verdict['victims'], job)}")
+    elif job.history:
+        last = job.history[-1]
+        lines.append(f"  last failure, in attempt {last['attempt']}: {accusation(last['culprit'], job)}")
+    cut_short = [each for each in job.cut_short if each["attempt"] == job.attempts - 1 and "command" not in each]
+    if cut_short:
+        lines.append(f"  cut short: {several(cut_short, job)}, killed while still stopping (see --grace)")
+    if left := list(job.leftovers.values()):
+        lines.append(f"  left behind by {several(left, job)}, and ended: {commands(left)}")
+    if job.stuck:
+        lines.append(f"  stuck in the kernel, and still there: {commands(job.stuck)}")
+    lines.append(f"  logs: {job.run_dir}")
+    return plain("\n".join(lines))
+
+
+def _headline(job: JobRecord) -> str:
+    took = span(job.updated - job.started)
+    if job.attempts > 1:
+        took += f" and {plural(job.attempts, 'attempt')}"
+    name = job.name or "the job"
+    if job.outcome == "completed":
+        return f"{name} completed after {took}"
+    if job.outcome == "failed":
+        not_retried = f"; {job.refusal}" if job.refusal and job.max_restarts else ""
+        return f"{name} failed after {took} (exit {job.exit_code}{not_retried})"
+    cause = "on request" if job.stop and job.stop["by_command"] else f"by {signal_name((job.exit_code or 0) - 128)}"
+    return f"{name} {job.outcome} {cause} after {took} (exit {job.exit_code})"
+
+
+def _evidence(culprit: Entry) -> list[str]:
+    lines = (culprit["traceback"] or "").rstrip().splitlines() or list(culprit.get("last_lines", ()))
+    if len(lines) > _EVIDENCE_LINES:
+        # The outermost frames are the user's own, and the innermost are where it went wrong.
+        lines = [
+            *lines[:7],
+            f"  ... {len(lines) - _EVIDENCE_LINES + 1} more lines",
+            *lines[8 - _EVIDENCE_LINES :],
+        ]
+    return [line[:500] for line in lines]

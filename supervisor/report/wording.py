@@ -1,0 +1,66 @@
+"""How processes, times and the job's own text appear in messages."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+from .record import Entry, JobRecord
+
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)?")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Text from the job, made unable to move the cursor or restyle the terminal."""
+    return _CONTROLS.sub("", _ESCAPES.sub("", text))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def span(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = ((hours // 24, "d"), (hours % 24, "h"), (minutes, "min"), (rest * (hours == 0), "s"))
+    return " ".join(f"{amount} {unit}" for amount, unit in parts if amount)
+
+
+def who(process: Entry, job: JobRecord) -> str:
+    return several([process], job)
+
+
+def several(processes: Iterable[Entry], job: JobRecord) -> str:
+    """For example `ranks 0, 2-5`, or with several roles `trainer ranks 0-3; tracker 0`."""
+    kinds = {role["name"]: role["kind"] for role in job.roles}
+    by_role: dict[str, set[int]] = {}
+    for process in processes:
+        by_role.setdefault(process["role"], set()).add(process["rank"])
+    phrases = []
+    for role, ranks in by_role.items():
+        words = [] if role == "default" else [role]
+        if kinds.get(role, "rank") == "rank":
+            words.append("rank" if len(ranks) == 1 else "ranks")
+        phrases.append(" ".join([*words, _ranges(sorted(ranks))]))
+    return "; ".join(phrases)
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def commands(processes: Sequence[Entry], most: int = 5) -> str:
+    names = [f"pid {process['pid']} ({' '.join(process['command'].split())})" for process in processes[:most]]
+    return ", ".join(names) + (f" and {len(processes) - most} more" if len(processes) > most else "")
+
+
+def accusation(culprit: Entry, job: JobRecord) -> str:
+    """One line that says who failed, and how."""
+    message = culprit["message"].strip().partition("\n")[0][:500]
+    if culprit["role"] is None:
+        return str(message)
+    where = f" (pid {culprit['pid']} on {culprit['host']})" if culprit["pid"] else ""
+    return f"{who(culprit, job)}{where}: {message}"

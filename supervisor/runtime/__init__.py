@@ -1,0 +1,1 @@
+"""The event loop that joins the core to the system."""

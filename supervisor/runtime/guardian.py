@@ -1,0 +1,99 @@
+"""The process that the user starts. It passes signals on, and clears up if the supervisor dies."""
+
+import os
+import select
+import signal
+import sys
+from typing import Any, NoReturn
+
+from ..system import family, linux
+from ..system.cgroup import Cgroup
+from ..system.signals import SignalQueue
+from ..system.terminal import TerminalModes
+from .link import Link
+from .run import Run, signals_to_take
+
+
+def guard(run: Run) -> NoReturn:
+    signals = SignalQueue(signals_to_take(run.plan))
+    terminal = TerminalModes()
+    # After `helper & exec rankwarden ...`, or as PID 1, not all that we adopt is the job's.
+    has_strangers = os.getpid() == 1 or bool(family.own_children())
+    linux.become_subreaper()
+    # Slurm tracks a step by its cgroup, and must go on finding every process in it.
+    wants_cgroup = run.plan.settings.cgroup and "SLURM_JOB_ID" not in os.environ
+    cgroup = Cgroup.create(f"rankwarden-{run.job_id}") if wants_cgroup else None
+
+    link, supervisor_link = Link.pair()
+    supervisor = os.fork()
+    if supervisor == 0:
+        link.close()
+        _become_supervisor(run, supervisor_link, signals)
+    supervisor_link.close()
+    contained = cgroup is not None and cgroup.admit(supervisor)
+    link.send(cgroup=cgroup.path if cgroup and contained else None, guardian=os.getpid())
+
+    status, ending = _relay(link, signals, supervisor)
+
+    def is_ours(pid: int) -> bool:
+        if cgroup and pid == cgroup.janitor_pid:
+            return False
+        return not has_strangers or family.tagged_by(pid, supervisor)
+
+    if cgroup:
+        cgroup.kill()
+    # A supervisor that ended in order has already waited for what is stuck.
+    family.clear(is_ours, timeout=1.0 if ending else run.plan.settings.kill_timeout)
+    if cgroup:
+        cgroup.remove()
+    terminal.restore()
+    if ending is None:
+        from .postmortem import report_lost_supervisor
+
+        os._exit(report_lost_supervisor(run, status))
+    if ending["die_by"]:
+        linux.die_by(ending["die_by"])
+    os._exit(ending["exit_code"])
+
+
+def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
+    try:
+        # Out of the terminal's reach, and of a SIGKILL to the guardian's process group.
+        os.setsid()
+        # It sees our death on the link; this wakes it for that if it was stopped.
+        linux.signal_on_parent_death(signal.SIGCONT)
+        from .supervisor import supervise
+
+        supervise(run, link, signals)
+    except BaseException:
+        from .postmortem import record_internal_error
+
+        record_internal_error(run, sys.exc_info()[1])
+        os._exit(1)
+    os._exit(0)
+
+
+def _relay(link: Link, signals: SignalQueue, supervisor: int) -> tuple[int, dict[str, Any] | None]:
+    """Until the supervisor exits. Returns its status, and the job's ending if it sent one."""
+    status, ending = None, None
+    while status is None:
+        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [], [])
+        for received in signals.take():
+            if received.signum != signal.SIGCHLD:
+                link.send(signal=received)
+            elif (found := _reap(supervisor)) is not None:
+                status = found
+        while message := link.receive():
+            ending = message.get("ending", ending)
+    return status, ending
+
+
+def _reap(supervisor: int) -> int | None:
+    status = None
+    try:
+        while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+            if waited[0] == supervisor:
+                status = os.waitstatus_to_exitcode(waited[1])
+    except ChildProcessError:
+        pass
+    return status

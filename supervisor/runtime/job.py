@@ -1,0 +1,129 @@
+"""Feeds events to the core one at a time, and carries out its actions."""
+
+import asyncio
+import collections
+import signal
+import time
+
+from .. import frameworks
+from ..core import actions as act
+from ..core import events as ev
+from ..core.lifecycle import Lifecycle
+from ..core.outcome import Cause, Culprit, Ending, Verdict
+from ..system.signals import SignalQueue
+from . import evidence
+from .crew import Crew
+from .intake import Intake
+from .journal import Journal
+from .link import Link
+from .processes import Processes
+from .run import FORWARDED, Run, host_name
+from .seating import Seating
+
+
+class Job:
+    def __init__(self, run: Run, journal: Journal, link: Link, signals: SignalQueue) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ending: asyncio.Future[Ending] = self._loop.create_future()
+        #: Set by a stop signal that comes when the job is already over.
+        self.impatient = asyncio.Event()
+        self._plan = run.plan
+        self._journal = journal
+        self._framework = frameworks.load(run.plan.settings.framework)
+        self._lifecycle = Lifecycle(run.plan)
+        self._queue: collections.deque[ev.Event] = collections.deque()
+        self._dispatching = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_set_for: float | None = None
+        self._intake = Intake(link, signals, self._on_signal, self._on_orphaned)
+        self._processes = Processes(before_reaping=self._intake.take)
+        self._crew = Crew(run, Seating(run.plan, self._framework), journal, self._processes, self.post)
+
+    def begin(self) -> None:
+        self._intake.take()
+        self.post(ev.Begin())
+
+    def post(self, event: ev.Event) -> None:
+        self._queue.append(event)
+        if self._dispatching:
+            return
+        self._dispatching = True
+        try:
+            while self._queue:
+                for action in self._lifecycle.step(self._queue.popleft(), time.monotonic()):
+                    self._carry_out(action)
+            self._set_timer()
+        except Exception as error:
+            # An action left half done could leave the job waiting for ever.
+            if not self.ending.done():
+                self.ending.set_exception(error)
+        finally:
+            self._dispatching = False
+
+    def _carry_out(self, action: act.Action) -> None:
+        match action:
+            case act.OpenAttempt(attempt):
+                self._queue.appendleft(self._open_attempt(attempt))
+            case act.Spawn(unit, attempt):
+                self._crew.spawn(unit, attempt)
+            case act.Terminate(unit, signum):
+                self._crew.terminate(unit, signum)
+            case act.Linger(unit):
+                self._crew.linger(unit)
+            case act.Kill(unit):
+                self._crew.kill(unit)
+            case act.Abandon(unit):
+                self._crew.abandon(unit)
+            case act.Judge():
+                port = self._crew.launcher.free_port
+                verdict = evidence.judge(
+                    action, self._crew.members.values(), self._framework, port.number if port else None
+                )
+                self._queue.appendleft(ev.Judged(verdict))
+            case act.Announce(event, fields, unit):
+                self._journal.record(event, **(self._crew.members[unit].identity if unit else {}), **fields)
+            case act.Finish(ending):
+                self.ending.set_result(ending)
+
+    def _open_attempt(self, attempt: int) -> ev.Event:
+        if refusal := self._crew.begin_attempt(attempt):
+            return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
+        self._journal.record("attempt_started", attempt=attempt)
+        return ev.AttemptOpened()
+
+    def _set_timer(self) -> None:
+        deadline = self._lifecycle.deadline
+        if deadline == self._timer_set_for:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer_set_for = deadline
+        if deadline is not None:
+            # The loop counts in whole milliseconds, and must not wake us just before the deadline.
+            self._timer = self._loop.call_later(deadline - time.monotonic() + 0.002, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer_set_for = None
+        # What has already exited must not be taken for overdue.
+        self._processes.reap()
+        self.post(ev.TimePassed())
+
+    def _on_signal(self, signum: int) -> None:
+        if signum == signal.SIGCHLD:
+            self._processes.reap()
+        elif signum in self._plan.stop_signals:
+            self._journal.consoles.make_room()
+            if self.ending.done():
+                self.impatient.set()
+            self.post(ev.StopRequested(signum))
+        elif signum in FORWARDED:
+            takers = self._crew.forward(signum)
+            self._journal.record("signal_forwarded" if takers else "signal_unwanted", signal=signum, ranks=takers)
+        elif signum == signal.SIGWINCH:
+            self._crew.follow_screen_size()
+
+    def _on_orphaned(self) -> None:
+        if not self.ending.done():
+            self._journal.record("guardian_lost")
+        self.impatient.set()
+        self.post(ev.Aborted())

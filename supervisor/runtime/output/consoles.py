@@ -1,0 +1,52 @@
+"""The two consoles, stdout and stderr, which are one if they lead to the same place."""
+
+import os
+from collections.abc import Callable
+
+from ...system import terminal
+from .lines import LineConsole
+from .outlet import Outlet
+from .screen import Screen
+from .writer import BACKLOG
+
+# Enough for the last screen and the lines before it.
+_KEPT_WHEN_HURRIED = 32 * 1024
+
+
+class Consoles:
+    def __init__(self, record: Callable[..., None]) -> None:
+        self._record = record
+        self.stderr = self._open(2, "stderr")
+        same = os.path.samestat(os.fstat(1), os.fstat(2))
+        self.stdout = self.stderr if same else self._open(1, "stdout")
+        self._distinct = [self.stderr] if same else [self.stdout, self.stderr]
+
+    def _open(self, descriptor: int, name: str) -> LineConsole | Screen:
+        outlet = Outlet(
+            descriptor,
+            on_loss=lambda lost: self._record("console_stalled", stream=name, lost_bytes=lost),
+            on_close=lambda error: self._record("console_closed", stream=name, reason=error.strerror),
+        )
+        capable = os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
+        return Screen(outlet) if capable else LineConsole(outlet)
+
+    def say(self, text: str) -> None:
+        self.stderr.say(text.encode(errors="replace") + b"\n")
+
+    def measure(self) -> None:
+        for console in self._distinct:
+            if isinstance(console, Screen):
+                console.size = terminal.size_of(console.outlet.descriptor)
+
+    def make_room(self) -> None:
+        """During a stop, a rank that prints must not wait for the console while its grace runs."""
+        for console in self._distinct:
+            console.outlet.writer.limit = 4 * BACKLOG
+
+    async def flush(self) -> None:
+        for console in self._distinct:
+            await console.outlet.writer.flush()
+
+    def cut_short(self) -> None:
+        for console in self._distinct:
+            console.outlet.writer.discard(keep_last=_KEPT_WHEN_HURRIED)

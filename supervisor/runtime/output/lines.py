@@ -1,0 +1,91 @@
+"""A console that is no terminal: whole lines from many processes, never mixed."""
+
+import asyncio
+import os
+
+from .outlet import Outlet
+
+#: An unfinished line is held back up to this length.
+LONGEST_LINE = 4 * 2**20
+_PATIENCE = 0.1
+_PROMPT_ENDS = (b": ", b"? ", b"> ", b") ", b"] ")
+
+
+def labelled(label: bytes, text: bytes) -> bytes:
+    """`text` with the label before each of its lines."""
+    if not label or not text:
+        return text
+    return label + text[:-1].replace(b"\n", b"\n" + label) + text[-1:]
+
+
+class LineConsole:
+    def __init__(self, outlet: Outlet) -> None:
+        self.outlet = outlet
+        self.channels = 0
+        self.interactive = os.isatty(0) and not outlet.is_file
+        #: Whose unfinished line the console ends in.
+        self.open_line: object = None
+
+    def say(self, text: bytes) -> None:
+        self.outlet.put(b"\n" + text if self.open_line else text)
+        self.open_line = None
+
+    def attach(self, label: bytes) -> "LineChannel":
+        self.channels += 1
+        return LineChannel(self, label)
+
+
+class LineChannel:
+    """One stream's way to the console. `feed` and `close` return what belongs in its log."""
+
+    def __init__(self, console: LineConsole, label: bytes) -> None:
+        self._console = console
+        self._label = label
+        self._held = bytearray()
+        self._timer: asyncio.TimerHandle | None = None
+        self._mid_line = False
+
+    def feed(self, data: bytes) -> bytes:
+        if end := data.rfind(b"\n") + 1:
+            self._show(bytes(self._held) + data[:end] if self._held else data[:end])
+            self._held.clear()
+        self._held += data[end:]
+        if len(self._held) > LONGEST_LINE:
+            self._release()
+        elif self._held and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_PATIENCE, self._release_if_awaited)
+        return data
+
+    def close(self) -> bytes:
+        if self._timer:
+            self._timer.cancel()
+        self._release()
+        self._console.channels -= 1
+        return b""
+
+    def _release_if_awaited(self) -> None:
+        """Show an unfinished line if it is a progress bar or a prompt, or nobody could cut into it."""
+        self._timer = None
+        held = self._held
+        prompt = held.endswith(b"(Pdb) ") or (self._console.interactive and held.endswith(_PROMPT_ENDS))
+        if prompt or b"\r" in held[:-1] or self._console.channels == 1:
+            self._release()
+
+    def _release(self) -> None:
+        if self._held:
+            self._show(bytes(self._held))
+            self._held.clear()
+
+    def _show(self, text: bytes) -> None:
+        console = self._console
+        if console.open_line is self:
+            text = labelled(self._label, text)[len(self._label) :]
+        else:
+            if self._mid_line and not (text := text.removeprefix(b"\n")):
+                # Whoever cut in has ended our line already.
+                self._mid_line = False
+                return
+            text = (b"\n" if console.open_line else b"") + labelled(self._label, text)
+        self._mid_line = not text.endswith(b"\n")
+        console.open_line = self if self._mid_line else None
+        console.outlet.offer(text)

@@ -1,0 +1,66 @@
+"""Our own stdout or stderr, as a destination for bytes."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import select
+import stat
+import termios
+from collections.abc import Callable
+
+from .writer import Writer
+
+_PAGE = 4096
+
+
+class Outlet:
+    """The descriptor is shared with the user's shell, so it is left in blocking mode."""
+
+    def __init__(self, descriptor: int, on_loss: Callable[[int], None], on_close: Callable[[OSError], None]) -> None:
+        self.descriptor = descriptor
+        mode = os.fstat(descriptor).st_mode
+        self.is_file = stat.S_ISREG(mode)
+        self._is_pipe = stat.S_ISFIFO(mode)
+        self._trickles = not self.is_file and not (stat.S_ISCHR(mode) and not os.isatty(descriptor))
+        self._loop = asyncio.get_running_loop()
+        self._on_close = on_close
+        self._failed = False
+        self._sent = 0
+        self.writer = Writer(on_loss, movement=lambda: (self._sent, self._unread()))
+
+    def offer(self, data: bytes) -> None:
+        self.writer.offer(self._write, data)
+
+    def put(self, data: bytes) -> None:
+        self.writer.put(self._write, data)
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                sent = os.write(self.descriptor, rest[: self._portion(len(rest))])
+            except BlockingIOError:
+                select.select([], [self.descriptor], [])
+                continue
+            except OSError as error:
+                # Later writes are still tried: a disk can get room again.
+                if not self._failed:
+                    self._failed = True
+                    self._loop.call_soon_threadsafe(self._on_close, error)
+                return
+            self._sent += sent
+            rest = rest[sent:]
+
+    def _portion(self, available: int) -> int:
+        """No more than will soon be taken, or a slow reader would look like a stalled one."""
+        if not self._trickles or available <= _PAGE:
+            return available
+        room = fcntl.fcntl(self.descriptor, fcntl.F_GETPIPE_SZ) - self._unread() if self._is_pipe else 0
+        return max(room, _PAGE)
+
+    def _unread(self) -> int:
+        if self._is_pipe:
+            with contextlib.suppress(OSError):
+                return memoryview(fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(4))).cast("i")[0]
+        return 0

@@ -1,0 +1,135 @@
+"""Blocking writes on a thread of their own, so that no reader or disk can hold up supervision."""
+
+import asyncio
+import collections
+import threading
+import time
+from collections.abc import Callable
+
+BACKLOG = 4 * 2**20
+#: A destination that has a full backlog and takes nothing for this long has stalled.
+STALL = 5.0
+# What a queued write costs beside its bytes, so that tiny writes are bounded too.
+_OVERHEAD = 200
+
+
+class Writer:
+    """Does writes in order. While it is `congested`, its callers should stop reading their sources.
+
+    That slows the job to the pace of a slow destination, as a plain pipe would. A stalled one must
+    not freeze the job, so then it is not congested, and `offer` drops what it is given.
+    """
+
+    def __init__(self, on_loss: Callable[[int], None], movement: Callable[[], object] = lambda: None) -> None:
+        self.limit = BACKLOG
+        self._loop = asyncio.get_running_loop()
+        self._on_loss = on_loss
+        self._movement = movement
+        self._queue: collections.deque[tuple[Callable[[bytes], None], bytes]] = collections.deque()
+        self._has_work = threading.Condition()
+        # Each counter is written by one thread only.
+        self._queued = 0
+        self._written = 0
+        self._waiters: list[Callable[[], None]] = []
+        self._wake_below: int | None = None
+        self._watch: asyncio.TimerHandle | None = None
+        self._stalled_at: object = None
+        self._lost = 0
+        threading.Thread(target=self._work, daemon=True).start()
+
+    @property
+    def congested(self) -> bool:
+        return self._backlog > self.limit and not self._stalled
+
+    def put(self, write: Callable[[bytes], None], data: bytes = b"") -> None:
+        """Queue something that must not be dropped."""
+        self._queued += len(data) + _OVERHEAD
+        with self._has_work:
+            self._queue.append((write, data))
+            self._has_work.notify()
+
+    def offer(self, write: Callable[[bytes], None], data: bytes) -> None:
+        if self._backlog > self.limit and self._stalled:
+            self._lost += len(data)
+        else:
+            self._report_loss()
+            self.put(write, data)
+
+    def when_clear(self, callback: Callable[[], None]) -> None:
+        """Call back once there is room again, or the destination has stalled."""
+        self._wait(callback, self.limit // 2)
+
+    async def flush(self) -> bool:
+        """Wait for as long as the destination keeps taking data. Returns whether it took all."""
+        self._report_loss()
+        while self._backlog and not self._stalled:
+            woken = asyncio.Event()
+            self._wait(woken.set, 0)
+            await woken.wait()
+        return not self._backlog
+
+    def discard(self, keep_last: int) -> None:
+        """Drop what is queued, but for the newest writes that fit in `keep_last` bytes."""
+        with self._has_work:
+            kept = sum(len(data) for _, data in self._queue)
+            while self._queue and kept > keep_last:
+                dropped = len(self._queue.popleft()[1])
+                kept -= dropped
+                self._queued -= dropped + _OVERHEAD
+                self._lost += dropped
+
+    @property
+    def _backlog(self) -> int:
+        return self._queued - self._written
+
+    @property
+    def _stalled(self) -> bool:
+        return self._stalled_at is not None and self._stalled_at == self._position()
+
+    def _position(self) -> object:
+        return self._written, self._movement()
+
+    def _report_loss(self) -> None:
+        if lost := self._lost:
+            self._lost = 0
+            self._on_loss(lost)
+
+    def _wait(self, callback: Callable[[], None], backlog: int) -> None:
+        self._waiters.append(callback)
+        self._wake_below = backlog
+        if self._backlog <= backlog:
+            self._loop.call_soon(self._wake)
+        elif self._watch is None:
+            self._look_for_stall(None, 0.0)
+
+    def _look_for_stall(self, last_position: object, still_since: float) -> None:
+        position, now = self._position(), time.monotonic()
+        if position != last_position:
+            still_since = now
+        if now - still_since >= STALL:
+            self._stalled_at = position
+            self._wake()
+        else:
+            self._watch = self._loop.call_later(STALL / 10, self._look_for_stall, position, still_since)
+
+    def _wake(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+        waiters, self._waiters, self._watch = self._waiters, [], None
+        for callback in waiters:
+            callback()
+
+    def _work(self) -> None:
+        while True:
+            with self._has_work:
+                self._has_work.wait_for(lambda: self._queue)
+                write, data = self._queue.popleft()
+            try:
+                write(data)
+            except Exception as error:
+                context = {"message": "a write failed", "exception": error}
+                self._loop.call_soon_threadsafe(self._loop.call_exception_handler, context)
+            self._written += len(data) + _OVERHEAD
+            if (wake_below := self._wake_below) is not None and self._backlog <= wake_below:
+                self._wake_below = None
+                self._loop.call_soon_threadsafe(self._wake)

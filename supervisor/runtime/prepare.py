@@ -1,0 +1,76 @@
+"""From a Plan to a Run: the last things that can refuse a job before anything starts."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from .. import frameworks
+from ..plan.errors import PlanError
+from ..plan.model import Plan
+from ..system import linux
+from .run import Run
+from .runfolder import open_run
+from .seating import Seating
+
+# Two pipes, two logs, a pidfd, a lifeline and room for two more.
+_DESCRIPTORS_EACH = 8
+# Logs are opened when written to, and a pidfd can be done without.
+_DESCRIPTORS_AT_LEAST = 4
+_DESCRIPTORS_BESIDE = 40
+
+
+def prepare(plan: Plan) -> Run:
+    linux.fill_standard_descriptors()
+    file_limit = linux.raise_file_limit()
+    processes = sum(role.count for role in plan.roles)
+    if processes * _DESCRIPTORS_AT_LEAST + _DESCRIPTORS_BESIDE > file_limit[1]:
+        raise PlanError(
+            f"{processes} processes need up to {processes * _DESCRIPTORS_EACH + _DESCRIPTORS_BESIDE} open files, "
+            f"but the hard limit is {file_limit[1]}. Raise it with `ulimit -Hn` or systemd's LimitNOFILE."
+        )
+    seating = Seating(plan, frameworks.load(plan.settings.framework))
+    seating.rehearse(os.environ)
+    cpus, notes = _numa_binding(plan, seating.local_size)
+    torchrun_folder = _make_torchrun_folder(plan)
+    job_id, folder = open_run(plan.name, plan.settings.run_dir)
+    return Run(
+        plan=plan,
+        job_id=job_id,
+        folder=folder,
+        torchrun_folder=torchrun_folder,
+        cpus=cpus,
+        file_limit=file_limit,
+        notes=[*plan.notes, *notes, *_unused_variables()],
+    )
+
+
+def _make_torchrun_folder(plan: Plan) -> Path | None:
+    """`<log-dir>/<run id>_<random>`, if the user has asked for torchrun's layout."""
+    root = plan.settings.log_dir
+    if root is None or root == os.devnull:
+        return None
+    try:
+        os.makedirs(root, exist_ok=True)
+        prefix = plan.meeting.run_id.replace("/", "_")[:200] + "_"
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=os.path.abspath(root)))
+    except OSError as error:
+        raise PlanError(f"--log-dir: cannot make a folder in {root}: {error.strerror}") from None
+
+
+def _numa_binding(plan: Plan, ranks: int) -> tuple[list[frozenset[int]], list[str]]:
+    if (mode := plan.settings.numa_binding) is None:
+        return [], []
+    from ..system import devices, numa
+
+    gpus = devices.visible_gpus(devices.installed_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    try:
+        if len(gpus) < ranks:
+            raise PlanError(f"it binds each rank near its GPU, and there are {len(gpus)} GPUs for {ranks} ranks")
+        return numa.cpus_near(mode, gpus, os.sched_getaffinity(0)), []
+    except PlanError as error:
+        return [], [f"--numa-binding has no effect: {error}"]
+
+
+def _unused_variables() -> list[str]:
+    asked = ("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT")
+    return [f"{name} has no effect under rankwarden" for name in asked if os.environ.get(name, "0") not in ("", "0")]

@@ -1,0 +1,197 @@
+"""The owner of every process that the supervisor starts or adopts."""
+
+import asyncio
+import itertools
+import math
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from ..system import family, procfs, wrappers
+from ..system.procfs import Sighting
+from ..system.reaper import Reaper
+from ..system.spawn import Launch, Lifeline, spawn
+
+Identity = tuple[int, int]
+
+
+class Tree:
+    """A launched process and all that descends from it, wherever those have since moved."""
+
+    def __init__(self, on_exit: Callable[[int], None], on_empty: Callable[[], None], whole: bool) -> None:
+        self.pid = 0
+        self.status: int | None = None
+        self.exited_at = math.inf
+        self.signalled_at = math.inf
+        #: Told of the processes that are signalled only because the launched one left them behind.
+        self.on_leftovers: Callable[[list[Sighting]], None] = lambda _: None
+        self.on_exit = on_exit
+        self.on_empty = on_empty
+        #: A stop signal goes to all of it at once, and not to the launched process first.
+        self.whole = whole
+        self.tag = 0
+        self.lifeline: Lifeline | None = None
+        self.stop_signal: int | None = None
+        self.doomed = False
+        #: These have had the stop signal, or are to end without it.
+        self.settled: set[Identity] = set()
+        #: The programs under a shell. While one of them saves, everything else is left alone.
+        self.programs: set[Identity] = set()
+
+
+class Processes:
+    def __init__(self, before_reaping: Callable[[], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._reaper = Reaper()
+        self._serials = itertools.count(1)
+        self._by_tag: dict[int, Tree] = {}
+        self._running: dict[int, Tree] = {}
+        self._by_session: dict[int, Tree] = {}
+        #: Trees that have exited or been signalled, and whose adopted members need looking after.
+        self._unsettled: dict[Tree, None] = {}
+        self._abandoned: set[int] = set()
+        self._survey_handle: asyncio.Handle | None = None
+        self._rest_until = 0.0
+
+        def on_exits() -> None:
+            before_reaping()
+            self.reap()
+
+        self._loop.add_reader(self._reaper.fileno(), on_exits)
+
+    def start(self, tree: Tree, launch: Launch, stdout: int, stderr: int) -> None:
+        tree.tag = family.make_tag(os.getpid(), next(self._serials))
+        tree.pid, tree.lifeline = spawn(launch, stdout, stderr, tree.tag)
+        self._by_tag[tree.tag] = self._running[tree.pid] = self._by_session[tree.pid] = tree
+        self._reaper.watch(tree.pid)
+
+    def reap(self) -> None:
+        exited = []
+        for pid, status in self._reaper.reap():
+            self._abandoned.discard(pid)
+            if tree := self._running.pop(pid, None):
+                tree.status, tree.exited_at = status, time.monotonic()
+                self._unsettled[tree] = None
+                exited.append((tree, status))
+        # All are marked first, so that none looks as if it had died of the stop that the first one causes.
+        for tree, status in exited:
+            tree.on_exit(status)
+        self._survey_soon()
+
+    def terminate(self, tree: Tree, signum: int) -> None:
+        tree.stop_signal = signum
+        if self._mark_signalled(tree):
+            if tree.whole:
+                self._ask_to_stop(tree, procfs.trees([tree.pid]))
+            else:
+                parts = wrappers.unwrap(tree.pid)
+                tree.programs = {process.identity for process in parts.programs}
+                tree.settled |= {process.identity for process in parts.readers}
+                self._ask_to_stop(tree, [*parts.programs, *parts.shells])
+
+    def kill(self, tree: Tree) -> None:
+        tree.doomed = True
+        if self._mark_signalled(tree):
+            family.kill_trees([tree.pid])
+
+    def forward(self, tree: Tree, signum: int, to_all: bool = False) -> bool:
+        """Pass a signal to the tree's program if it has a handler, as otherwise it would die of it."""
+        if tree.status is not None:
+            return False
+        parts = wrappers.unwrap(tree.pid)
+        for candidates in (parts.programs, parts.shells[:1]):
+            if takers := [each for each in candidates if to_all or procfs.catches(each.pid, signum)]:
+                for process in takers:
+                    family.send(process, signum)
+                return True
+        return False
+
+    def members(self, tree: Tree) -> list[Sighting]:
+        """Everything in the tree that is alive now, parents first."""
+        roots = [tree.pid] * (tree.status is None) + self._adopted()[tree]
+        return [process for process in procfs.trees(roots) if process.state != "Z"]
+
+    def abandon(self, tree: Tree) -> None:
+        """Stop waiting for a tree that SIGKILL could not end."""
+        self._abandoned.update(self._adopted()[tree])
+        if self._running.pop(tree.pid, None):
+            self._abandoned.add(tree.pid)
+        self._release(tree)
+
+    def _mark_signalled(self, tree: Tree) -> bool:
+        """Returns whether the launched process is still there to be signalled."""
+        tree.signalled_at = min(tree.signalled_at, time.monotonic())
+        if tree.tag not in self._by_tag:
+            return False
+        self._unsettled[tree] = None
+        self._survey_soon()
+        return tree.status is None
+
+    def _ask_to_stop(self, tree: Tree, processes: Iterable[Sighting]) -> None:
+        for process in processes:
+            signum = tree.stop_signal or signal.SIGTERM
+            if process.pid != tree.pid and procfs.ignores(process.pid, signum):
+                signum = signal.SIGTERM  # A shell starts its background jobs deaf to SIGINT.
+            tree.settled.add(process.identity)
+            family.send(process, signum, signal.SIGCONT)
+
+    def _survey_soon(self) -> None:
+        if self._unsettled and self._survey_handle is None:
+            self._survey_handle = self._loop.call_later(max(0, self._rest_until - time.monotonic()), self._survey)
+
+    def _survey(self) -> None:
+        """Look after what the unsettled trees have left with us."""
+        self._survey_handle = None
+        began = time.thread_time()
+        adopted = self._adopted()
+        # A look costs more with more children, so resting in proportion keeps the total linear.
+        self._rest_until = time.monotonic() + 20 * (time.thread_time() - began)
+        emptied = []
+        for tree in list(self._unsettled):
+            roots = adopted[tree]
+            if tree.status is not None and not roots:
+                emptied.append(tree)
+            elif tree.doomed:
+                family.kill_trees(roots)
+            elif tree.stop_signal and (tree.whole or tree.status is not None):
+                self._stop_leftovers(tree, roots)
+            if tree.status is None:
+                del self._unsettled[tree]
+        for tree in emptied:
+            self._release(tree)
+        for tree in emptied:
+            tree.on_empty()
+
+    def _stop_leftovers(self, tree: Tree, roots: list[int]) -> None:
+        present = [
+            each for each in procfs.trees(roots, lambda each: each.identity not in tree.settled) if each.state != "Z"
+        ]
+        if any(process.identity in tree.programs for process in procfs.trees(roots)):
+            return
+        if leftovers := [process for process in present if process.identity not in tree.settled]:
+            tree.on_leftovers(leftovers)
+            self._ask_to_stop(tree, leftovers)
+
+    def _adopted(self) -> defaultdict[Tree, list[int]]:
+        """Our children that we did not start, by the tree that they came from."""
+        adopted = defaultdict(list)
+        for pid in set(family.own_children()) - self._running.keys() - self._abandoned:
+            tree = self._by_tag.get(family.tag_of(pid) or 0)
+            if tree is None and (seen := procfs.sight(pid)):
+                tree = self._by_session.get(seen.session)
+            if tree is None and not self._running:
+                # It is the job's, but whose is unknown, so it goes with the last of them.
+                tree = next(iter(self._by_tag.values()), None)
+            if tree:
+                adopted[tree].append(pid)
+        return adopted
+
+    def _release(self, tree: Tree) -> None:
+        self._unsettled.pop(tree, None)
+        del self._by_tag[tree.tag]
+        if self._by_session.get(tree.pid) is tree:
+            del self._by_session[tree.pid]
+        if tree.lifeline:
+            tree.lifeline.close()

@@ -1,0 +1,61 @@
+"""Clearing old runs out of the default state folder."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+from .runfolder import RunFolder
+
+KEPT_RUNS = 100
+KEPT_DAYS = 30
+_OUR_LOG = re.compile(r"(filtered_)?std(out|err)\.log(\.[0-9]+)?|error\.json")
+
+
+def prune(jobs: Path) -> None:
+    """Remove finished runs beyond the newest KEPT_RUNS, and any run that is KEPT_DAYS old and over."""
+    finished: list[tuple[float, Path]] = []
+    oldest_kept = time.time() - KEPT_DAYS * 86400
+    with contextlib.suppress(OSError):
+        for entry in jobs.iterdir():
+            folder = RunFolder(entry)
+            if (ended := _changed(folder.result)) is not None:
+                finished.append((ended, entry))
+            elif (_changed(folder.journal) or _changed(entry, follow=False) or 0) < oldest_kept:
+                _remove(entry)
+        for newer, (ended, entry) in enumerate(sorted(finished, reverse=True)):
+            if newer >= KEPT_RUNS or ended < oldest_kept:
+                _remove(entry)
+
+
+def _changed(path: Path, follow: bool = True) -> float | None:
+    try:
+        return os.stat(path, follow_symlinks=follow).st_mtime
+    except OSError:
+        return None
+
+
+def _remove(entry: Path) -> None:
+    """Only our own files go. The job may have saved others there, and a folder behind a link is the user's."""
+    folder = RunFolder(entry)
+    if folder.is_in_use():
+        return
+    with contextlib.suppress(OSError):
+        if entry.is_symlink():
+            entry.unlink()
+        elif folder.lock.exists():
+            remove_logs(folder.logs)
+            for path in (folder.journal, folder.draft, folder.result, folder.lock):
+                path.unlink(missing_ok=True)
+            entry.rmdir()
+
+
+def remove_logs(root: Path) -> None:
+    if root.is_symlink():
+        return
+    for parent, _, names in os.walk(root, topdown=False):
+        with contextlib.suppress(OSError):
+            for name in filter(_OUR_LOG.fullmatch, names):
+                os.unlink(os.path.join(parent, name))
+            os.rmdir(parent)

@@ -1,0 +1,135 @@
+"""The folder of one run: its files, its lock, and its entry in the user's list of jobs."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..core.events import UnitId
+from ..plan.errors import PlanError
+
+_RESERVED = 128 * 1024
+
+
+def jobs_folder() -> Path:
+    """Holds, under each job's id, its run folder or a link to the one that the user named."""
+    import platformdirs
+
+    return platformdirs.user_state_path("rankwarden") / "jobs"
+
+
+def spare_jobs_folder() -> Path:
+    """Stands in where the home folder cannot be written, as in many containers."""
+    return Path(os.environ.get("TMPDIR") or "/tmp") / f"rankwarden-{os.geteuid()}"
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.+@=-]", "_", text, flags=re.ASCII).lstrip(".-")[:80] or "_"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = path / "events.jsonl"
+        self.result = path / "result.json"
+        self.logs = path / "logs"
+        self.lock = path / ".rankwarden.lock"
+        self.draft = path / ".result.json.draft"
+
+    def logs_of(self, unit: UnitId, attempt: int) -> Path:
+        return self.logs / file_name(unit.role) / f"attempt_{attempt}" / str(unit.position)
+
+    def is_in_use(self) -> bool:
+        try:
+            with open(self.lock, "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno == errno.EWOULDBLOCK
+        return False
+
+    def write_result(self, result: Mapping[str, object]) -> None:
+        """Atomically, and into space set aside at the start, so that a full disk cannot refuse it."""
+        with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:
+            draft.write(json.dumps(result, indent=2).encode() + b"\n")
+            draft.truncate()
+            os.fsync(draft)
+        self.draft.replace(self.result)
+
+    def take(self) -> None:
+        """Lock the folder for the life of this process and its forks, and move an earlier run aside."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock()
+        earlier = [path for path in (self.journal, self.result) if path.exists()]
+        if self.journal in earlier and self.logs.exists():
+            earlier.append(self.logs)
+        if earlier:
+            previous = self.path / "previous"
+            taken = [int(entry.name) for entry in previous.glob("*") if entry.name.isdecimal()]
+            aside = previous / str(max(taken, default=0) + 1)
+            aside.mkdir(parents=True)
+            for path in earlier:
+                path.rename(aside / path.name)
+        with contextlib.suppress(OSError):
+            self.logs.mkdir(mode=0o700, exist_ok=True)
+            with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:
+                draft.write(b" " * _RESERVED)
+
+    def _lock(self) -> None:
+        descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            try:
+                # This succeeds if the holder was only looking, and then the wait is a short one.
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise PlanError(f"--run-dir: a running job is using {self.path}") from None
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+
+
+def open_run(name: str, run_dir: str | None) -> tuple[str, RunFolder]:
+    """Give a new job its id and its folder."""
+    job_id = f"{file_name(name)[:40]}-{os.urandom(4).hex()}"
+    entry = _usable_jobs_folder()
+    if run_dir is None:
+        run_dir = str(entry / job_id) if entry else _last_resort(job_id)
+        entry = None
+    folder = RunFolder(Path(os.path.abspath(os.path.expanduser(run_dir))))
+    try:
+        folder.take()
+    except OSError as error:
+        raise PlanError(f"cannot use {folder.path} as the run folder: {error.strerror}") from None
+    if entry:
+        with contextlib.suppress(OSError):
+            (entry / job_id).symlink_to(folder.path)
+    return job_id, folder
+
+
+def _usable_jobs_folder() -> Path | None:
+    for candidate in (jobs_folder(), spare_jobs_folder()):
+        with contextlib.suppress(OSError):
+            candidate.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if is_own_folder(candidate) and os.access(candidate, os.W_OK):
+                return candidate
+    return None
+
+
+def is_own_folder(path: Path) -> bool:
+    try:
+        return path.lstat().st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
+def _last_resort(job_id: str) -> str:
+    try:
+        return tempfile.mkdtemp(prefix=f"{job_id}-")
+    except OSError as error:
+        raise PlanError(f"found no folder to keep this run in ({error.strerror}); name one with --run-dir") from None

@@ -1,0 +1,54 @@
+"""Each process's number: its RANK in the framework's world, or else its place in its role."""
+
+from collections.abc import Mapping
+
+from ..core.events import UnitId
+from ..frameworks.base import Framework, Seat
+from ..plan.model import Kind, Plan, Role
+
+
+class Seating:
+    def __init__(self, plan: Plan, framework: Framework) -> None:
+        self._plan = plan
+        self._framework = framework
+        self._first_rank: dict[str, int] = {}
+        self.local_size = 0
+        for kind in framework.world or (Kind.RANK,):
+            for role in plan.roles:
+                if role.kind is kind:
+                    self._first_rank[role.name] = self.local_size
+                    self.local_size += role.count
+
+    def in_world(self, role: Role) -> bool:
+        return role.kind in self._framework.world
+
+    def local_rank(self, unit: UnitId) -> int:
+        return self._first_rank.get(unit.role, 0) + unit.position
+
+    def rank(self, unit: UnitId) -> int:
+        return self.local_rank(unit)
+
+    def variables(
+        self, unit: UnitId, attempt: int, port: int, error_file: str, inherited: Mapping[str, str]
+    ) -> dict[str, str]:
+        """The framework's variables for a member of its world."""
+        role = self._plan.role(unit.role)
+        seat = Seat(
+            role=role,
+            attempt=attempt,
+            rank=self.rank(unit),
+            world_size=self.local_size,
+            local_rank=self.local_rank(unit),
+            local_world_size=self.local_size,
+            role_rank=unit.position,
+            role_world_size=role.count,
+            master_address=self._plan.meeting.address,
+            master_port=port,
+            error_file=error_file,
+        )
+        return self._framework.environment(self._plan, seat, inherited)
+
+    def rehearse(self, inherited: Mapping[str, str]) -> None:
+        """Raise now the PlanError that the framework would raise when the processes start."""
+        for role in filter(self.in_world, self._plan.roles):
+            self.variables(UnitId(role.name, role.count - 1), 0, 0, "", {**inherited, **role.env})

@@ -1,0 +1,121 @@
+"""The supervisor's process, from its first journal entry to its last screen."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import time
+import warnings
+from typing import Any
+
+import uvloop
+
+from ..core.outcome import Ending, Outcome
+from ..report.record import JOURNAL_VERSION
+from ..system import linux
+from ..system.signals import SignalQueue
+from . import evidence, pruning
+from .job import Job
+from .journal import Journal
+from .link import Link
+from .run import Run, host_name
+from .runfolder import is_own_folder, jobs_folder, spare_jobs_folder
+
+#: What a slow console gets for the last screen once we have stopped waiting for it.
+_LAST_WORDS = 1.0
+
+
+def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
+    # Between fork and exec our children make system calls only, so the writer threads are harmless.
+    warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
+    uvloop.new_event_loop().run_until_complete(_supervise(run, link, signals))
+
+
+async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
+    adopts = linux.become_subreaper()
+    if (greeting := link.receive(wait=True)) is None:
+        return
+    journal = Journal(run)
+    _survive_own_errors(journal)
+    journal.record(
+        "job_started",
+        version=JOURNAL_VERSION,
+        id=run.job_id,
+        name=run.plan.name,
+        host=host_name(),
+        run_dir=str(run.folder.path),
+        guardian_pid=greeting["guardian"],
+        supervisor_pid=os.getpid(),
+        containment="cgroup" if greeting["cgroup"] else "subreaper" if adopts else "process-group",
+        cgroup=greeting["cgroup"],
+        max_restarts=run.plan.settings.max_restarts,
+        roles=[
+            {"name": role.name, "kind": role.kind, "count": role.count, "command": role.command}
+            for role in run.plan.roles
+        ],
+    )
+    for note in run.notes:
+        journal.record("note", text=note)
+    job = Job(run, journal, link, signals)
+    job.begin()
+    pruner = threading.Thread(target=_prune, daemon=True)
+    pruner.start()
+
+    ending = await job.ending
+    await _conclude(run, journal, ending)
+    link.send(ending={"exit_code": ending.exit_code, "die_by": ending.die_by})
+    # Someone is waiting for a stopped job to go, so its console gets one more grace and no longer.
+    await _flush_consoles(
+        journal, job.impatient, run.plan.settings.grace if ending.outcome is Outcome.STOPPED else None
+    )
+    await journal.flush()
+    pruner.join(_LAST_WORDS)
+
+
+def _survive_own_errors(journal: Journal) -> None:
+    """A fault in relaying or reporting must not cost a healthy job its life."""
+    seen: set[str] = set()
+
+    def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        from .postmortem import internal_error
+
+        error = context.get("exception") or RuntimeError(context["message"])
+        if type(error).__name__ not in seen:
+            seen.add(type(error).__name__)
+            journal.record("internal_error", **internal_error(error))
+
+    asyncio.get_running_loop().set_exception_handler(report)
+
+
+def _prune() -> None:
+    for folder in filter(is_own_folder, (jobs_folder(), spare_jobs_folder())):
+        pruning.prune(folder)
+
+
+async def _conclude(run: Run, journal: Journal, ending: Ending) -> None:
+    await journal.flush()
+    journal.record("job_finished", outcome=ending.outcome, exit_code=ending.exit_code, verdict=ending.verdict)
+    result = journal.job.result()
+
+    def write(_: bytes) -> None:
+        if ending.verdict:
+            evidence.pass_on_error_file(ending.verdict.culprit, time.time())
+        try:
+            run.folder.write_result(result)
+        except OSError as error:
+            journal.disk.trouble(f"{run.folder.result}: {error.strerror}")
+
+    journal.disk.writer.put(write)
+    await journal.flush()
+
+
+async def _flush_consoles(journal: Journal, impatient: asyncio.Event, patience: float | None) -> None:
+    flushed = asyncio.ensure_future(journal.consoles.flush())
+    interrupted = asyncio.ensure_future(impatient.wait())
+    await asyncio.wait([flushed, interrupted], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+    interrupted.cancel()
+    if not flushed.done():
+        flushed.cancel()
+        journal.consoles.cut_short()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(journal.consoles.flush(), _LAST_WORDS)

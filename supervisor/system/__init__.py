@@ -1,0 +1,1 @@
+"""Linux: spawning, reaping, containment, /proc and the hardware."""

@@ -1,0 +1,86 @@
+"""A cgroup v2 subtree for the job, where we are allowed one."""
+
+import contextlib
+import os
+import re
+import subprocess
+
+from . import procfs
+
+# It outlives guardian and supervisor if both are killed at once, and is the one thing that can
+# then reach a detached grandchild. A shell, because it costs a tenth of a Python.
+_JANITOR = """\
+trap '' HUP INT QUIT TERM USR1 USR2
+read -r _
+echo 1 >"$1/cgroup.kill"
+for _ in 1 2 3 4 5 6 7 8 9 10; do find "$1" -depth -type d -delete && exit; sleep 0.5; done
+"""
+
+
+class Cgroup:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        # The janitor acts when the last holder of this pipe has gone. A fork shares it.
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", _JANITOR, "cgroup-janitor", path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={"PATH": os.environ.get("PATH", os.defpath)},
+            start_new_session=True,
+        )
+
+    @property
+    def janitor_pid(self) -> int:
+        return self._janitor.pid
+
+    @classmethod
+    def create(cls, name: str) -> "Cgroup | None":
+        """A child of our own cgroup, or None if we may not make one or the kernel cannot kill it."""
+        if (parent := own_cgroup()) is None:
+            return None
+        path = os.path.join(parent, name)
+        with contextlib.suppress(OSError):
+            os.mkdir(path)
+            with contextlib.suppress(OSError):
+                if os.path.exists(f"{path}/cgroup.kill"):
+                    return cls(path)
+            os.rmdir(path)
+        return None
+
+    def admit(self, pid: int) -> bool:
+        return self._write("cgroup.procs", str(pid))
+
+    def kill(self) -> None:
+        self._write("cgroup.kill", "1")
+
+    def remove(self) -> None:
+        for folder, _, _ in os.walk(self.path, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        self._janitor.kill()
+        self._janitor.wait()
+
+    def _write(self, name: str, text: str) -> bool:
+        try:
+            with open(f"{self.path}/{name}", "w") as file:
+                file.write(text)
+        except OSError:
+            return False
+        return True
+
+
+def own_cgroup() -> str | None:
+    """The folder of this process's cgroup in the v2 hierarchy."""
+    member = re.search(r"^0::(/.*)$", os.fsdecode(procfs.read("/proc/self/cgroup")), re.MULTILINE)
+    if member is None:
+        return None
+    for line in reversed(os.fsdecode(procfs.read("/proc/self/mountinfo")).splitlines()):
+        if " - cgroup2 " in line:
+            root, mount_point = line.split()[3:5]
+            inside = os.path.relpath(member[1], root)
+            folder = os.path.normpath(os.path.join(mount_point, inside))
+            if ".." not in member[1] + root + inside and os.path.exists(f"{folder}/cgroup.procs"):
+                return folder
+    return None

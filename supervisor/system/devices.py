@@ -1,0 +1,93 @@
+"""Counting CPUs and accelerators without importing a framework."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from ..plan.errors import PlanError
+
+_OTHER_ACCELERATORS = ("/dev/kfd", "/dev/accel", "/dev/dri/renderD128", "/dev/davinci0")
+_ASK_TORCH = """\
+import sys, torch
+kind = sys.argv[1]
+print(getattr(torch, {"auto": "accelerator", "gpu": "cuda"}.get(kind, kind)).device_count())
+"""
+
+
+class Gpu(Struct, frozen=True):
+    uuid: str
+    pci_address: str
+
+
+def count_devices(kind: str, environ: Mapping[str, str], python: str) -> int:
+    """How many processes `gpu`, `cpu`, `auto` or a torch device type asks for here."""
+    cpus = len(os.sched_getaffinity(0))
+    if kind == "cpu":
+        return cpus
+    if kind not in ("gpu", "auto"):
+        count = _ask_torch(kind, python)
+    elif installed := installed_gpus():
+        count = len(visible_gpus(installed, environ.get("CUDA_VISIBLE_DEVICES")))
+    elif any(map(os.path.exists, _OTHER_ACCELERATORS)):
+        count = _ask_torch(kind, python)
+    else:
+        # With no driver to ask, an explicit list is all that there is to go by.
+        count = len(_listed(environ.get("CUDA_VISIBLE_DEVICES", ""))) if kind == "gpu" else 0
+    if count or kind == "auto":
+        return count or cpus
+    raise PlanError(f"no {kind!r} device is visible here. Give a number, 'gpu', 'cpu' or 'auto'.")
+
+
+def installed_gpus() -> list[Gpu]:
+    """NVIDIA's GPUs in PCI order. NVML makes no CUDA context."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        found = [(pynvml.nvmlDeviceGetUUID(each), pynvml.nvmlDeviceGetPciInfo(each)) for each in handles]
+        return [Gpu(uuid, f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0") for uuid, pci in found]
+    except pynvml.NVMLError as error:
+        raise PlanError(f"the NVIDIA driver cannot list its GPUs: {error}") from None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def visible_gpus(installed: Sequence[Gpu], cuda_visible_devices: str | None) -> list[Gpu]:
+    """The GPUs that CUDA will show: it stops at the first bad entry, and shows none after a repeat."""
+    if cuda_visible_devices is None:
+        return list(installed)
+    visible = []
+    for entry in _listed(cuda_visible_devices):
+        if entry.isdecimal():
+            matches = installed[int(entry) : int(entry) + 1]
+        elif entry.startswith("MIG-"):
+            matches = [Gpu(entry, "")]
+        else:
+            matches = [gpu for gpu in installed if gpu.uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        visible.append(matches[0])
+    return visible if len(set(visible)) == len(visible) else []
+
+
+def _listed(cuda_visible_devices: str) -> list[str]:
+    entries = []
+    for entry in map(str.strip, cuda_visible_devices.split(",")):
+        if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
+            break
+        entries.append(entry)
+    return entries
+
+
+def _ask_torch(kind: str, python: str) -> int:
+    try:
+        asked = subprocess.run([python, "-c", _ASK_TORCH, kind], capture_output=True, check=True, timeout=120)
+        return int(asked.stdout.split()[-1])
+    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
+        return 0

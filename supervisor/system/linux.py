@@ -1,0 +1,49 @@
+"""The Linux calls that the standard library does not wrap."""
+
+import ctypes
+import os
+import resource
+import signal
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
+
+
+def become_subreaper() -> bool:
+    """Have orphaned descendants become our children. A sandbox may refuse."""
+    return bool(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+
+
+def signal_on_parent_death(signum: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signum, 0, 0, 0)
+
+
+def open_pidfd(pid: int) -> int | None:
+    """A descriptor for the process, or None where it is gone or the kernel or a sandbox has none."""
+    try:
+        return os.pidfd_open(pid)
+    except (OSError, AttributeError):
+        return None
+
+
+def raise_file_limit() -> tuple[int, int]:
+    """Allow ourselves every descriptor that we may have. Returns the limits as they were."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return soft, hard
+
+
+def fill_standard_descriptors() -> None:
+    """Open /dev/null for any of 0, 1 and 2 that is closed, so that no file of ours lands there."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def die_by(signum: int) -> None:
+    """End this process by a signal. It returns in PID 1, which the kernel shields from that."""
+    signal.signal(signum, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
+    signal.raise_signal(signum)

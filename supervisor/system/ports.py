@@ -1,0 +1,51 @@
+"""Free TCP ports that stay free until the job binds them."""
+
+import errno
+import random
+import socket
+
+from . import procfs
+
+
+class Port:
+    """A port that no other rankwarden on this network will choose until it is released.
+
+    We do not bind it, since the job may bind without SO_REUSEADDR. It comes from below the range
+    that the kernel hands out by itself, so only a program that asks for this very number takes it.
+    """
+
+    def __init__(self) -> None:
+        for number in _candidates():
+            self._claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            try:
+                self._claim.bind(f"\0rankwarden-port-{number}")
+                if not is_taken(number):
+                    self.number = number
+                    return
+            except OSError:
+                pass
+            self._claim.close()
+        raise OSError(errno.EADDRINUSE, "no TCP port is free")
+
+    def release(self) -> None:
+        self._claim.close()
+
+
+def _candidates() -> list[int]:
+    lowest_automatic = int((procfs.read("/proc/sys/net/ipv4/ip_local_port_range").split() or [b"32768"])[0])
+    # Stay below 29400 and 29500, torch's defaults, and Kubernetes' node ports above them.
+    ceiling = min(lowest_automatic, 29400)
+    return random.sample(range(20000, ceiling) if ceiling > 21000 else range(20000, 65536), 200)
+
+
+def is_taken(port: int) -> bool:
+    """Whether a server that listens on all addresses, as torch's store does, would be refused."""
+    for family, address in ((socket.AF_INET, ""), (socket.AF_INET6, "::")):
+        try:
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((address, port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return True
+    return False

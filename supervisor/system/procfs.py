@@ -1,0 +1,97 @@
+"""Looking at processes. Nothing here proves ownership; see `family.py` for that."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+
+class Sighting(Struct, frozen=True):
+    """A process as /proc showed it. Its pid and start time together are never reused."""
+
+    pid: int
+    started: int
+    parent: int
+    session: int
+    state: str
+    name: str
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.pid, self.started
+
+
+def read(path: str) -> bytes:
+    """A file of /proc, or nothing if its process has gone or is closed to us."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def sight(pid: int) -> Sighting | None:
+    head, _, tail = read(f"/proc/{pid}/stat").rpartition(b") ")
+    if not tail:
+        return None
+    fields = tail.split()
+    name = head.partition(b"(")[2].decode(errors="replace")
+    return Sighting(pid, int(fields[19]), int(fields[1]), int(fields[3]), fields[0].decode(), name)
+
+
+def child_lister() -> Callable[[int], list[int]]:
+    """A way to list a process's children, good for one look at a tree."""
+    if os.path.exists("/proc/thread-self/children"):
+        return _listed_children
+    # Some kernels lack those files, and then one pass over all processes serves the whole look.
+    by_parent = defaultdict(list)
+    for seen in filter(None, (sight(int(name)) for name in os.listdir("/proc") if name.isdigit())):
+        by_parent[seen.parent].append(seen.pid)
+    return by_parent.__getitem__
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
+
+
+def trees(roots: Iterable[int], descend: Callable[[Sighting], bool] = lambda _: True) -> list[Sighting]:
+    """The roots and their descendants, parents first."""
+    children_of = None
+    found = [seen for pid in roots if (seen := sight(pid))]
+    for parent in found:
+        if descend(parent):
+            children_of = children_of or child_lister()
+            children = filter(None, map(sight, children_of(parent.pid)))
+            # A pid may have been reused between the listing and the look.
+            found.extend(child for child in children if child.parent == parent.pid)
+    return found
+
+
+def command_line(pid: int) -> list[str]:
+    return [os.fsdecode(part) for part in read(f"/proc/{pid}/cmdline").rstrip(b"\0").split(b"\0") if part]
+
+
+def link(pid: int, name: str) -> str:
+    """Where `exe` or `fd/N` of a process points."""
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""
+
+
+def catches(pid: int, signum: int) -> bool:
+    return _in_signal_set(pid, b"SigCgt:", signum)
+
+
+def ignores(pid: int, signum: int) -> bool:
+    return _in_signal_set(pid, b"SigIgn:", signum)
+
+
+def _in_signal_set(pid: int, field: bytes, signum: int) -> bool:
+    mask = read(f"/proc/{pid}/status").partition(b"\n" + field)[2].split()
+    return bool(mask and int(mask[0], 16) >> (signum - 1) & 1)

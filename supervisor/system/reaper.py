@@ -1,0 +1,45 @@
+"""The one owner of all waiting in the supervisor."""
+
+import os
+import select
+
+from . import linux
+
+
+class Reaper:
+    """Readable when a watched child has exited. Call `reap` then, and on SIGCHLD.
+
+    SIGCHLD alone finds every exit. The pidfds add the order in which children died, which is
+    evidence when several are found dead at once.
+    """
+
+    def __init__(self) -> None:
+        self._exits = select.epoll()
+        self._pidfd_of: dict[int, int] = {}
+        self._pid_of: dict[int, int] = {}
+
+    def fileno(self) -> int:
+        return self._exits.fileno()
+
+    def watch(self, pid: int) -> None:
+        if (pidfd := linux.open_pidfd(pid)) is not None:
+            self._pidfd_of[pid], self._pid_of[pidfd] = pidfd, pid
+            self._exits.register(pidfd, select.EPOLLIN | select.EPOLLONESHOT)
+
+    def reap(self) -> list[tuple[int, int]]:
+        """Each dead child, adopted ones too, with its exit code or minus its signal."""
+        in_order = [self._wait(self._pid_of[pidfd]) for pidfd, _ in self._exits.poll(0)]
+        return [*filter(None, in_order), *iter(lambda: self._wait(-1), None)]
+
+    def _wait(self, wanted: int) -> tuple[int, int] | None:
+        try:
+            pid, status = os.waitpid(wanted, os.WNOHANG)
+        except ChildProcessError:
+            return None
+        if pid == 0:
+            return None
+        if (pidfd := self._pidfd_of.pop(pid, None)) is not None:
+            del self._pid_of[pidfd]
+            self._exits.unregister(pidfd)
+            os.close(pidfd)
+        return pid, os.waitstatus_to_exitcode(status)

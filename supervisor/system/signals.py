@@ -1,0 +1,43 @@
+"""Signals as queued events: they stay blocked, and are read from a descriptor."""
+
+import ctypes
+import os
+import signal
+import struct
+from collections.abc import Collection
+from typing import NamedTuple
+
+_SI_KERNEL = 0x80
+_RECORD = struct.Struct("=I4xi116x")
+
+
+class Received(NamedTuple):
+    signum: int
+    #: From the kernel, as Ctrl-C is, and not from another process.
+    from_terminal: bool
+
+
+class SignalQueue:
+    """Readable whenever one of the signals is pending. Make it before any thread; a fork keeps it."""
+
+    def __init__(self, signals: Collection[int]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        libc = ctypes.CDLL(None, use_errno=True)
+        mask = ctypes.create_string_buffer(128)
+        for signum in signals:
+            libc.sigaddset(mask, int(signum))
+            # Children would inherit an ignored signal, as a shell's `&` leaves SIGINT.
+            signal.signal(signum, signal.SIG_DFL)
+        self._descriptor: int = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError(ctypes.get_errno(), f"signalfd: {os.strerror(ctypes.get_errno())}")
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def take(self) -> list[Received]:
+        try:
+            records = os.read(self._descriptor, 64 * _RECORD.size)
+        except BlockingIOError:
+            return []
+        return [Received(signum, code == _SI_KERNEL) for signum, code in _RECORD.iter_unpack(records)]

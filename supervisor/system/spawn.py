@@ -1,0 +1,107 @@
+"""Starting one process of the job, cut off from our signals and tied to our life."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from . import family, linux
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    cwd: str | None = None
+    #: False gives it /dev/null.
+    shares_stdin: bool = True
+    cpus: frozenset[int] | None = None
+    ignored_signals: tuple[int, ...] = ()
+    #: The limit on open files as the user set it, before we raised our own.
+    file_limit: tuple[int, int]
+
+
+class SpawnError(Exception):
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Lifeline:
+    """A pipe whose closing makes the kernel SIGKILL a whole process group.
+
+    We hold the only write end, so it closes however we die, and no process has to survive to do the
+    killing. A parent-death signal would reach the one process only, not its DataLoader workers.
+    """
+
+    def __init__(self) -> None:
+        self.far_end, self._near_end = os.pipe()
+
+    def arm(self) -> None:
+        """Call in the child, once it leads its own group."""
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.far_end, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(self.far_end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        os.close(self._near_end)
+
+
+def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Lifeline]:
+    """Start the process in a session of its own. The caller reaps it, and closes the lifeline."""
+    parent = os.getpid()
+    lifeline = Lifeline()
+
+    def prepare_child() -> None:
+        linux.signal_on_parent_death(signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        lifeline.arm()
+        family.wear_tag(tag)
+        resource.setrlimit(resource.RLIMIT_NOFILE, launch.file_limit)
+        if launch.cpus:
+            os.sched_setaffinity(0, launch.cpus)
+        for signum in launch.ignored_signals:
+            signal.signal(signum, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    try:
+        child = subprocess.Popen(
+            launch.argv,
+            env=launch.env,
+            cwd=launch.cwd,
+            stdin=None if launch.shares_stdin else subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=[lifeline.far_end],
+            start_new_session=True,
+            preexec_fn=prepare_child,
+        )
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        lifeline.close()
+        raise explain(error, launch) from None
+    finally:
+        os.close(lifeline.far_end)
+    # Otherwise Popen would reap the child behind the reaper's back.
+    child.returncode = 0
+    return child.pid, lifeline
+
+
+def explain(error: Exception, launch: Launch) -> SpawnError:
+    program = launch.argv[0]
+    if not isinstance(error, OSError):
+        return SpawnError(f"cannot run {program}: {error}", 126)
+    if launch.cwd is not None and error.filename == launch.cwd:
+        return SpawnError(f"cannot enter the folder {launch.cwd}: {error.strerror}", 126)
+    hint = ""
+    if error.errno == errno.ENOEXEC:
+        hint = "; a script needs a #! line"
+    elif error.errno == errno.ENOENT and os.path.exists(os.path.join(launch.cwd or "", program)):
+        hint = "; check its #! line" if "/" in program else f"; it is not on PATH, so write ./{program}"
+    return SpawnError(f"cannot run {program}: {error.strerror}{hint}", 127 if error.errno == errno.ENOENT else 126)

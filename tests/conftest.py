@@ -1,0 +1,29 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness import Lab
+from rankwarden.system import linux
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def lab():
+    """A folder to run jobs in. The test fails if any process outlives it, or rankwarden hit a bug of its own."""
+    assert linux.become_subreaper()
+    # Not tmp_path: some tests run jobs as another user, who cannot enter that.
+    folder = Path(tempfile.mkdtemp(prefix="rankwarden-test-")).resolve()
+    folder.chmod(0o777)
+    lab = Lab(folder)
+    yield lab
+    journals = [path.read_text(errors="replace") for path in folder.glob("**/events.jsonl") if path.is_file()]
+    bugs = [line for journal in journals for line in journal.splitlines() if '"internal_error"' in line]
+    left = lab.close()
+    assert not bugs
+    assert not left

@@ -1,0 +1,65 @@
+"""GPU counts and NUMA binding, on a made-up machine: 2 sockets, 4 nodes, 8 caches, 16 cores, 32 threads."""
+
+import pytest
+
+from rankwarden.plan.errors import PlanError
+from rankwarden.system import devices, numa
+from rankwarden.system.devices import Gpu
+
+GPUS = [Gpu(f"GPU-{letter * 8}", f"0000:0{bus}:00.0") for bus, letter in enumerate("abcd")]
+NODE_OF_GPU = [0, 0, 0, 3]
+
+
+@pytest.fixture
+def sysfs(tmp_path):
+    def write(path, text):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(f"{text}\n")
+
+    for gpu, node in zip(GPUS, NODE_OF_GPU, strict=True):
+        write(f"bus/pci/devices/{gpu.pci_address}/numa_node", node)
+    for node in range(4):
+        write(f"devices/system/node/node{node}/cpulist", f"{4 * node}-{4 * node + 3},{4 * node + 16}-{4 * node + 19}")
+    for cpu in range(32):
+        core, folder = cpu % 16, f"devices/system/cpu/cpu{cpu}"
+        pair = core - core % 2
+        write(f"{folder}/topology/physical_package_id", core // 8)
+        write(f"{folder}/topology/thread_siblings_list", f"{core},{core + 16}")
+        for index, level, shared in (
+            (0, 1, f"{core},{core + 16}"),
+            (3, 3, f"{pair}-{pair + 1},{pair + 16}-{pair + 17}"),
+        ):
+            write(f"{folder}/cache/index{index}/level", level)
+            write(f"{folder}/cache/index{index}/shared_cpu_list", shared)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("mode", "cores"),
+    [
+        ("node", [range(4), range(4), range(4), range(12, 16)]),
+        ("socket", [range(8), range(8), range(8), range(8, 16)]),
+        ("exclusive", [[0, 1], [2], [3], range(12, 16)]),
+        ("core-complex", [[0, 1], [2, 3], [0, 1], [12, 13]]),
+    ],
+)
+def test_numa_modes(sysfs, mode, cores):
+    both_threads = [{core + thread for core in each for thread in (0, 16)} for each in cores]
+    assert numa.cpus_near(mode, GPUS, set(range(32)), sysfs) == both_threads
+
+
+def test_binding_stays_inside_the_affinity_mask(sysfs):
+    assert numa.cpus_near("node", GPUS[2:], {1, 2, 13}, sysfs) == [{1, 2}, {13}]
+    with pytest.raises(PlanError, match="GPU 3 has no allowed CPU"):
+        numa.cpus_near("node", GPUS, {1, 2}, sysfs)
+
+
+@pytest.mark.parametrize(
+    ("visible", "count"),
+    [(None, 4), ("", 0), ("-1", 0), ("2, 0", 2), ("0,9,1", 1), ("0,x,1", 1), ("1,1", 0), ("GPU-cc,GPU-a", 2)],
+)
+def test_gpu_counts_follow_cuda_visible_devices(monkeypatch, visible, count):
+    monkeypatch.setattr(devices, "installed_gpus", lambda: GPUS)
+    monkeypatch.setattr(devices.os, "sched_getaffinity", lambda pid: set(range(7)))
+    environ = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    assert devices.count_devices("auto", environ, "python") == (count or 7)

@@ -1,0 +1,106 @@
+"""The promises, over random jobs and random orders of events. `simulation.py` checks each action as it comes."""
+
+import collections
+import signal
+
+import pytest
+
+from rankwarden.core import actions as act
+from rankwarden.core import events as ev
+from rankwarden.core import restart
+from rankwarden.core.lifecycle import ECHO, Lifecycle
+from rankwarden.core.outcome import Cause, Culprit, Outcome, Verdict
+from rankwarden.plan.build import make_plan
+from rankwarden.plan.model import Kind, OnFailure, Role
+from rankwarden.plan.settings import Settings
+from simulation import Simulation
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_the_promises_hold_in_any_order_of_events(batch):
+    outcomes = collections.Counter()
+    for seed in range(batch * 1500, (batch + 1) * 1500):
+        try:
+            job = Simulation(seed).run()
+            check_ending(job)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}") from error
+        outcomes[job.ending.outcome] += 1
+    assert min(outcomes[outcome] for outcome in (Outcome.COMPLETED, Outcome.FAILED, Outcome.STOPPED)) > 100
+
+
+def check_ending(job):
+    ending = job.ending
+    assert (ending.exit_code == 0) == (ending.outcome is Outcome.COMPLETED)
+    assert (ending.verdict is not None) == (ending.outcome is Outcome.FAILED)
+    if ending.outcome is Outcome.COMPLETED:
+        ranks = [life for life in job.latest.values() if life.role.kind is Kind.RANK]
+        assert len(ranks) == sum(role.count for role in job.plan.roles if role.kind is Kind.RANK)
+        assert all(life.status == 0 or life.role.on_failure is OnFailure.IGNORE for life in ranks)
+        assert {life.attempt for life in ranks} == {job.attempts[-1]}
+    if ending.outcome is Outcome.STOPPED:
+        assert ending.exit_code - 128 in (job.stops[:1] + [signal.SIGKILL] * job.aborted)
+    assert job.count("restart_planned") <= job.plan.settings.max_restarts
+    assert sorted(set(job.attempts)) == list(range(job.attempts[-1] + 1))
+    assert job.attempts[-1] <= job.count("restart_planned") + job.count("restart_requested")
+    for entry in job.announced:
+        if entry.event == "attempt_failed" and entry.fields["verdict"].culprit.exit_code == 42:
+            assert entry.fields["attempt"] == job.attempts[-1]
+
+
+RANKS = [ev.UnitId("r", 0), ev.UnitId("r", 1)]
+
+
+def running_job(**settings):
+    core = Lifecycle(make_plan("job", Settings(**settings), [Role(name="r", command=("x",), count=2, grace=1800)]))
+    for event in (ev.Begin(), ev.AttemptOpened(), *map(ev.BecameReady, RANKS)):
+        core.step(event, 0)
+    return core
+
+
+def feed(core, now, *events):
+    return [action for event in events for action in core.step(event, now) if not isinstance(action, act.Announce)]
+
+
+def all_die(status):
+    return [event for rank in RANKS for event in (ev.Exited(rank, status), ev.Emptied(rank))]
+
+
+def test_a_running_job_has_no_deadline():
+    assert running_job().deadline is None
+
+
+def test_the_kill_comes_exactly_when_the_grace_ends():
+    core = running_job()
+    feed(core, 10, ev.StopRequested(signal.SIGTERM))
+    assert core.deadline == 1810
+    assert feed(core, 1809.9, ev.StopRequested(signal.SIGTERM), ev.TimePassed()) == []
+    assert feed(core, 1810, ev.TimePassed()) == list(map(act.Kill, RANKS))
+
+
+def test_ranks_felled_by_the_signal_that_reaches_us_later_are_no_failure():
+    core = running_job()
+    feed(core, 10, *all_die(-signal.SIGTERM))
+    (finish,) = feed(core, 10 + ECHO / 2, ev.StopRequested(signal.SIGTERM))
+    assert finish.ending.outcome is Outcome.STOPPED
+
+
+def test_a_stop_long_after_the_last_failure_does_not_hide_it():
+    core = running_job()
+    feed(core, 10, ev.Exited(RANKS[0], 3), ev.Emptied(RANKS[0]))
+    feed(core, 20, ev.StopRequested(signal.SIGTERM), ev.Exited(RANKS[1], 0), ev.Emptied(RANKS[1]))
+    (finish,) = feed(core, 20, ev.Judged(Verdict(Culprit(cause=Cause.EXIT, message="", exit_code=3))))
+    assert (finish.ending.outcome, finish.ending.exit_code) == (Outcome.FAILED, 3)
+
+
+def test_a_long_life_resets_the_back_off():
+    budget = restart.RestartBudget(Settings(max_restarts=100, max_backoff=1))
+    lives = [1, 1, 1, 1, 1, restart.YOUNG, 1, 1]
+    assert [budget.spend(life, progressed=False) for life in lives] == [0, 0.25, 0.5, 1, 1, 0, 0, 0.25]
+    assert budget.spend(1, progressed=True) == 0
+
+
+def test_a_port_that_is_lost_again_and_again_is_no_longer_excused():
+    budget = restart.RestartBudget(Settings())
+    verdict = Verdict(Culprit(cause=Cause.EXIT, message=""), lost_port=True)
+    assert [budget.excuses(verdict) for _ in range(restart.PORT_RETRIES + 1)][-2:] == [True, False]
