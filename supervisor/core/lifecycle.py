@@ -284,8 +284,10 @@ class Lifecycle:
                 self._kill(unit)
             case Phase.KILLED:
                 self._actions.append(act.Abandon(unit.id))
-                self._forget(unit)
                 self._stuck = True
+                if unit.returning and unit.role.kind is Kind.RANK and self._still_needed(unit):
+                    self._fail_group(unit, None, timed_out=False)
+                self._forget(unit)
             case Phase.RESTING if self._still_needed(unit):
                 self._spawn(unit)
             case Phase.RESTING:
