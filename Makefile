@@ -3,13 +3,17 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench setup clean
+.PHONY: demo test test-system lint bench setup clean
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest -n 3
+
+# Needs root, and Debian's systemd, dbus-daemon and procps.
+test-system: setup
+	$(BIN)/pytest tests/system
 
 lint: setup
 	$(BIN)/ruff check .

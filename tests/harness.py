@@ -47,6 +47,9 @@ def await_mark(*names):
     while not all((HERE / name).exists() for name in names):
         time.sleep(0.01)
 
+def on_term(handler):
+    signal.signal(signal.SIGTERM, lambda *_: (handler(), os._exit(0)))
+
 def idle():
     while True:
         time.sleep(0.05)
@@ -214,6 +217,27 @@ class Lab:
     def script(self, body, name="job.py"):
         return self.file(name, PRELUDE + textwrap.dedent(body))
 
+    def job_file(self, *roles, **settings):
+        def toml(value):
+            if isinstance(value, dict):
+                return "{ " + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + " }"
+            return json.dumps(value)
+
+        lines = [f"{key} = {toml(value)}" for key, value in settings.items()]
+        for name, code, keys in roles:
+            self.script(code, f"{name}.py")
+            lines += [
+                f"[roles.{name}]",
+                *(f"{key} = {toml(value)}" for key, value in ({"command": f"python {name}.py"} | keys).items()),
+            ]
+        return self.file("job.toml", "\n".join(lines))
+
+    def up(self, *roles, flags=(), options=(), **settings):
+        return self.start(*flags, self.job_file(*roles, **settings), command="up", **dict(options))
+
+    def rankwarden(self, *words, **options):
+        return self.call(RANKWARDEN, *words, **options)
+
     def await_marks(self, *names):
         wait_for(lambda: all((self / name).exists() for name in names), f"marks {names}")
         return [(self / name).read_text() for name in names]
@@ -271,3 +295,20 @@ class Lab:
             terminal.close()
         shutil.rmtree(self.folder, ignore_errors=True)
         return left
+
+
+def role(name, code, **keys):
+    """A role's table whose command is `python NAME.py`. `Lab.job_file` writes the script."""
+    return name, code, keys
+
+
+def orderly(name, first="", **keys):
+    """A role that notes when it starts and stops, and is ready once it can."""
+    code = f"""
+        on_term(lambda: note("stop {name}"))
+        note("start {name}")
+        print("listening")
+        {first}
+        idle()
+    """
+    return role(name, code, **{"ready": {"log": "listening"}} | keys)

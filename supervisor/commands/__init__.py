@@ -5,10 +5,22 @@ import sys
 
 import click
 
-from ..plan.errors import PlanError
+from ..plan.errors import UserError
 
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
-_COMMANDS = {"run": "run"}
+_COMMANDS = {
+    "run": "run",
+    "up": "jobfiles",
+    "check": "jobfiles",
+    "ls": "viewing",
+    "status": "viewing",
+    "logs": "viewing",
+    "stop": "steering",
+    "restart": "steering",
+    "signal": "steering",
+    "systemd-unit": "jobfiles",
+    "schema": "jobfiles",
+}
 
 
 class _Commands(click.Group):
@@ -20,6 +32,7 @@ class _Commands(click.Group):
             return None
         module = importlib.import_module(f".{_COMMANDS[cmd_name]}", __name__)
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        command.name = cmd_name
         return command
 
 
@@ -32,6 +45,6 @@ def cli() -> None:
 def main() -> None:
     try:
         cli(prog_name="rankwarden")
-    except PlanError as error:
+    except UserError as error:
         click.echo(f"rankwarden: error: {error}", err=True)
-        sys.exit(2)
+        sys.exit(error.exit_code)

@@ -7,15 +7,8 @@ import click
 
 from ..plan.build import plan_script
 from ..plan.settings import Settings, read_flags
-from ..runtime.guardian import guard
-from ..runtime.prepare import prepare
 from .options import JobCommand
-
-
-def count_devices(kind: str) -> int:
-    from ..system import devices
-
-    return devices.count_devices(kind, os.environ, os.environ.get("PYTHON_EXEC") or sys.executable)
+from .starting import count_devices, start
 
 
 @click.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
@@ -38,4 +31,4 @@ def run(script: str, arguments: tuple[str, ...], **flags: object) -> None:
         environ=os.environ,
         count_devices=count_devices,
     )
-    guard(prepare(plan))
+    start(plan)

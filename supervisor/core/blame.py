@@ -41,6 +41,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
     #: Its error is one that a framework gives when a peer has gone away.
     lost_peer: bool = False
     was_ready: bool = True
+    #: What its readiness check found last.
+    obstacle: str | None = None
     last_lines: tuple[str, ...] = ()
 
 
@@ -48,7 +50,7 @@ def judge(evidence: Sequence[Evidence], suspect: UnitId, timed_out: bool, host: 
     """Blame the first to fail by itself. One that only lost a peer is blamed last, and with doubt."""
     first = next(each for each in evidence if each.unit == suspect)
     if timed_out:
-        blamed, cause, message, code = first, Cause.NOT_READY, "it did not become ready in time", 1
+        blamed, cause, message, code = first, Cause.NOT_READY, f"not ready in time: {first.obstacle}", 1
     else:
         blamed = min(
             filter(_failed_by_itself, evidence),
@@ -77,7 +79,7 @@ def _failed_at(evidence: Evidence) -> float:
 
 
 def _failed_by_itself(evidence: Evidence) -> bool:
-    failed = evidence.status != 0 or not evidence.was_ready
+    failed = evidence.status != 0 or not (evidence.was_ready or evidence.is_rank)
     return failed and _failed_at(evidence) < evidence.signalled_at
 
 
@@ -93,10 +95,11 @@ def _explain(evidence: Evidence) -> tuple[Cause, str, int]:
         return Cause.SPAWN, evidence.cannot_start.message, evidence.cannot_start.exit_code
     killed_by_us = status < 0 and evidence.signalled_at <= evidence.exited_at
     code = 1 if killed_by_us else shell_code(status) or 1
+    if not evidence.was_ready:
+        how = evidence.raised.message if evidence.raised else _ending(status)
+        return Cause.NOT_READY, f"{how}, before it was ready", code
     if evidence.raised:
         return Cause.EXCEPTION, evidence.raised.message, code
-    if not evidence.was_ready:
-        return Cause.NOT_READY, f"{_ending(status)} before it was ready", code
     return Cause.SIGNAL if status < 0 else Cause.EXIT, _ending(status), code
 
 

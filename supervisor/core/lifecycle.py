@@ -85,6 +85,10 @@ class Lifecycle:
         """When to send TimePassed, if nothing else happens first."""
         return min((at for at in (self._wake_at, self._units.next_deadline()) if at is not None), default=None)
 
+    @property
+    def is_ending(self) -> bool:
+        return self._ending is not None
+
     def step(self, event: ev.Event, now: float) -> list[act.Action]:
         self._now, self._actions = now, []
         if self.state is not State.FINISHED:

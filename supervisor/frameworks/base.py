@@ -31,6 +31,10 @@ class Framework(Struct, frozen=True, kw_only=True):
     world: tuple[Kind, ...] = (Kind.RANK,)
     #: The variables of one member, given what it would inherit.
     environment: Callable[[Plan, Seat, Mapping[str, str]], dict[str, str]]
+    #: These would make a process outside the world think that it is in one, so it does not inherit them.
+    member_variables: tuple[str, ...] = ()
+    #: A role's `env` overrides the framework's variables, except these.
+    fixed_variables: tuple[str, ...] = ()
     #: Errors that only say that a peer has gone away, and so mark a victim.
     peer_errors: tuple[str, ...] = ()
 

@@ -55,4 +55,18 @@ PEER_ERRORS = (
     r"ncclRemoteError|remote process exited or there was a network error",
 )
 
-FRAMEWORK = Framework(environment=environment, peer_errors=PEER_ERRORS)
+FRAMEWORK = Framework(
+    environment=environment,
+    member_variables=(
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        "GROUP_RANK",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "TORCHELASTIC_RUN_ID",
+    ),
+    fixed_variables=("TORCHELASTIC_USE_AGENT_STORE", "CUDA_VISIBLE_DEVICES"),
+    peer_errors=PEER_ERRORS,
+)

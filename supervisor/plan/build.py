@@ -16,6 +16,7 @@ from .values import MAX_PROCESSES, signal_number
 #: Tells how many devices of a kind (`gpu`, `cpu`, `auto`, ...) this node offers.
 DeviceCounter = Callable[[str], int]
 
+MAX_PORTS = 256
 ALWAYS_STOP = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 _NEVER_STOP = frozenset({signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGSEGV})
 _BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
@@ -65,14 +66,17 @@ def resolve_count(count: int | str, count_devices: DeviceCounter, origin: str) -
         raise PlanError(f"{origin}: {error}") from None
 
 
-def make_plan(name: str, settings: Settings, roles: Sequence[Role], notes: Sequence[str] = ()) -> Plan:
+def make_plan(
+    name: str, settings: Settings, roles: Sequence[Role], notes: Sequence[str] = (), folder: str | None = None
+) -> Plan:
     _refuse_what_cannot_apply(settings)
     if (total := sum(role.count for role in roles)) > MAX_PROCESSES:
         raise PlanError(f"the job has {total} processes on one node; the limit is {MAX_PROCESSES}")
     if settings.event_log_handler == "console":
         settings = replace(settings, log_format="json")
     stop_signals, signal_notes = _stop_signals(settings.signals_to_handle)
-    return Plan(
+    plan = Plan(
+        folder=folder,
         name=name,
         settings=settings,
         roles=tuple(roles),
@@ -81,6 +85,14 @@ def make_plan(name: str, settings: Settings, roles: Sequence[Role], notes: Seque
         stop_signals=stop_signals,
         notes=(*notes, *signal_notes, *_without_effect(settings)),
     )
+    for where, template in plan.templates():
+        try:
+            placeholders.check(template, placeholders.AT_FINISH if where == "on_finish" else placeholders.PER_PROCESS)
+        except PlanError as error:
+            raise PlanError(f"{where}: {error}") from None
+    if len(plan.port_names) > MAX_PORTS:
+        raise PlanError(f"the job names {len(plan.port_names)} ports; the limit is {MAX_PORTS}")
+    return plan
 
 
 def _refuse_what_cannot_apply(settings: Settings) -> None:

@@ -1,10 +1,18 @@
-"""The error for input that no job can be made from."""
+"""Errors that are the user's to mend."""
 
 from collections.abc import Iterable
 
 
-class PlanError(Exception):
-    """Bad flags or a bad job file. The text is written for the user."""
+class UserError(Exception):
+    """The text is written for the user, who gets no traceback."""
+
+    exit_code = 1
+
+
+class PlanError(UserError):
+    """Bad flags or a bad job file."""
+
+    exit_code = 2
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

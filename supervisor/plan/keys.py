@@ -16,6 +16,7 @@ class Key(Struct, frozen=True):
     torchrun: bool = False
     #: It describes the script of `run`, so it has no meaning for a job file.
     script_only: bool = False
+    flag_only: bool = False
     #: A second spelling of another key.
     alias_of: str | None = None
 

@@ -1,10 +1,11 @@
 """The Plan: everything about a job that is known before it starts."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
+from . import placeholders
 from .settings import Settings
 
 
@@ -73,8 +74,34 @@ class Plan(Struct, frozen=True, kw_only=True):
     stages: tuple[tuple[Role, ...], ...]
     meeting: Meeting
     stop_signals: frozenset[int]
+    #: The job file's folder; None for `run`.
+    folder: str | None = None
     #: What the user should know about their input, though the job can run.
     notes: tuple[str, ...] = ()
 
     def role(self, name: str) -> Role:
         return next(role for role in self.roles if role.name == name)
+
+    @property
+    def size(self) -> int:
+        """The processes that are launched on this node."""
+        return sum(role.count for role in self.roles)
+
+    def templates(self) -> Iterator[tuple[str, str]]:
+        """Each text that may hold placeholders, after the key that it stands under."""
+        for role in self.roles:
+            ready = role.ready.target if role.ready else ()
+            texts: dict[str, Iterable[str]] = {
+                "command": role.command,
+                "env": role.env.values(),
+                "cwd": [role.cwd or ""],
+                "ready": ready,
+            }
+            yield from ((f"roles.{role.name}.{key}", text) for key in texts for text in texts[key])
+        if self.settings.on_finish:
+            yield from (("on_finish", text) for text in self.settings.on_finish.command)
+
+    @property
+    def port_names(self) -> list[str]:
+        names = (name for _, template in self.templates() for name in placeholders.names_in(template))
+        return sorted({name.removeprefix("port.") for name in names if name.startswith("port.")})

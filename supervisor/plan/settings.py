@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from msgspec import Struct
 
 from . import values as v
+from .commands import HOOK, Hook
 from .errors import PlanError
 from .keys import Key, flag_of, keys_of
 
-FRAMEWORKS = ("torch", "none")
+FRAMEWORKS = ("torch", "torch-rpc", "none")
 
 
 def _torchrun(reader: v.Reader, help: str, short_flag: str | None = None, script_only: bool = False) -> Key:
@@ -22,6 +23,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         str | None,
         Key(v.FOLDER, "Folder for result.json, events.jsonl and the logs. Default: a new state folder."),
     ] = None
+    detach: Annotated[bool, Key(v.SWITCH, "Return once the job is ready, and print its id.", flag_only=True)] = False
     grace: Annotated[float, Key(v.DURATION, "From stop signal to SIGKILL, for each stage. Default: 30s.")] = 30.0
     kill_timeout: Annotated[
         float, Key(v.POSITIVE_DURATION, "After SIGKILL, when a process counts as stuck. Default: 30s.")
@@ -29,6 +31,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     fatal_exit_codes: Annotated[
         tuple[int, ...], Key(v.list_of(v.integer_in(1, 255, "CODE")), "Exit codes that are never retried.")
     ] = ()
+    fatal_status: Annotated[
+        int | None, Key(v.integer_in(1, 255, "CODE"), "Exit with this in place of a fatal exit code.")
+    ] = None
+    on_finish: Annotated[Hook | None, Key(HOOK, "A command to run when the job is over.")] = None
     max_backoff: Annotated[float, Key(v.DURATION, "The longest wait before a restart. Default: 10s.")] = 10.0
     framework: Annotated[str, Key(v.one_of(*FRAMEWORKS), "Whose variables the processes get. Default: torch.")] = (
         "torch"

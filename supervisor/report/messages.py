@@ -4,7 +4,6 @@ import signal
 
 from ..plan.values import signal_name
 from .record import Entry, JobRecord
-from .summary import summary
 from .wording import accusation, commands, plain, plural, span, who
 
 _ERRORS = {"attempt_failed", "guardian_lost", "internal_error", "process_stuck"}
@@ -14,6 +13,7 @@ _WARNINGS = {
     "leftovers_killed",
     "logs_unwritable",
     "note",
+    "on_finish_failed",
     "process_given_up",
     "process_killed",
     "process_restarting",
@@ -26,8 +26,6 @@ def level_of(event: str) -> str:
 
 
 def describe(entry: Entry, job: JobRecord) -> str | None:
-    if entry["event"] == "job_finished":
-        return summary(job)
     text = _text(entry, job)
     return text and plain(f"rankwarden: {'warning: ' * (entry['level'] == 'warning')}{text}")
 
@@ -43,7 +41,7 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             last = job.history[-1]
             when = f"in {span(entry['delay'])}" if entry["delay"] else "now"
             return (
-                f"attempt {last['attempt']} failed: {accusation(last['culprit'], job)}\n"
+                f"attempt {last['attempt']} failed: {accusation(last['culprit'], job.roles)}\n"
                 f"rankwarden: restart {entry['restart']} of {job.max_restarts} {when}"
             )
         case "port_lost":
@@ -61,23 +59,27 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
         case "signal_unwanted":
             return f"no rank catches {signal_name(entry['signal'])}, so it was not passed on"
         case "process_restarting":
-            return f"{who(entry, job)} failed, and is being started again"
+            return f"{who(entry, job.roles)} failed, and is being started again"
         case "process_given_up":
             why = "its role ignores failures" if entry["policy"] == "ignore" else "it is not restarted any more"
-            return f"{who(entry, job)} failed and {why}; the job goes on without it"
+            return f"{who(entry, job.roles)} failed and {why}; the job goes on without it"
         case "leftovers_lingering":
             return (
-                f"{who(entry, job)} has finished but left {commands(entry['processes'])} running; "
+                f"{who(entry, job.roles)} has finished but left {commands(entry['processes'])} running; "
                 f"waiting up to {span(entry['grace'])} before stopping that"
             )
         case "process_stuck":
-            return f"SIGKILL has not ended {commands(entry['processes'])} of {who(entry, job)}: stuck in the kernel"
+            return (
+                f"SIGKILL has not ended {commands(entry['processes'])} of {who(entry, job.roles)}: stuck in the kernel"
+            )
         case "console_stalled":
             return f"{entry['stream']} was not being read and lost {entry['lost_bytes']} bytes; the logs have them"
         case "console_closed":
             return f"cannot write to {entry['stream']} ({entry['reason']}); the job and its log files go on"
         case "logs_unwritable":
             return f"cannot write the logs ({entry['reason']}); the job goes on"
+        case "on_finish_failed":
+            return f"on_finish did not succeed: {entry['reason']}"
         case "internal_error":
             return f"internal error, {entry['error']}; details are in {job.run_dir}/events.jsonl"
     return None

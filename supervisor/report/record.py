@@ -1,29 +1,61 @@
 """The state of a job, as a fold over its journal. Everything that reports reads this."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .wording import Entry as Entry
+from .wording import accusation
+
 JOURNAL_VERSION = 1
 RESULT_VERSION = 1
 
-Entry = Mapping[str, Any]
 
+class JournalReader:
+    """Gives the entries that are whole. A crash or a full disk can leave a torn line anywhere."""
 
-def read_journal(path: Path) -> Iterator[Entry]:
-    """The entries that are whole. A crash or a full disk can leave a torn line anywhere."""
-    try:
-        with open(path, "rb") as journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> Iterator[Entry]:
+        """What has been added since the last call."""
+        with contextlib.suppress(OSError), open(self._path, "rb") as journal:
+            journal.seek(self._offset)
             for line in journal:
                 try:
                     entry = json.loads(line)
                 except (ValueError, RecursionError):
-                    continue
+                    entry = None
+                if entry is not None or line.endswith(b"\n"):
+                    self._offset += len(line)
                 if isinstance(entry, dict) and isinstance(entry.get("event"), str) and "time" in entry:
                     yield entry
-    except OSError:
-        return
+
+
+def read_journal(path: Path) -> Iterator[Entry]:
+    return JournalReader(path).read()
+
+
+_PROCESS_STATES = {
+    "process_started": "starting",
+    "process_not_started": "not started",
+    "process_ready": "running",
+    "process_signalled": "stopping",
+    "process_exited": "exited",
+    "process_stuck": "stuck",
+}
+_JOB_STATES = {
+    "attempt_started": "starting",
+    "group_ready": "running",
+    "failure_noticed": "stopping",
+    "stage_stopping": "stopping",
+    "stop_requested": "stopping",
+    "restart_requested": "restarting",
+    "restart_planned": "restarting",
+}
 
 
 class JobRecord:
@@ -33,6 +65,10 @@ class JobRecord:
         self.roles: list[Entry] = []
         self.max_restarts = 0
         self.started = self.updated = 0.0
+        self.state = "starting"
+        self.ports: Mapping[str, int] = {}
+        #: The latest life of each role's each process.
+        self.processes: dict[tuple[str, int], dict[str, Any]] = {}
         self.attempts = 0
         self.processes_started = 0
         self.history: list[Entry] = []
@@ -50,13 +86,19 @@ class JobRecord:
     def of(cls, entries: Iterable[Entry]) -> "JobRecord":
         record = cls()
         for entry in entries:
-            record.apply(entry)
+            # One damaged entry must not hide the rest.
+            with contextlib.suppress(LookupError, TypeError):
+                record.apply(entry)
         return record
 
     def apply(self, entry: Entry) -> None:
         self.started = self.started or entry["time"]
         if self.outcome is None:
             self.updated = entry["time"]
+            if not (self.state == "restarting" and entry["event"] == "stage_stopping"):
+                self.state = _JOB_STATES.get(entry["event"], self.state)
+        if entry["event"] in _PROCESS_STATES:
+            self._follow_process(entry)
         match entry["event"]:
             case "job_started":
                 self.id, self.name, self.host = entry["id"], entry["name"], entry["host"]
@@ -65,7 +107,7 @@ class JobRecord:
                 self.max_restarts = entry["max_restarts"]
             case "attempt_started":
                 self.attempts = entry["attempt"] + 1
-                self.leftovers = {}
+                self.leftovers, self.ports = {}, entry.get("ports", {})
             case "process_started":
                 self.processes_started += 1
             case "attempt_failed":
@@ -114,6 +156,37 @@ class JobRecord:
             "started": self.started,
             "finished": self.updated,
         }
+
+    def status(self, running: bool = True) -> dict[str, Any]:
+        """What `status --json` prints, less what only a running supervisor knows."""
+        over = self.outcome is not None or not running
+        lost = {"state": "gone"} if over else {}
+        return {
+            "id": self.id,
+            "name": self.name,
+            "host": self.host,
+            "run_dir": self.run_dir,
+            "state": self.outcome or ("crashed" if over else self.state),
+            "outcome": self.outcome,
+            "exit_code": self.exit_code,
+            "attempts": self.attempts,
+            "started": self.started,
+            "finished": self.updated if over else None,
+            "supervisor_pid": self.supervisor_pid,
+            "ports": self.ports,
+            "last_failure": accusation(self.history[-1]["culprit"], self.roles) if self.history else None,
+            "processes": [
+                each | (lost if each["state"] in ("starting", "running", "stopping") else {})
+                for each in self.processes.values()
+            ],
+        }
+
+    def _follow_process(self, entry: Entry) -> None:
+        key = entry["role"], entry["index"]
+        if entry["event"] in ("process_started", "process_not_started"):
+            identity = {name: entry.get(name) for name in ("role", "kind", "rank", "index", "pid", "attempt")}
+            self.processes[key] = identity | {"status": None, "step": None, "children": []}
+        self.processes[key].update(state=_PROCESS_STATES[entry["event"]], status=entry.get("status"))
 
     def _owner(self, entry: Entry) -> Entry:
         return {"role": entry["role"], "rank": entry["rank"], "attempt": self.attempts - 1}

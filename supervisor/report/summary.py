@@ -14,20 +14,20 @@ def summary(job: JobRecord) -> str:
         return plain(f"rankwarden: error: {culprit['message']}")
     lines = [f"rankwarden: {_headline(job)}"]
     if culprit and job.verdict:
-        lines.append(f"  culprit: {accusation(culprit, job)}")
+        lines.append(f"  culprit: {accusation(culprit, job.roles)}")
         lines += [f"    | {line}" for line in _evidence(culprit)]
         if culprit.get("advice"):
             lines.append(f"  advice: {culprit['advice']}")
         if job.verdict["victims"]:
-            lines.append(f"  victims: {several(job.verdict['victims'], job)}")
+            lines.append(f"  victims: {several(job.verdict['victims'], job.roles)}")
     elif job.history:
         last = job.history[-1]
-        lines.append(f"  last failure, in attempt {last['attempt']}: {accusation(last['culprit'], job)}")
+        lines.append(f"  last failure, in attempt {last['attempt']}: {accusation(last['culprit'], job.roles)}")
     cut_short = [each for each in job.cut_short if each["attempt"] == job.attempts - 1 and "command" not in each]
     if cut_short:
-        lines.append(f"  cut short: {several(cut_short, job)}, killed while still stopping (see --grace)")
+        lines.append(f"  cut short: {several(cut_short, job.roles)}, killed while still stopping (see --grace)")
     if left := list(job.leftovers.values()):
-        lines.append(f"  left behind by {several(left, job)}, and ended: {commands(left)}")
+        lines.append(f"  left behind by {several(left, job.roles)}, and ended: {commands(left)}")
     if job.stuck:
         lines.append(f"  stuck in the kernel, and still there: {commands(job.stuck)}")
     lines.append(f"  logs: {job.run_dir}")

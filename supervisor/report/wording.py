@@ -2,9 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from .record import Entry, JobRecord
+Entry = Mapping[str, Any]
+
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)?")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -28,19 +30,19 @@ def span(seconds: float) -> str:
     return " ".join(f"{amount} {unit}" for amount, unit in parts if amount)
 
 
-def who(process: Entry, job: JobRecord) -> str:
-    return several([process], job)
+def who(process: Entry, roles: Sequence[Entry]) -> str:
+    return several([process], roles)
 
 
-def several(processes: Iterable[Entry], job: JobRecord) -> str:
+def several(processes: Iterable[Entry], roles: Sequence[Entry]) -> str:
     """For example `ranks 0, 2-5`, or with several roles `trainer ranks 0-3; tracker 0`."""
-    kinds = {role["name"]: role["kind"] for role in job.roles}
+    kinds = {role["name"]: role["kind"] for role in roles}
     by_role: dict[str, set[int]] = {}
     for process in processes:
         by_role.setdefault(process["role"], set()).add(process["rank"])
     phrases = []
     for role, ranks in by_role.items():
-        words = [] if role == "default" else [role]
+        words = [] if role == "default" or (role == "rank" == kinds.get(role)) else [role]
         if kinds.get(role, "rank") == "rank":
             words.append("rank" if len(ranks) == 1 else "ranks")
         phrases.append(" ".join([*words, _ranges(sorted(ranks))]))
@@ -57,10 +59,10 @@ def commands(processes: Sequence[Entry], most: int = 5) -> str:
     return ", ".join(names) + (f" and {len(processes) - most} more" if len(processes) > most else "")
 
 
-def accusation(culprit: Entry, job: JobRecord) -> str:
+def accusation(culprit: Entry, roles: Sequence[Entry]) -> str:
     """One line that says who failed, and how."""
     message = culprit["message"].strip().partition("\n")[0][:500]
     if culprit["role"] is None:
         return str(message)
     where = f" (pid {culprit['pid']} on {culprit['host']})" if culprit["pid"] else ""
-    return f"{who(culprit, job)}{where}: {message}"
+    return f"{who(culprit, roles)}{where}: {message}"

@@ -14,7 +14,7 @@ from ..core.actions import Judge
 from ..core.blame import CannotStart, Evidence, Raised
 from ..core.outcome import Culprit, Verdict
 from ..frameworks.base import Framework
-from ..plan.model import Kind
+from ..plan.model import Kind, OnFailure
 from ..system.ports import is_taken
 from .member import Member
 from .run import host_name
@@ -29,6 +29,9 @@ _ADDRESS_IN_USE = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE
 
 
 def judge(request: Judge, members: Collection[Member], framework: Framework, free_port: int | None) -> Verdict:
+    # A member that came back by itself, or whose failures are ignored, did not bring the group down.
+    harmless = (OnFailure.IGNORE, OnFailure.RESTART_SELF)
+    members = [m for m in members if m.unit == request.suspect or m.role.on_failure not in harmless]
     evidence = [_evidence(member, framework) for member in members]
     verdict = blame.judge(evidence, request.suspect, request.timed_out, host_name())
     return replace(verdict, lost_port=free_port is not None and _lost_port(members, free_port))
@@ -37,7 +40,7 @@ def judge(request: Judge, members: Collection[Member], framework: Framework, fre
 def _evidence(member: Member, framework: Framework) -> Evidence:
     tree, stderr = member.tree, member.tail(2)
     raised = _recorded(member.error_file) or (_printed(stderr) if tree.status == 1 else None)
-    last_lines = _last_lines(stderr or member.tail(1))
+    last_lines = _last_lines(stderr if stderr and member.ready else f"{member.tail(1)}\n{stderr}")
     return Evidence(
         unit=member.unit,
         rank=member.rank,
@@ -50,6 +53,7 @@ def _evidence(member: Member, framework: Framework) -> Evidence:
         raised=raised,
         lost_peer=framework.is_peer_error(raised.message if raised else "\n".join(last_lines[-5:])),
         was_ready=member.ready,
+        obstacle=member.readiness.obstacle if member.readiness else None,
         last_lines=last_lines,
     )
 

@@ -1,5 +1,6 @@
 """The process that the user starts. It passes signals on, and clears up if the supervisor dies."""
 
+import contextlib
 import os
 import select
 import signal
@@ -14,7 +15,8 @@ from .link import Link
 from .run import Run, signals_to_take
 
 
-def guard(run: Run) -> NoReturn:
+def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
+    """Run the job and exit as it does. A byte is written to `ready_pipe` once it is ready."""
     signals = SignalQueue(signals_to_take(run.plan))
     terminal = TerminalModes()
     # After `helper & exec rankwarden ...`, or as PID 1, not all that we adopt is the job's.
@@ -33,7 +35,7 @@ def guard(run: Run) -> NoReturn:
     contained = cgroup is not None and cgroup.admit(supervisor)
     link.send(cgroup=cgroup.path if cgroup and contained else None, guardian=os.getpid())
 
-    status, ending = _relay(link, signals, supervisor)
+    status, ending = _relay(run, link, signals, supervisor, ready_pipe)
 
     def is_ours(pid: int) -> bool:
         if cgroup and pid == cgroup.janitor_pid:
@@ -73,7 +75,9 @@ def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
     os._exit(0)
 
 
-def _relay(link: Link, signals: SignalQueue, supervisor: int) -> tuple[int, dict[str, Any] | None]:
+def _relay(
+    run: Run, link: Link, signals: SignalQueue, supervisor: int, ready_pipe: int | None
+) -> tuple[int, dict[str, Any] | None]:
     """Until the supervisor exits. Returns its status, and the job's ending if it sent one."""
     status, ending = None, None
     while status is None:
@@ -85,6 +89,12 @@ def _relay(link: Link, signals: SignalQueue, supervisor: int) -> tuple[int, dict
                 status = found
         while message := link.receive():
             ending = message.get("ending", ending)
+            # systemd listens to the main process alone, which is this one.
+            if "notify" in message and run.service:
+                run.service.notify(message["notify"])
+            if "ready" in message and ready_pipe is not None:
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(ready_pipe, b".")
     return status, ending
 
 

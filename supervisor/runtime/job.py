@@ -4,6 +4,7 @@ import asyncio
 import collections
 import signal
 import time
+from collections.abc import Callable
 
 from .. import frameworks
 from ..core import actions as act
@@ -22,26 +23,51 @@ from .seating import Seating
 
 
 class Job:
-    def __init__(self, run: Run, journal: Journal, link: Link, signals: SignalQueue) -> None:
+    def __init__(
+        self, run: Run, journal: Journal, link: Link, signals: SignalQueue, on_deadline: Callable[[float | None], None]
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
-        #: Set by a stop signal that comes when the job is already over.
+        #: Set by a new stop signal that comes when the job is already over.
         self.impatient = asyncio.Event()
+        #: Set by Ctrl-C when the job is already over, and when everything must end at once.
+        self.interrupted = asyncio.Event()
+        self._on_deadline = on_deadline
+        self._stop_signals: set[int] = set()
         self._plan = run.plan
         self._journal = journal
         self._framework = frameworks.load(run.plan.settings.framework)
-        self._lifecycle = Lifecycle(run.plan)
+        self.lifecycle = Lifecycle(run.plan)
         self._queue: collections.deque[ev.Event] = collections.deque()
         self._dispatching = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_set_for: float | None = None
         self._intake = Intake(link, signals, self._on_signal, self._on_orphaned)
-        self._processes = Processes(before_reaping=self._intake.take)
-        self._crew = Crew(run, Seating(run.plan, self._framework), journal, self._processes, self.post)
+        self.processes = Processes(before_reaping=self._intake.take)
+        self.crew = Crew(run, Seating(run.plan, self._framework), journal, self.processes, self.post)
 
     def begin(self) -> None:
         self._intake.take()
         self.post(ev.Begin())
+
+    def stop(self, signum: int, by_command: bool = False) -> None:
+        self._journal.consoles.make_room()
+        if self.ending.done() and signum == signal.SIGINT:
+            self.interrupted.set()
+        if self.ending.done() and (signum == signal.SIGINT or signum not in self._stop_signals):
+            self.impatient.set()
+        self._stop_signals.add(signum)
+        self.post(ev.StopRequested(signum, by_command))
+
+    def abort(self) -> None:
+        self.impatient.set()
+        self.interrupted.set()
+        self.post(ev.Aborted())
+
+    def forward(self, signum: int, only_if_caught: bool) -> int:
+        takers = self.crew.forward(signum, only_if_caught)
+        self._journal.record("signal_forwarded" if takers else "signal_unwanted", signal=signum, ranks=takers)
+        return takers
 
     def post(self, event: ev.Event) -> None:
         self._queue.append(event)
@@ -50,7 +76,7 @@ class Job:
         self._dispatching = True
         try:
             while self._queue:
-                for action in self._lifecycle.step(self._queue.popleft(), time.monotonic()):
+                for action in self.lifecycle.step(self._queue.popleft(), time.monotonic()):
                     self._carry_out(action)
             self._set_timer()
         except Exception as error:
@@ -65,39 +91,40 @@ class Job:
             case act.OpenAttempt(attempt):
                 self._queue.appendleft(self._open_attempt(attempt))
             case act.Spawn(unit, attempt):
-                self._crew.spawn(unit, attempt)
+                self.crew.spawn(unit, attempt)
             case act.Terminate(unit, signum):
-                self._crew.terminate(unit, signum)
+                self.crew.terminate(unit, signum)
             case act.Linger(unit):
-                self._crew.linger(unit)
+                self.crew.linger(unit)
             case act.Kill(unit):
-                self._crew.kill(unit)
+                self.crew.kill(unit)
             case act.Abandon(unit):
-                self._crew.abandon(unit)
+                self.crew.abandon(unit)
             case act.Judge():
-                port = self._crew.launcher.free_port
+                port = self.crew.launcher.free_port
                 verdict = evidence.judge(
-                    action, self._crew.members.values(), self._framework, port.number if port else None
+                    action, self.crew.members.values(), self._framework, port.number if port else None
                 )
                 self._queue.appendleft(ev.Judged(verdict))
             case act.Announce(event, fields, unit):
-                self._journal.record(event, **(self._crew.members[unit].identity if unit else {}), **fields)
+                self._journal.record(event, **(self.crew.members[unit].identity if unit else {}), **fields)
             case act.Finish(ending):
                 self.ending.set_result(ending)
 
     def _open_attempt(self, attempt: int) -> ev.Event:
-        if refusal := self._crew.begin_attempt(attempt):
+        if refusal := self.crew.begin_attempt(attempt):
             return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
-        self._journal.record("attempt_started", attempt=attempt)
+        self._journal.record("attempt_started", attempt=attempt, ports=self.crew.launcher.ports)
         return ev.AttemptOpened()
 
     def _set_timer(self) -> None:
-        deadline = self._lifecycle.deadline
+        deadline = self.lifecycle.deadline
         if deadline == self._timer_set_for:
             return
         if self._timer:
             self._timer.cancel()
         self._timer_set_for = deadline
+        self._on_deadline(deadline)
         if deadline is not None:
             # The loop counts in whole milliseconds, and must not wake us just before the deadline.
             self._timer = self._loop.call_later(deadline - time.monotonic() + 0.002, self._on_timer)
@@ -105,25 +132,20 @@ class Job:
     def _on_timer(self) -> None:
         self._timer_set_for = None
         # What has already exited must not be taken for overdue.
-        self._processes.reap()
+        self.processes.reap()
         self.post(ev.TimePassed())
 
     def _on_signal(self, signum: int) -> None:
         if signum == signal.SIGCHLD:
-            self._processes.reap()
+            self.processes.reap()
         elif signum in self._plan.stop_signals:
-            self._journal.consoles.make_room()
-            if self.ending.done():
-                self.impatient.set()
-            self.post(ev.StopRequested(signum))
+            self.stop(signum)
         elif signum in FORWARDED:
-            takers = self._crew.forward(signum)
-            self._journal.record("signal_forwarded" if takers else "signal_unwanted", signal=signum, ranks=takers)
+            self.forward(signum, only_if_caught=True)
         elif signum == signal.SIGWINCH:
-            self._crew.follow_screen_size()
+            self.crew.follow_screen_size()
 
     def _on_orphaned(self) -> None:
         if not self.ending.done():
             self._journal.record("guardian_lost")
-        self.impatient.set()
-        self.post(ev.Aborted())
+        self.abort()

@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
+from ..hosts import systemd
 from ..report import messages
 from ..report.record import JobRecord
+from ..report.summary import summary
 from .output.consoles import Consoles
 from .output.logfile import Disk, LogFile
 from .run import Run
@@ -33,6 +35,7 @@ class Journal:
         self.consoles = Consoles(self.record)
         self._file = LogFile(self.disk, run.folder.journal)
         self._as_json = run.plan.settings.log_format == "json"
+        self._to_journald = systemd.is_journal(2)
         self._render = structlog.processors.JSONRenderer()
         self._log = structlog.wrap_logger(
             structlog.ReturnLogger(),
@@ -47,6 +50,13 @@ class Journal:
     def record(self, event: str, **fields: object) -> None:
         getattr(self._log, messages.level_of(event))(event, **msgspec.to_builtins(fields))
 
+    def show_last_screen(self) -> None:
+        if not self._as_json:
+            self._say(summary(self.job), "error" if self.job.outcome == "failed" else "info")
+
+    def _say(self, text: str, level: str) -> None:
+        self.consoles.say(systemd.with_priority(text, level) if self._to_journald else text)
+
     async def flush(self) -> None:
         await self.disk.writer.flush()
         # Trouble on the disk is reported through the loop, and makes one more entry.
@@ -58,7 +68,7 @@ class Journal:
         self._file.put(line.encode() + b"\n")
         self.job.apply(entry)
         if text := line if self._as_json else messages.describe(entry, self.job):
-            self.consoles.say(text)
+            self._say(text, entry["level"])
         for listener in self.listeners:
             listener(entry)
         return line

@@ -1,9 +1,13 @@
 """The command line and environment of each process."""
 
 import os
+from collections.abc import Callable, Mapping
 
 from ..core.events import UnitId
+from ..core.outcome import Ending
+from ..inside.channel import ADDRESS_VARIABLE
 from ..plan import placeholders
+from ..plan.commands import Hook
 from ..plan.model import Kind
 from ..system.ports import Port, is_taken
 from ..system.spawn import Launch, SpawnError
@@ -14,58 +18,104 @@ from .seating import Seating
 class Launcher:
     """Owns the ports that the job is told about."""
 
-    def __init__(self, run: Run, seating: Seating) -> None:
+    def __init__(self, run: Run, seating: Seating, switchboard_address: str) -> None:
         self._run = run
         self._seating = seating
         self._needs_port = any(map(seating.in_world, run.plan.roles))
-        self._inherited = dict(os.environ)
+        self._address = switchboard_address
+        self._own_environment = dict(os.environ)
+        self._named_ports: dict[str, Port] = {}
         #: The ranks' meeting port, if we chose it.
         self.free_port: Port | None = None
 
     def begin_attempt(self) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
-        fixed = self._run.plan.meeting.port
-        if not self._needs_port:
-            return None
-        if fixed is not None:
-            advice = "choose another, or leave the port out to get a free one"
-            return f"port {fixed} is already in use; {advice}" if is_taken(fixed) else None
+        fixed, last = self._run.plan.meeting.port, self.free_port
+        if self._needs_port and fixed is not None and is_taken(fixed):
+            return f"port {fixed} is already in use; choose another, or leave the port out to get a free one"
         try:
-            last, self.free_port = self.free_port, Port()
+            # Named ports last for the whole job, because sinks do.
+            self._named_ports = self._named_ports or {name: Port() for name in self._run.plan.port_names}
+            if self._needs_port and fixed is None:
+                self.free_port = Port()
         except OSError as error:
-            return f"cannot find a port for the ranks to meet on: {error.strerror}"
+            return f"cannot find a free port: {error.strerror}"
         if last:
             last.release()
         return None
 
+    @property
+    def ports(self) -> dict[str, int]:
+        return {name: port.number for name, port in self._named_ports.items()}
+
+    def expander(self, unit: UnitId, attempt: int) -> Callable[[str], str]:
+        # A pool that serves one rank goes by that rank's numbers.
+        numbered = self._seating.owner(unit) or unit
+        rank, local_rank = self._seating.rank(numbered), self._seating.local_rank(numbered)
+        return self._expander(attempt, rank=rank, local_rank=local_rank, index=unit.position)
+
     def launch_of(self, unit: UnitId, attempt: int, error_file: str) -> Launch:
         run, role = self._run, self._run.plan.role(unit.role)
-        local_rank = self._seating.local_rank(unit)
-        values = {"local_rank": str(local_rank)}
-
-        def expand(template: str) -> str:
-            return placeholders.expand(template, values.__getitem__)
-
+        expand = self.expander(unit, attempt)
         if role.script is not None:
             _require_script(expand(role.script))
-        env = dict(self._inherited)
-        if self._seating.in_world(role):
-            port = self.free_port.number if self.free_port else run.plan.meeting.port or 0
-            env |= self._seating.variables(unit, attempt, port, error_file, env)
-        env |= {
-            "RANKWARDEN_JOB": run.job_id,
-            "RANKWARDEN_ROLE": role.name,
-            "RANKWARDEN_INDEX": str(unit.position),
-            "RANKWARDEN_ATTEMPT": str(attempt),
-            "RANKWARDEN_RUN_DIR": str(run.folder.path),
-        }
+        wanted = {name: expand(value) for name, value in role.env.items()}
+        port = self.free_port.number if self.free_port else run.plan.meeting.port or 0
+        env = self._seating.environment(unit, attempt, port, error_file, self._inherited(attempt), wanted)
+        env |= {"RANKWARDEN_ROLE": role.name, "RANKWARDEN_INDEX": str(unit.position), ADDRESS_VARIABLE: self._address}
+        if owner := self._seating.owner(unit):
+            env["RANKWARDEN_OWNER_RANK"] = str(self._seating.rank(owner))
+        is_rank = role.kind is Kind.RANK
         return Launch(
             argv=[expand(argument) for argument in role.command],
             env=env,
-            shares_stdin=role.kind is Kind.RANK,
-            cpus=run.cpus[local_rank] if run.cpus and role.kind is Kind.RANK else None,
+            cwd=role.cwd and os.path.join(run.plan.folder or "", expand(role.cwd)),
+            shares_stdin=is_rank,
+            cpus=run.cpus[self._seating.local_rank(unit)] if run.cpus and is_rank else None,
+            shielded=role.shield,
             file_limit=run.file_limit,
         )
+
+    def launch_of_hook(self, hook: Hook, ending: Ending, attempt: int) -> Launch:
+        expand = self._expander(attempt, outcome=ending.outcome.value, exit_code=ending.exit_code)
+        return Launch(
+            argv=[expand(argument) for argument in hook.command],
+            env={
+                **self._inherited(attempt),
+                "RANKWARDEN_OUTCOME": ending.outcome.value,
+                "RANKWARDEN_EXIT_CODE": str(ending.exit_code),
+                "RANKWARDEN_RESULT": str(self._run.folder.result),
+            },
+            cwd=self._run.plan.folder,
+            shares_stdin=False,
+            file_limit=self._run.file_limit,
+        )
+
+    def _inherited(self, attempt: int) -> dict[str, str]:
+        # Those of an outer job would describe the wrong one.
+        env = {name: value for name, value in self._own_environment.items() if name not in _ABOUT_ONE_PROCESS}
+        if self._run.plan.folder is not None:
+            # `run` passes -u. Without this, a line that a readiness check waits for could sit in a buffer.
+            env.setdefault("PYTHONUNBUFFERED", "1")
+        return env | {
+            "RANKWARDEN_JOB": self._run.job_id,
+            "RANKWARDEN_ATTEMPT": str(attempt),
+            "RANKWARDEN_RUN_DIR": str(self._run.folder.path),
+        }
+
+    def _expander(self, attempt: int, **particular: object) -> Callable[[str], str]:
+        values: Mapping[str, object] = {"attempt": attempt, "run_dir": self._run.folder.path, **particular}
+
+        def value_of(name: str) -> str:
+            family, _, member = name.partition(".")
+            if family == "env":
+                return self._own_environment[member]
+            return str(self.ports.get(member, "") if family == "port" else values[name])
+
+        return lambda template: placeholders.expand(template, value_of)
+
+
+_ABOUT_ONE_PROCESS = ("RANKWARDEN_ROLE", "RANKWARDEN_INDEX", "RANKWARDEN_OWNER_RANK", ADDRESS_VARIABLE)
 
 
 def _require_script(path: str) -> None:
@@ -74,5 +124,5 @@ def _require_script(path: str) -> None:
         return
     if not os.path.exists(path):
         raise SpawnError(f"cannot run {path}: No such file or directory", 127)
-    if not os.access(path, os.R_OK):
+    if not os.access(path, os.R_OK, effective_ids=True):
         raise SpawnError(f"cannot run {path}: Permission denied", 126)

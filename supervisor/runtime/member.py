@@ -11,6 +11,7 @@ from ..system import procfs
 from ..system.procfs import Sighting
 from .output.stream import Stream
 from .processes import Tree
+from .readiness import ReadinessCheck
 
 
 class Member:
@@ -25,6 +26,7 @@ class Member:
         self.streams: list[Stream] = []
         self.error_file = ""
         self.cannot_start: CannotStart | None = None
+        self.readiness: ReadinessCheck | None = None
         self.ready = False
 
     @property
@@ -36,6 +38,18 @@ class Member:
             "index": self.unit.position,
             "pid": self.tree.pid or None,
         }
+
+    def details(self, family: Iterable[Sighting]) -> dict[str, object]:
+        others = [process for process in family if process.pid != self.tree.pid]
+        children = [
+            name | {"parent": process.parent, "state": "paused" if process.state == "T" else "running"}
+            for name, process in zip(named(others), others, strict=True)
+        ]
+        return {"children": children}
+
+    def stop_checking(self) -> None:
+        if self.readiness:
+            self.readiness.finish()
 
     def tail(self, descriptor: int) -> str:
         return self.streams[descriptor - 1].tail.decode(errors="replace") if self.streams else ""

@@ -5,9 +5,11 @@ import tempfile
 from pathlib import Path
 
 from .. import frameworks
+from ..hosts.systemd import Service
 from ..plan.errors import PlanError
-from ..plan.model import Plan
+from ..plan.model import Kind, Plan
 from ..system import linux
+from .availability import missing_variables
 from .run import Run
 from .runfolder import open_run
 from .seating import Seating
@@ -22,12 +24,14 @@ _DESCRIPTORS_BESIDE = 40
 def prepare(plan: Plan) -> Run:
     linux.fill_standard_descriptors()
     file_limit = linux.raise_file_limit()
-    processes = sum(role.count for role in plan.roles)
+    processes = plan.size
     if processes * _DESCRIPTORS_AT_LEAST + _DESCRIPTORS_BESIDE > file_limit[1]:
         raise PlanError(
             f"{processes} processes need up to {processes * _DESCRIPTORS_EACH + _DESCRIPTORS_BESIDE} open files, "
             f"but the hard limit is {file_limit[1]}. Raise it with `ulimit -Hn` or systemd's LimitNOFILE."
         )
+    for problem in missing_variables(plan, os.environ):
+        raise PlanError(problem)
     seating = Seating(plan, frameworks.load(plan.settings.framework))
     seating.rehearse(os.environ)
     cpus, notes = _numa_binding(plan, seating.local_size)
@@ -40,7 +44,8 @@ def prepare(plan: Plan) -> Run:
         torchrun_folder=torchrun_folder,
         cpus=cpus,
         file_limit=file_limit,
-        notes=[*plan.notes, *notes, *_unused_variables()],
+        service=Service.claim(),
+        notes=[*plan.notes, *notes, *_unused_variables(), *_exposed_sinks(plan)],
     )
 
 
@@ -74,3 +79,11 @@ def _numa_binding(plan: Plan, ranks: int) -> tuple[list[frozenset[int]], list[st
 def _unused_variables() -> list[str]:
     asked = ("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT")
     return [f"{name} has no effect under rankwarden" for name in asked if os.environ.get(name, "0") not in ("", "0")]
+
+
+def _exposed_sinks(plan: Plan) -> list[str]:
+    return [
+        f"Slurm may send SIGTERM to the sink {role.name} together with the ranks; set shield = true to keep it up"
+        for role in plan.roles
+        if "SLURM_JOB_ID" in os.environ and role.kind is Kind.SINK and not role.shield
+    ]

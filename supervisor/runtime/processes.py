@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import signal
+import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -67,6 +68,25 @@ class Processes:
         self._by_tag[tree.tag] = self._running[tree.pid] = self._by_session[tree.pid] = tree
         self._reaper.watch(tree.pid)
 
+    async def run(self, launch: Launch, stdout: int = subprocess.DEVNULL, stderr: int = subprocess.DEVNULL) -> int:
+        """Run a helper and return its status. Nothing of it is left afterwards, or if this is cancelled."""
+        gone = asyncio.Event()
+        tree = Tree(on_exit=lambda _: self.kill(tree), on_empty=gone.set, whole=True)
+        self.start(tree, launch, stdout, stderr)
+        try:
+            await gone.wait()
+        finally:
+            self.kill(tree)
+        return tree.status or 0
+
+    def tree_of(self, pid: int) -> Tree | None:
+        """The tree that a process is in, or None for a stranger."""
+        while pid not in self._running and (seen := procfs.sight(pid)):
+            if seen.parent == os.getpid():
+                return self._origin(pid)
+            pid = seen.parent
+        return self._running.get(pid)
+
     def reap(self) -> None:
         exited = []
         for pid, status in self._reaper.reap():
@@ -96,22 +116,23 @@ class Processes:
         if self._mark_signalled(tree):
             family.kill_trees([tree.pid])
 
-    def forward(self, tree: Tree, signum: int, to_all: bool = False) -> bool:
-        """Pass a signal to the tree's program if it has a handler, as otherwise it would die of it."""
+    def forward(self, tree: Tree, signum: int, only_if_caught: bool) -> bool:
+        """Pass a signal to the tree's program, and say whether it was passed. With no handler it might die of it."""
         if tree.status is not None:
             return False
         parts = wrappers.unwrap(tree.pid)
         for candidates in (parts.programs, parts.shells[:1]):
-            if takers := [each for each in candidates if to_all or procfs.catches(each.pid, signum)]:
+            if takers := [each for each in candidates if not only_if_caught or procfs.catches(each.pid, signum)]:
                 for process in takers:
                     family.send(process, signum)
                 return True
         return False
 
-    def members(self, tree: Tree) -> list[Sighting]:
-        """Everything in the tree that is alive now, parents first."""
-        roots = [tree.pid] * (tree.status is None) + self._adopted()[tree]
-        return [process for process in procfs.trees(roots) if process.state != "Z"]
+    def members(self, *trees: Tree) -> list[list[Sighting]]:
+        """For each tree, everything in it that is alive now, parents first."""
+        adopted = self._adopted()
+        roots = ([tree.pid] * (tree.status is None) + adopted[tree] for tree in trees)
+        return [[process for process in procfs.trees(each) if process.state != "Z"] for each in roots]
 
     def abandon(self, tree: Tree) -> None:
         """Stop waiting for a tree that SIGKILL could not end."""
@@ -178,15 +199,19 @@ class Processes:
         """Our children that we did not start, by the tree that they came from."""
         adopted = defaultdict(list)
         for pid in set(family.own_children()) - self._running.keys() - self._abandoned:
-            tree = self._by_tag.get(family.tag_of(pid) or 0)
-            if tree is None and (seen := procfs.sight(pid)):
-                tree = self._by_session.get(seen.session)
+            tree = self._origin(pid)
             if tree is None and not self._running:
                 # It is the job's, but whose is unknown, so it goes with the last of them.
                 tree = next(iter(self._by_tag.values()), None)
             if tree:
                 adopted[tree].append(pid)
         return adopted
+
+    def _origin(self, child: int) -> Tree | None:
+        tree = self._by_tag.get(family.tag_of(child) or 0)
+        if tree is None and (seen := procfs.sight(child)):
+            tree = self._by_session.get(seen.session)
+        return tree
 
     def _release(self, tree: Tree) -> None:
         self._unsettled.pop(tree, None)

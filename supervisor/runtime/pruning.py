@@ -46,7 +46,7 @@ def _remove(entry: Path) -> None:
             entry.unlink()
         elif folder.lock.exists():
             remove_logs(folder.logs)
-            for path in (folder.journal, folder.draft, folder.result, folder.lock):
+            for path in (folder.journal, folder.socket, folder.draft, folder.result, folder.lock):
                 path.unlink(missing_ok=True)
             entry.rmdir()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ..hosts.systemd import Service
 from ..plan.model import Plan
 from .runfolder import RunFolder
 
@@ -20,6 +21,7 @@ class Run(Struct, frozen=True, kw_only=True):
     cpus: Sequence[frozenset[int]]
     #: As the user had it. We raise ours, and the job gets this one.
     file_limit: tuple[int, int]
+    service: Service | None
     notes: Sequence[str]
 
 

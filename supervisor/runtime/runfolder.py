@@ -39,17 +39,19 @@ class RunFolder:
         self.result = path / "result.json"
         self.logs = path / "logs"
         self.lock = path / ".rankwarden.lock"
+        self.socket = path / ".control.sock"
         self.draft = path / ".result.json.draft"
 
     def logs_of(self, unit: UnitId, attempt: int) -> Path:
         return self.logs / file_name(unit.role) / f"attempt_{attempt}" / str(unit.position)
 
-    def is_in_use(self) -> bool:
+    def is_in_use(self) -> bool | None:
+        """None where the file system has no locks."""
         try:
             with open(self.lock, "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
-            return error.errno == errno.EWOULDBLOCK
+            return {errno.EWOULDBLOCK: True, errno.ENOENT: False}.get(error.errno or 0)
         return False
 
     def write_result(self, result: Mapping[str, object]) -> None:

@@ -12,6 +12,12 @@ class Seating:
         self._plan = plan
         self._framework = framework
         self._first_rank: dict[str, int] = {}
+        self._ranks = [
+            UnitId(role.name, position)
+            for role in plan.roles
+            if role.kind is Kind.RANK
+            for position in range(role.count)
+        ]
         self.local_size = 0
         for kind in framework.world or (Kind.RANK,):
             for role in plan.roles:
@@ -28,11 +34,26 @@ class Seating:
     def rank(self, unit: UnitId) -> int:
         return self.local_rank(unit)
 
-    def variables(
-        self, unit: UnitId, attempt: int, port: int, error_file: str, inherited: Mapping[str, str]
+    def owner(self, unit: UnitId) -> UnitId | None:
+        """The rank that a per-rank pool's process serves."""
+        per_rank = self._plan.role(unit.role).per_rank
+        return self._ranks[unit.position // per_rank] if per_rank else None
+
+    def environment(
+        self,
+        unit: UnitId,
+        attempt: int,
+        port: int,
+        error_file: str,
+        inherited: Mapping[str, str],
+        wanted: Mapping[str, str],
     ) -> dict[str, str]:
-        """The framework's variables for a member of its world."""
-        role = self._plan.role(unit.role)
+        """What a process inherits, what the framework adds, and what its role's `env` wants."""
+        role, framework = self._plan.role(unit.role), self._framework
+        if not self.in_world(role):
+            return {name: value for name, value in inherited.items() if name not in framework.member_variables} | {
+                **wanted
+            }
         seat = Seat(
             role=role,
             attempt=attempt,
@@ -46,9 +67,11 @@ class Seating:
             master_port=port,
             error_file=error_file,
         )
-        return self._framework.environment(self._plan, seat, inherited)
+        added = framework.environment(self._plan, seat, {**inherited, **wanted})
+        fixed = {name: added[name] for name in framework.fixed_variables if name in added}
+        return {**inherited, **added, **wanted, **fixed}
 
     def rehearse(self, inherited: Mapping[str, str]) -> None:
         """Raise now the PlanError that the framework would raise when the processes start."""
         for role in filter(self.in_world, self._plan.roles):
-            self.variables(UnitId(role.name, role.count - 1), 0, 0, "", {**inherited, **role.env})
+            self.environment(UnitId(role.name, role.count - 1), 0, 0, "", inherited, role.env)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import threading
 import time
 import warnings
@@ -15,11 +16,14 @@ from ..report.record import JOURNAL_VERSION
 from ..system import linux
 from ..system.signals import SignalQueue
 from . import evidence, pruning
+from .control.handlers import handlers
+from .control.server import ControlServer
 from .job import Job
 from .journal import Journal
 from .link import Link
 from .run import Run, host_name
 from .runfolder import is_own_folder, jobs_folder, spare_jobs_folder
+from .service import ServiceReporter
 
 #: What a slow console gets for the last screen once we have stopped waiting for it.
 _LAST_WORDS = 1.0
@@ -37,6 +41,9 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
         return
     journal = Journal(run)
     _survive_own_errors(journal)
+    service = ServiceReporter(run, link, journal)
+    job = Job(run, journal, link, signals, service.on_deadline)
+    control = ControlServer(run.folder, run.job_id, handlers(run, job, journal))
     journal.record(
         "job_started",
         version=JOURNAL_VERSION,
@@ -56,20 +63,38 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     )
     for note in run.notes:
         journal.record("note", text=note)
-    job = Job(run, journal, link, signals)
     job.begin()
     pruner = threading.Thread(target=_prune, daemon=True)
     pruner.start()
+    await control.start()
 
     ending = await job.ending
     await _conclude(run, journal, ending)
-    link.send(ending={"exit_code": ending.exit_code, "die_by": ending.die_by})
+    if (hook := run.plan.settings.on_finish) and not job.interrupted.is_set():
+        from .finish_hook import run_finish_hook
+
+        service.on_deadline(time.monotonic() + hook.timeout)
+        await run_finish_hook(hook, ending, job, journal)
+    journal.show_last_screen()
+    link.send(ending=_exit_of(run, ending))
     # Someone is waiting for a stopped job to go, so its console gets one more grace and no longer.
     await _flush_consoles(
         journal, job.impatient, run.plan.settings.grace if ending.outcome is Outcome.STOPPED else None
     )
     await journal.flush()
+    control.close()
     pruner.join(_LAST_WORDS)
+
+
+def _exit_of(run: Run, ending: Ending) -> dict[str, int | None]:
+    settings = run.plan.settings
+    exit_code, die_by = ending.exit_code, ending.die_by
+    if ending.outcome is Outcome.FAILED and exit_code in settings.fatal_exit_codes:
+        exit_code = settings.fatal_status or exit_code
+    if ending.outcome is Outcome.STOPPED and run.service and not die_by:
+        # systemd would take any exit code for a failure, and undo the stop by a restart.
+        die_by = signal.SIGTERM
+    return {"exit_code": exit_code, "die_by": die_by}
 
 
 def _survive_own_errors(journal: Journal) -> None:

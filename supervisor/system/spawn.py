@@ -21,7 +21,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     #: False gives it /dev/null.
     shares_stdin: bool = True
     cpus: frozenset[int] | None = None
-    ignored_signals: tuple[int, ...] = ()
+    #: Deaf to SIGTERM.
+    shielded: bool = False
     #: The limit on open files as the user set it, before we raised our own.
     file_limit: tuple[int, int]
 
@@ -67,9 +68,10 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Life
         resource.setrlimit(resource.RLIMIT_NOFILE, launch.file_limit)
         if launch.cpus:
             os.sched_setaffinity(0, launch.cpus)
-        for signum in launch.ignored_signals:
-            signal.signal(signum, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        if launch.shielded:
+            # Ignoring is undone by a handler, and blocking by some runtimes, so we do both.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * launch.shielded)
 
     try:
         child = subprocess.Popen(

@@ -1,6 +1,7 @@
 """What the command line accepts, and what it says about the rest."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -99,3 +100,43 @@ def test_it_installs_from_git_and_from_a_wheel_beside_supervisord(lab):
     assert lab.call(python, "-c", "import supervisor.supervisord").returncode == 0
     job = lab.call(lab / "venv/bin/rankwarden", "run", lab.script("print(sys.prefix)"))
     assert (job.returncode, job.stdout) == (0, f"{lab / 'venv'}\n")
+
+
+def test_check_prints_the_orders_and_only_warns_about_this_machine(lab):
+    path = lab.file(
+        "job.toml",
+        """
+        on_finish = { command = "true", timeout = 5 }
+        [roles.trainer]
+        command = "python train.py ${env.UNSET_TOKEN}"
+        count = "gpu"
+        grace = "5 min"
+        [roles.tracker]
+        kind = "sink"
+        command = "no-such-program"
+    """,
+    )
+    checked = lab.rankwarden("check", path, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert checked.returncode == 0
+    assert re.findall(r"\d\. (\w+)", checked.stdout) == ["tracker", "trainer", "trainer", "tracker", "on_finish"]
+    assert "longest stop takes 335 s" in checked.stdout
+    assert all(word in checked.stderr for word in ("no-such-program", "train.py", "UNSET_TOKEN", "no gpu"))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ('[roles.a]\ncommand = "touch ran"\ngrase = 1', [], "job.toml: roles.a.grase"),
+        (
+            '[roles.a]\ncommand = "touch ran ${env.UNSET_TOKEN}"',
+            [],
+            "job.toml: roles.a.command: the variable UNSET_TOKEN",
+        ),
+        ('[roles.a]\ncommand = "touch ran"', ["--no-python"], "--no-python is about the script"),
+    ],
+)
+def test_a_bad_job_file_exits_2_and_starts_nothing(lab, text, flags, message):
+    job = lab.run(*flags, lab.file("job.toml", text), command="up")
+    assert job.status == 2
+    assert message in job.stderr
+    assert not (lab / "ran").exists()

@@ -1,0 +1,106 @@
+"""The commands that take a job file."""
+
+import json
+import os
+import pwd
+import sys
+from pathlib import Path
+
+import click
+
+from ..plan import placeholders
+from ..plan.errors import PlanError
+from ..plan.jobfile import plan_file
+from ..plan.model import Plan
+from ..plan.settings import read_flags
+from ..runtime import availability
+from .options import JobCommand
+from .starting import count_devices, start
+
+job_file = click.argument("job_file", metavar="JOB.toml", type=click.Path(readable=False))
+
+
+@click.command(cls=JobCommand)
+@job_file
+def up(job_file: str, **flags: object) -> None:
+    """Run the roles of a job file, starting and stopping them in order.
+
+    Options override the file.
+    """
+    plan = plan_file(job_file, read_flags(flags, os.environ), count_devices)
+    try:
+        start(plan)
+    except PlanError as error:
+        raise PlanError(f"{job_file}: {error}") from None
+
+
+@click.command()
+@job_file
+def check(job_file: str) -> None:
+    """Validate a job file, and print its start order and stop order."""
+    from ..report.outline import outline
+
+    click.echo(outline(_plan_for_elsewhere(job_file)))
+
+
+@click.command()
+@job_file
+@click.option("--user", "user_manager", is_flag=True, help="For `systemctl --user`, and not the system manager.")
+def systemd_unit(job_file: str, user_manager: bool) -> None:
+    """Print a systemd unit for this job and this installation."""
+    from ..hosts.systemd_unit import unit_file
+
+    plan = _plan_for_elsewhere(job_file)
+    folders = [os.path.dirname(sys.executable), *os.environ.get("PATH", os.defpath).split(":")]
+    environment = {"PATH": ":".join(dict.fromkeys(filter(os.path.isabs, folders)))}
+    if "XDG_STATE_HOME" in os.environ:
+        environment["XDG_STATE_HOME"] = os.environ["XDG_STATE_HOME"]
+    used = {name for _, template in plan.templates() for name in placeholders.names_in(template)}
+    for name in sorted(name[4:] for name in used if name.startswith("env.") and name[4:] not in environment):
+        # A unit can be read by everyone, and the value may be a secret.
+        click.echo(f"rankwarden: warning: the job uses ${{env.{name}}}; give it to the unit yourself", err=True)
+    user = None if user_manager or os.geteuid() == 0 else _user_name()
+    command = [*_own_command(), "up", os.path.abspath(job_file)]
+    click.echo(unit_file(plan, command, environment, user, user_manager), nl=False)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    from ..plan.tables import job_schema
+
+    click.echo(json.dumps(job_schema(), indent=2))
+
+
+def _plan_for_elsewhere(job_file: str) -> Plan:
+    """The job may run on another machine, so what this one lacks only draws a warning."""
+    warnings = []
+
+    def count_or_one(kind: str) -> int:
+        try:
+            return count_devices(kind)
+        except PlanError:
+            if kind not in ("gpu", "xpu"):
+                raise
+            warnings.append(f"no {kind} is visible here, so a count of {kind!r} is shown as 1")
+            return 1
+
+    plan = plan_file(job_file, {}, count_or_one)
+    warnings += [*plan.notes, *availability.missing_variables(plan, os.environ)]
+    for warning in dict.fromkeys([*warnings, *availability.missing_files(plan, os.environ)]):
+        click.echo(f"rankwarden: warning: {job_file}: {warning}", err=True)
+    return plan
+
+
+def _own_command() -> list[str]:
+    if __name__.startswith("rankwarden."):
+        script = Path(sys.executable).with_name("rankwarden")
+        return [str(script)] if script.exists() else [sys.executable, "-m", "rankwarden"]
+    return [sys.executable, str(Path(__file__).parents[2] / "cli.py")]
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())

@@ -1,0 +1,89 @@
+"""The commands that only read."""
+
+import json
+import sys
+import time
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.live import Live
+
+from ..report.status import jobs_table, status_view
+from ..runtime.control import client
+from ..runtime.control.directory import find, known_jobs
+from ..runtime.control.logs import read_logs
+from ..runtime.control.usage import Meter
+from .job_argument import job_argument
+
+_RECENT = 20
+_WATCH_INTERVAL = 1.0
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _console() -> Console:
+    # For a pipe there is no width to fit, and a folded id would be of no use to grep.
+    return Console(width=None if sys.stdout.isatty() else 1000)
+
+
+@click.command()
+@click.option(
+    "-a", "--all", "everything", is_flag=True, help=f"Every job, not just the last {_RECENT} that have ended."
+)
+@as_json
+def ls(everything: bool, as_json: bool) -> None:
+    """List running and recent jobs, newest first."""
+    jobs = known_jobs()[::-1]
+    running = [job for job in jobs if job.is_running()]
+    ended = [job for job in jobs if job not in running][: None if everything else _RECENT]
+    statuses = [client.recorded_status(job) for job in running + ended]
+    if as_json:
+        click.echo(json.dumps(statuses, indent=2))
+    else:
+        _console().print(jobs_table(statuses))
+
+
+@click.command()
+@job_argument()
+@as_json
+@click.option("-w", "--watch", is_flag=True, help="Keep it up to date until the job ends.")
+def status(job: str | None, as_json: bool, watch: bool) -> None:
+    """Show a job's processes, with their state, step, CPU and memory."""
+    found, meter, console = find(job), Meter(), _console()
+
+    def look() -> dict[str, Any]:
+        seen = client.status_of(found)
+        meter.add_usage(seen)
+        return seen
+
+    seen = look()
+    if watch and not as_json and console.is_terminal:
+        with Live(status_view(seen), console=console, auto_refresh=False) as live:
+            while seen["finished"] is None:
+                live.refresh()
+                time.sleep(_WATCH_INTERVAL)
+                live.update(status_view(seen := look()))
+        return
+    while True:
+        if as_json:
+            click.echo(json.dumps(seen, indent=None if watch else 2))
+        else:
+            console.print(status_view(seen))
+        if not watch or seen["finished"] is not None:
+            return
+        time.sleep(_WATCH_INTERVAL)
+        seen = look()
+
+
+@click.command()
+@job_argument()
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@click.option("--role", metavar="R", help="Only this role.")
+@click.option("--rank", type=int, metavar="N", help="Only this rank; with --role, that role's process N.")
+@click.option("--attempt", type=int, metavar="N", help="Only processes started in this attempt, from 0.")
+def logs(job: str | None, follow: bool, role: str | None, rank: int | None, attempt: int | None) -> None:
+    """Print a job's output, one process after another."""
+    for chunk in read_logs(find(job), role, rank, attempt, follow):
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()

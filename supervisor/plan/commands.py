@@ -1,0 +1,86 @@
+"""Readers for commands and their variables."""
+
+import json
+import re
+import shlex
+
+from msgspec import Struct
+
+from . import values as v
+from .errors import PlanError
+
+MAX_ARGUMENTS = 10_000
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*"|\$\{[^}]*\}""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"&&|\|\||[|&;<>`]|\$\(")
+
+
+def command(value: object) -> tuple[str, ...]:
+    """A list as it is, or a string split as a shell would split it. No shell ever runs."""
+    if isinstance(value, str):
+        words = _split(v.text(value))
+    elif isinstance(value, list):
+        words = [str(word) if type(word) is int else v.text(word) for word in value]
+    else:
+        raise v.expected('a string, or a list such as ["python", "train.py"]', value)
+    if not words or not words[0].strip():
+        raise PlanError("the command is empty")
+    if len(words) > MAX_ARGUMENTS:
+        raise PlanError(f"the command has {len(words)} arguments; the limit is {MAX_ARGUMENTS}")
+    return tuple(words)
+
+
+def _split(line: str) -> list[str]:
+    line = line.replace("\\\n", "")
+    if found := _SHELL_SYNTAX.search(_QUOTED.sub("x", line)):
+        listed = json.dumps(["sh", "-c", line.strip()[:500]], ensure_ascii=False)
+        raise PlanError(f"{found[0]!r} needs a shell, and none is run. To have one, write: {listed}")
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise PlanError(f"cannot split the command: {str(error).lower()}") from None
+    if words and (assignment := re.match(r"([A-Za-z_]\w*)=(.*)", words[0])):
+        raise PlanError(f'no shell is run, so set the variable with: env = {{ {assignment[1]} = "{assignment[2]}" }}')
+    return words
+
+
+def variables(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise v.expected('a table such as { NAME = "value" }', value)
+    found = {}
+    for name, item in value.items():
+        if not name or "=" in name or "\0" in name:
+            raise PlanError(f"{name!r} cannot be the name of a variable")
+        try:
+            found[name] = json.dumps(item) if isinstance(item, int | float) else v.text(item)
+        except PlanError as error:
+            raise PlanError(f"{name}: {error}") from None
+    return found
+
+
+class Hook(Struct, frozen=True):
+    command: tuple[str, ...]
+    timeout: float = 60.0
+
+
+def hook(value: object) -> Hook:
+    if not isinstance(value, dict):
+        return Hook(command(value))
+    table = {v.word(key): item for key, item in value.items()}
+    if "command" not in table or table.keys() - {"command", "timeout"}:
+        raise v.expected('a command, or { command = "...", timeout = "60s" }', value)
+    found = Hook(command(table["command"]))
+    return Hook(found.command, v.positive_duration(table.get("timeout", found.timeout)))
+
+
+_COMMAND = {"type": ["string", "array"], "items": {"type": ["string", "integer"]}}
+COMMAND = v.Reader(command, "COMMAND", _COMMAND)
+VARIABLES = v.Reader(
+    variables, "", {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean"]}}
+)
+_HOOK_TABLE = {
+    "type": "object",
+    "properties": {"command": _COMMAND, "timeout": v.DURATION.schema},
+    "required": ["command"],
+    "additionalProperties": False,
+}
+HOOK = v.Reader(hook, "COMMAND", {"anyOf": [_COMMAND, _HOOK_TABLE]})

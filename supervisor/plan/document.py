@@ -1,0 +1,66 @@
+"""A job file's bytes, however an editor saved them, as TOML."""
+
+import codecs
+import re
+import sys
+from typing import Any
+
+from .errors import PlanError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_BYTES = 2**20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_HINTS = (
+    ("[\u201c\u201d\u2018\u2019]", "Use straight quotes."),
+    ("[\u00a0\u200b\ufeff]", "The line has an invisible character; type its spaces again."),
+    (r"=\s*(True|False|TRUE|FALSE)\b", "Write true and false in small letters."),
+    (r"^\s*[\w-]+\s*:", "Write `key = value`; this is TOML, not YAML."),
+    (r'"[^"]*\\[^"\\btnfru]', "Use 'single quotes' around text with a backslash."),
+    (r"""=\s*(?!true|false)[0-9.]*\s*[A-Za-z$/]""", "Text and durations go in quotes."),
+)
+
+
+def load(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PlanError(f"cannot read the job file: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise PlanError(f"the file is over the limit of {MAX_BYTES // 2**20} MiB for a job file")
+    text = re.sub("\r\n?", "\n", _decode(data))
+    # The parser's time grows with the square of a dotted key's length.
+    if re.search(r"(?m)^[ \t\[]*(?:[\w\"' -]+\.){100}", text):
+        raise PlanError("its tables are nested too deeply")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise PlanError("its tables or lists are nested too deeply") from None
+    except ValueError as error:
+        raise PlanError(f"not valid TOML: {error}{_about_the_line(text, str(error))}") from None
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PlanError(f"line {line} is not valid UTF-8. Save the file as UTF-8.") from None
+
+
+def _about_the_line(text: str, error: str) -> str:
+    if not (position := re.search(r"at line ([0-9]+)", error)):
+        return ""
+    line = text.split("\n")[int(position[1]) - 1][:200]
+    hint = next((f"\n{hint}" for pattern, hint in _HINTS if re.search(pattern, line)), "")
+    return f"\n    {line.strip() if line.isprintable() else repr(line)}{hint}"

@@ -1,0 +1,141 @@
+"""From a job file to a Plan."""
+
+import os
+import re
+import signal
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from . import document, placeholders
+from . import values as v
+from .build import DeviceCounter, make_plan, resolve_count
+from .errors import PlanError
+from .keys import flag_of, keys_of
+from .model import Kind, OnFailure, Plan, Readiness, Role
+from .settings import Settings
+from .tables import JOB_KEYS, VERSION, ReadyTable, RoleTable, key_name, read_table
+
+MAX_ROLES = 256
+_ROLE_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+
+
+def plan_file(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter) -> Plan:
+    """`overrides` are the settings from the command line, which beat the file's."""
+    for name in overrides:
+        if keys_of(Settings)[name].script_only:
+            raise PlanError(f"{flag_of(name)} is about the script of `run`; a job file gives each role's command")
+    try:
+        return _plan(path, overrides, count_devices)
+    except PlanError as error:
+        raise PlanError(f"{path}: {error}") from None
+
+
+def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter) -> Plan:
+    content = document.load(path)
+    _check_version(content)
+    given = read_table(content, JOB_KEYS, "")
+    given.pop("version", None)
+    tables = _role_tables(given.pop("roles", {}))
+    folder = os.path.dirname(os.path.abspath(path))
+    for name in ("run_dir", "log_dir"):
+        if given.get(name):
+            given[name] = os.path.join(folder, os.path.expanduser(given[name]))
+    settings = Settings(**{"label": True, **given, **overrides})
+
+    ranked = [name for name, table in tables.items() if table.kind == Kind.RANK]
+    if not ranked:
+        raise PlanError('roles: no role is of kind "rank", so the job could never complete. Add one.')
+    if "nproc_per_node" in overrides and len(ranked) > 1:
+        raise PlanError(f"--nproc-per-node could mean {' or '.join(ranked)}; set `count` in each role instead")
+    for name in ranked:
+        count = overrides.get("nproc_per_node") or tables[name].count or settings.nproc_per_node
+        tables[name] = replace(tables[name], count=count)
+
+    counts = {
+        name: resolve_count(each.count or 1, count_devices, f"roles.{name}.count") for name, each in tables.items()
+    }
+    ranks = sum(counts[name] for name in ranked)
+    roles = [_role(name, tables, counts[name], ranks, settings, folder) for name in tables]
+    name = settings.name or os.path.splitext(os.path.basename(path))[0]
+    return make_plan(name, settings, roles, folder=folder)
+
+
+def _check_version(content: Mapping[str, object]) -> None:
+    """Before all else, since a newer file will have keys that we would call mistakes."""
+    written = next((value for key, value in content.items() if key_name(key) == "version"), VERSION)
+    try:
+        version = v.integer(written, 1)
+    except PlanError:
+        raise PlanError(f"version: {v.expected(str(VERSION), written)}") from None
+    if version > VERSION:
+        raise PlanError(
+            f"version: the file is version {version}, and this rankwarden reads {VERSION}. Upgrade rankwarden."
+        )
+
+
+def _role_tables(roles: object) -> dict[str, RoleTable]:
+    if not isinstance(roles, dict) or not roles:
+        raise PlanError('roles: give each role a table of its own, as in [roles.trainer] command = "python train.py"')
+    if len(roles) > MAX_ROLES:
+        raise PlanError(f"roles: there are {len(roles)}; the limit is {MAX_ROLES}. Use `count` for copies of one.")
+    tables: dict[str, RoleTable] = {}
+    for name, table in roles.items():
+        if not _ROLE_NAME.fullmatch(name):
+            raise PlanError(f"roles: {name!r} cannot name a role. Use up to 64 letters, digits, '_', '-' and '.'.")
+        if name.lower() in map(str.lower, tables):
+            raise PlanError(f"roles.{name}: another role's name differs only in letter case. Rename one.")
+        tables[name] = RoleTable(**read_table(table, keys_of(RoleTable), f"roles.{name}."))
+    return tables
+
+
+def _role(name: str, tables: Mapping[str, RoleTable], count: int, ranks: int, settings: Settings, folder: str) -> Role:
+    table, where = tables[name], f"roles.{name}"
+    kind = Kind(table.kind)
+    if not table.command:
+        raise PlanError(f'{where}.command: every role needs one, as in command = "python train.py"')
+    if table.per_rank and kind is not Kind.POOL:
+        raise PlanError(f'{where}.per_rank: this is for roles of kind "pool". Set that kind, or use `count`.')
+    if table.count and not isinstance(table.per_rank, bool):
+        raise PlanError(f"{where}.per_rank: give either this or `count`, not both")
+    if table.shield and table.stop_signal in (None, signal.SIGTERM):
+        raise PlanError(f'{where}.shield: it keeps SIGTERM out, so the role needs another, as in stop_signal = "INT"')
+    per_rank = count if table.per_rank is True else table.per_rank or None
+    spelling = {other.lower(): other for other in tables}
+    usual_policy = OnFailure.RESTART_SELF if kind is Kind.SINK else OnFailure.RESTART_GROUP
+    return Role(
+        name=name,
+        kind=kind,
+        command=table.command,
+        count=per_rank * ranks if per_rank else count,
+        per_rank=per_rank,
+        first_node_only=table.on == "first",
+        env=table.env,
+        cwd=_working_folder(table.cwd, folder),
+        ready=None if table.ready is None else _readiness(table.ready, f"{where}.ready"),
+        after=tuple(spelling.get(other.strip().lower(), other) for other in table.after),
+        stop_signal=table.stop_signal,
+        grace=settings.grace if table.grace is None else table.grace,
+        shield=table.shield,
+        on_failure=OnFailure(table.on_failure or usual_policy),
+    )
+
+
+def _working_folder(cwd: str, folder: str) -> str:
+    """It stays relative if it starts with a placeholder, which may turn out to be absolute."""
+    if cwd.startswith("${"):
+        return cwd
+    return os.path.normpath(os.path.join(placeholders.literal(folder), os.path.expanduser(cwd)))
+
+
+def _readiness(written: object, where: str) -> Readiness:
+    table = ReadyTable(**read_table(written, keys_of(ReadyTable), f"{where}."))
+    checks = {name: target for name, target in asdict(table).items() if name != "timeout"}
+    chosen = [name for name, target in checks.items() if target is not None]
+    if len(chosen) != 1:
+        raise PlanError(
+            f"{where}: give exactly one of {', '.join(checks)}" + f", not {' and '.join(chosen)}" * bool(chosen)
+        )
+    target = checks[chosen[0]]
+    return Readiness(chosen[0], {str: (target,), tuple: target, bool: ()}[type(target)], table.timeout)

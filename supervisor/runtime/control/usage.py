@@ -1,0 +1,34 @@
+"""CPU and memory of a job's processes. The asking command measures them, so the supervisor is not burdened."""
+
+import contextlib
+import time
+from typing import Any
+
+import psutil
+
+_FIRST_SAMPLE = 0.2
+
+
+class Meter:
+    """CPU use is averaged since this meter last saw the process."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, psutil.Process] = {}
+
+    def add_usage(self, status: dict[str, Any]) -> None:
+        if not status["live"]:
+            return
+        launched = [each for each in status["processes"] if each["status"] is None and each["pid"]]
+        rows = [*launched, *(child for each in status["processes"] for child in each["children"])]
+        known, self._seen = self._seen, {}
+        for row in rows:
+            with contextlib.suppress(psutil.Error):
+                self._seen[row["pid"]] = process = known.get(row["pid"]) or psutil.Process(row["pid"])
+                if row["pid"] not in known:
+                    process.cpu_percent()
+        if self._seen.keys() - known.keys():
+            time.sleep(_FIRST_SAMPLE)
+        for row in rows:
+            with contextlib.suppress(psutil.Error, KeyError):
+                process = self._seen[row["pid"]]
+                row.update(cpu_percent=process.cpu_percent(), memory_bytes=process.memory_info().rss)
