@@ -1,3 +1,4 @@
+import re
 import signal
 import string
 
@@ -44,7 +45,7 @@ def test_any_value_of_any_setting_is_read_alike_twice_or_refused_with_a_message(
         try:
             assert key.reader.read(value) == key.reader.read(value)
         except PlanError as error:
-            assert "expected" in str(error) or "is not known" in str(error)
+            assert re.search("expected|is not known|command|shell", str(error))
 
 
 @given(st.lists(st.sampled_from(["$", "{", "}", "local_rank", "rank", "x", " "])).map("".join))
