@@ -4,10 +4,10 @@ import sys
 
 from rankwarden.system import linux
 
-from . import supervision
+from . import diagnosis, supervision
 from .common import measure
 
-BENCHMARKS = {benchmark.__name__: benchmark for module in (supervision,) for benchmark in module.BENCHMARKS}
+BENCHMARKS = {benchmark.__name__: benchmark for module in (supervision, diagnosis) for benchmark in module.BENCHMARKS}
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"no such benchmark: {', '.join(sorted(unknown))}. Choose from: {', '.join(BENCHMARKS)}")

@@ -3,11 +3,52 @@
 The functions here are for a job's own scripts. All are optional, and harmless with no supervisor.
 """
 
-__all__ = ["ready"]
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar
+
+    Hook = TypeVar("Hook", bound=Callable[[], object])
+
+__all__ = ["heartbeat", "on_shutdown", "ready", "should_stop"]
+
+
+def should_stop() -> bool:
+    """Call once a step on every rank. After a stop it turns true at the same step on all of them.
+
+    The first call takes over SIGTERM.
+    """
+    return bool(_api().should_stop())
+
+
+def heartbeat(step: int | None = None) -> None:
+    """Report progress that rankwarden cannot see by itself. `status` shows the step."""
+    _api().heartbeat(step)
 
 
 def ready() -> None:
     """Say that this process is ready, for a role with `ready = { notify = true }`."""
-    from .inside.channel import announce_ready
+    _api().ready()
 
-    announce_ready()
+
+def on_shutdown(fn: Hook, stage: str = "rank") -> Hook:
+    """Run `fn` as the process ends, at stage `rank`, `pool`, `rpc` or `sink`. Returns `fn`."""
+    _api().on_shutdown(fn, stage)
+    return fn
+
+
+def _api() -> Any:
+    # The probe is the supervisor's own copy of `inside`, and holds this process's state.
+    name = "_rankwarden_probe.api" if "_rankwarden_probe.probe" in sys.modules else f"{__name__}.inside.api"
+    if name not in sys.modules:
+        __import__(name)
+    return sys.modules[name]
+
+
+if "_rankwarden_probe.probe" in sys.modules:
+    # Now, so that torch.compile never has to trace an import.
+    _api()

@@ -57,6 +57,32 @@ def idle():
 """
 
 
+# A real gloo job in a few lines. `step` does one optimizer step with one collective.
+TORCH = """
+    import torch, torch.distributed as dist
+    from datetime import timedelta
+
+    def join(timeout=300):
+        dist.init_process_group("gloo", timeout=timedelta(seconds=300))
+        dist.barrier()
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
+
+    def step():
+        dist.all_reduce(torch.ones(4))
+        time.sleep(0.01)
+
+    class Numbers(torch.utils.data.Dataset):
+        def __len__(self):
+            return 10**6
+        def __getitem__(self, index):
+            on_item(index)
+            return index
+
+    def on_item(index):
+        pass
+"""
+
+
 def wait_for(condition, what="a condition", timeout=PATIENCE):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -216,6 +242,9 @@ class Lab:
 
     def script(self, body, name="job.py"):
         return self.file(name, PRELUDE + textwrap.dedent(body))
+
+    def torch_script(self, body):
+        return self.script(textwrap.dedent(TORCH) + textwrap.dedent(body))
 
     def job_file(self, *roles, **settings):
         def toml(value):

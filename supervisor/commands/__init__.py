@@ -1,11 +1,12 @@
 """The command line. Each command parses its words and calls the layers below."""
 
 import importlib
+import os
 import sys
 
 import click
 
-from ..plan.errors import UserError
+from ..plan.errors import PlanError, UserError
 
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
 _COMMANDS = {
@@ -15,6 +16,7 @@ _COMMANDS = {
     "ls": "viewing",
     "status": "viewing",
     "logs": "viewing",
+    "stacks": "viewing",
     "stop": "steering",
     "restart": "steering",
     "signal": "steering",
@@ -42,8 +44,16 @@ def cli() -> None:
     """Supervise a multi-worker job. Type `rankwarden run` where you typed `torchrun`."""
 
 
+def _require_working_folder() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise PlanError("the current folder has been deleted; change to another one") from None
+
+
 def main() -> None:
     try:
+        _require_working_folder()
         cli(prog_name="rankwarden")
     except UserError as error:
         click.echo(f"rankwarden: error: {error}", err=True)

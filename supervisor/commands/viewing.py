@@ -6,13 +6,18 @@ import time
 from typing import Any
 
 import click
+import msgspec
 from rich.console import Console
 from rich.live import Live
 
+from ..core.stacks import Snapshot
+from ..report.stacks import fold, show
 from ..report.status import jobs_table, status_view
+from ..report.wording import plain
 from ..runtime.control import client
-from ..runtime.control.directory import find, known_jobs
+from ..runtime.control.directory import ControlError, find, known_jobs
 from ..runtime.control.logs import read_logs
+from ..runtime.control.native_stacks import find_py_spy, with_native_frames
 from ..runtime.control.usage import Meter
 from .job_argument import job_argument
 
@@ -87,3 +92,17 @@ def logs(job: str | None, follow: bool, role: str | None, rank: int | None, atte
     for chunk in read_logs(find(job), role, rank, attempt, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
+
+
+@click.command()
+@job_argument(running_only=True)
+@click.option("--native/--no-native", default=True, help="Add native frames if py-spy is installed. Default: on.")
+def stacks(job: str | None, native: bool) -> None:
+    """Print every Python stack of a running job, with equal ones folded together."""
+    found = find(job)
+    snapshots = msgspec.convert(client.ask(found, "stacks")["snapshots"], list[Snapshot])
+    if not snapshots:
+        raise ControlError("no process of this job runs the probe: it has no Python, or was started with --no-probe")
+    if py_spy := native and find_py_spy():
+        snapshots = [with_native_frames(snapshot, py_spy) for snapshot in snapshots]
+    click.echo(plain(show(fold(snapshots), found.header.roles)))

@@ -46,6 +46,12 @@ class Abandon(Struct, frozen=True):
     unit: UnitId
 
 
+class Examine(Struct, frozen=True):
+    """A failure is noticed. Gather what stopping the group would destroy, then answer with Examined."""
+
+    suspect: UnitId
+
+
 class Judge(Struct, frozen=True):
     """The group is down after a failure. Weigh the evidence, then answer with Judged."""
 
@@ -66,4 +72,4 @@ class Finish(Struct, frozen=True):
     ending: Ending
 
 
-Action = OpenAttempt | Spawn | Terminate | Linger | Kill | Abandon | Judge | Announce | Finish
+Action = OpenAttempt | Spawn | Terminate | Linger | Kill | Abandon | Examine | Judge | Announce | Finish

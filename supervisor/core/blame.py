@@ -1,86 +1,84 @@
-"""Who caused a failure: a pure function of the evidence."""
+"""Who caused a failure: a pure function of the evidence.
 
-import math
+In order of strength: a process that failed by itself, with an error of its own, the earliest
+first; one that turned out to be failing when we stopped it; a rank that left while the others
+needed it; the rank that the others timed out waiting for. Failing all those, the cause is unknown.
+"""
+
 import signal
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..plan.values import signal_name
 from .events import UnitId
+from .evidence import Complaint, Evidence
+from .hang import find_holdout
 from .outcome import Cause, Culprit, Verdict, Victim, shell_code
+from .stacks import format_frames
+
+HANG_EXIT_CODE = 124
 
 
-class Raised(Struct, frozen=True):
-    """An uncaught exception."""
-
+class Charge(Struct, frozen=True):
+    accused: Evidence | None
+    cause: Cause
     message: str
-    traceback: str
-    #: None where we have only its text, and not the moment.
-    at: float | None = None
+    exit_code: int = 1
+    stack: str | None = None
 
 
-class CannotStart(Struct, frozen=True):
-    message: str
-    exit_code: int
-
-
-class Evidence(Struct, frozen=True, kw_only=True):
-    """What is known of one launched process. All times are on this node's monotonic clock."""
-
-    unit: UnitId
-    rank: int
-    pid: int | None = None
-    is_rank: bool = True
-    status: int | None = None
-    exited_at: float = math.inf
-    #: When we first signalled it. What it does after that proves nothing.
-    signalled_at: float = math.inf
-    cannot_start: CannotStart | None = None
-    raised: Raised | None = None
-    #: Its error is one that a framework gives when a peer has gone away.
-    lost_peer: bool = False
-    was_ready: bool = True
-    #: What its readiness check found last.
-    obstacle: str | None = None
-    last_lines: tuple[str, ...] = ()
-
-
-def judge(evidence: Sequence[Evidence], suspect: UnitId, timed_out: bool, host: str) -> Verdict:
-    """Blame the first to fail by itself. One that only lost a peer is blamed last, and with doubt."""
+def judge(
+    evidence: Sequence[Evidence], suspect: UnitId, host: str, timed_out: bool = False, still_for: float | None = None
+) -> Verdict:
+    """`timed_out`: the suspect was not ready in time. `still_for`: the group made no progress for that long."""
     first = next(each for each in evidence if each.unit == suspect)
     if timed_out:
-        blamed, cause, message, code = first, Cause.NOT_READY, f"not ready in time: {first.obstacle}", 1
+        charge = Charge(first, Cause.NOT_READY, f"not ready in time: {first.obstacle}")
+    elif still_for is not None:
+        charge = _early_exit(evidence, proven_only=True) or _hang(evidence, f"no progress for {still_for:.0f} s")
     else:
-        blamed = min(
-            filter(_failed_by_itself, evidence),
-            key=lambda each: (each.lost_peer, _failed_at(each)),
-            default=first,
-        )
-        cause, message, code = _explain(blamed)
+        charge = _weigh(evidence, first)
     culprit = Culprit(
-        role=blamed.unit.role,
-        rank=blamed.rank,
-        host=host,
-        pid=blamed.pid,
-        cause=cause,
-        message=message,
-        traceback=blamed.raised.traceback if blamed.raised else None,
-        exit_code=code,
-        last_lines=blamed.last_lines,
+        host=host, cause=charge.cause, message=charge.message, traceback=charge.stack, exit_code=charge.exit_code
     )
-    victims = (each for each in evidence if each is not blamed and _is_victim(each))
+    if accused := charge.accused:
+        culprit = replace(
+            culprit, role=accused.unit.role, rank=accused.rank, pid=accused.pid, last_lines=accused.last_lines
+        )
+    victims = (each for each in evidence if each is not accused and _is_victim(each))
     return Verdict(culprit, tuple(Victim(each.unit.role, each.rank) for each in victims))
 
 
-def _failed_at(evidence: Evidence) -> float:
-    raised_at = evidence.raised.at if evidence.raised and evidence.raised.at is not None else math.inf
-    return min(raised_at, evidence.exited_at)
+def _weigh(evidence: Sequence[Evidence], first: Evidence) -> Charge:
+    failed = sorted((each for each in evidence if each.failed_by_itself), key=lambda each: each.failed_at) or [first]
+    leaver = _early_exit(evidence, proven_only=True)
+    own = next((each for each in failed if each.complaint is None), None)
+    if own:
+        # A bare exit code, after a rank is proven to have walked out, is how some scripts take the broken collective.
+        is_bare = own.raised is None and (own.status or 0) >= 0
+        return (
+            leaver
+            if leaver and leaver.accused and is_bare and leaver.accused.failed_at < own.failed_at
+            else _explain(own)
+        )
+    if late := [each for each in evidence if each.complaint is None and each not in failed and _was_failing(each)]:
+        return _explain(min(late, key=lambda each: each.failed_at))
+    complaints = {each.complaint for each in failed}
+    if complaints == {Complaint.CONNECTION} and not leaver:
+        return _explain(failed[0])
+    if leaver := leaver or _early_exit(evidence, proven_only=False):
+        return leaver
+    if Complaint.PEER_LATE in complaints:
+        return _hang(evidence, "a collective timed out")
+    lost = _explain(failed[0])
+    return replace(lost, cause=Cause.UNKNOWN, message=f"it lost a peer, and no process shows why: {lost.message}")
 
 
-def _failed_by_itself(evidence: Evidence) -> bool:
-    failed = evidence.status != 0 or not (evidence.was_ready or evidence.is_rank)
-    return failed and _failed_at(evidence) < evidence.signalled_at
+def _was_failing(evidence: Evidence) -> bool:
+    crashed = evidence.status is not None and evidence.status < 0 and not evidence.ended_by_us
+    return crashed or evidence.raised is not None
 
 
 def _is_victim(evidence: Evidence) -> bool:
@@ -89,22 +87,59 @@ def _is_victim(evidence: Evidence) -> bool:
     return evidence.is_rank
 
 
-def _explain(evidence: Evidence) -> tuple[Cause, str, int]:
-    status = evidence.status or 0
+def _early_exit(evidence: Sequence[Evidence], proven_only: bool) -> Charge | None:
+    complained_at = min((each.failed_at for each in evidence if each.complaint), default=float("inf"))
+    leavers = [each for each in evidence if each.left_cleanly and (each.missed_collective or not proven_only)]
+    leavers = [each for each in leavers if each.is_rank and (each.failed_at < complained_at or each.status == 0)]
+    if not leavers:
+        return None
+    leaver = min(leavers, key=lambda each: each.failed_at)
+    how = "exited with code 0" if leaver.status == 0 else "left the group"
+    return Charge(leaver, Cause.EARLY_EXIT, f"{how} while other ranks still needed it")
+
+
+def _hang(evidence: Sequence[Evidence], symptom: str) -> Charge:
+    # A rank that has timed out was waiting, wherever its stack is now.
+    gave_up = {each.unit for each in evidence if each.complaint and each.failed_by_itself}
+    standings = [each.standing for each in evidence if each.standing]
+    finding = find_holdout(
+        [replace(each, in_collective=True, snapshots=()) if each.unit in gave_up else each for each in standings]
+    )
+    if finding is None or finding.unit in gave_up:
+        return Charge(None, Cause.HANG, f"{symptom}, and no one rank differs from the rest", HANG_EXIT_CODE)
+    accused = next(each for each in evidence if each.unit == finding.unit)
+    frames = finding.snapshot.main if finding.snapshot else ()
+    stack = f"Stack (most recent call last):\n{format_frames(frames)}" if frames else None
+    cause = Cause.LOADER if finding.in_loader else Cause.HANG
+    return Charge(accused, cause, f"{symptom}; {finding.reason}", HANG_EXIT_CODE, stack)
+
+
+def _explain(evidence: Evidence) -> Charge:
+    status, raised = evidence.status or 0, evidence.raised
     if evidence.cannot_start:
-        return Cause.SPAWN, evidence.cannot_start.message, evidence.cannot_start.exit_code
-    killed_by_us = status < 0 and evidence.signalled_at <= evidence.exited_at
-    code = 1 if killed_by_us else shell_code(status) or 1
-    if not evidence.was_ready:
-        how = evidence.raised.message if evidence.raised else _ending(status)
-        return Cause.NOT_READY, f"{how}, before it was ready", code
-    if evidence.raised:
-        return Cause.EXCEPTION, evidence.raised.message, code
-    return Cause.SIGNAL if status < 0 else Cause.EXIT, _ending(status), code
+        return Charge(evidence, Cause.SPAWN, evidence.cannot_start.message, evidence.cannot_start.exit_code)
+    # A process that crashes on its way out after an exception has still failed of the exception.
+    code = 1 if evidence.ended_by_us or (raised and status < 0) else shell_code(status) or 1
+    stack = raised.traceback if raised else evidence.crash_stack
+    if evidence.lost_worker:
+        cause, message, stack = Cause.LOADER, evidence.lost_worker, evidence.crash_stack or stack
+    elif raised:
+        cause, message = Cause.EXCEPTION, raised.message
+    elif evidence.out_of_memory:
+        cause, message = Cause.OOM, "killed by the kernel, for want of memory"
+    else:
+        cause, message = Cause.SIGNAL if status < 0 else Cause.EXIT, _ending(status)
+    if not evidence.was_ready and cause is not Cause.OOM:
+        cause, message = Cause.NOT_READY, f"{message}, before it was ready"
+    if evidence.stuck_exiting:
+        headline, newline, rest = message.partition("\n")
+        message = f"{headline} (then stuck while exiting, and killed){newline}{rest}"
+    return Charge(evidence, cause, message, code, stack or None)
 
 
 def _ending(status: int) -> str:
     if status >= 0:
         return f"exited with code {status}"
-    sender = ", which rankwarden did not send" if -status in (signal.SIGKILL, signal.SIGTERM) else ""
-    return f"killed by {signal_name(-status)}{sender}"
+    if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL):
+        return f"crashed with {signal_name(-status)}"
+    return f"killed by {signal_name(-status)}, which rankwarden did not send"

@@ -52,6 +52,20 @@ class Faulted(Struct, frozen=True):
     unit: UnitId
 
 
+class Progressed(Struct, frozen=True):
+    """The group has got past its start-up in this attempt."""
+
+
+class WindingDown(Struct, frozen=True):
+    """A unit that is no rank has finished its part, and is ending by itself."""
+
+    unit: UnitId
+
+
+class Examined(Struct, frozen=True):
+    """Answers Examine."""
+
+
 class Judged(Struct, frozen=True):
     """Answers Judge."""
 
@@ -84,6 +98,9 @@ Event = (
     | Exited
     | Emptied
     | Faulted
+    | Progressed
+    | WindingDown
+    | Examined
     | Judged
     | StopRequested
     | RestartRequested

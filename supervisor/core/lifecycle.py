@@ -18,7 +18,7 @@ from . import actions as act
 from . import events as ev
 from . import restart
 from .events import UnitId
-from .outcome import COMPLETED, Ending, Outcome, Verdict, failed, shell_code, stopped
+from .outcome import COMPLETED, Cause, Culprit, Ending, Outcome, Verdict, failed, shell_code, stopped
 from .units import Phase, Unit, Units
 
 #: A signal sent to every process at once can fell a rank before it reaches us. So a failure that
@@ -47,6 +47,7 @@ class _Failure(Struct):
     timed_out: bool
     #: No restart may follow, for this reason.
     final: str | None = None
+    examined: bool = False
 
 
 class Lifecycle:
@@ -69,6 +70,7 @@ class Lifecycle:
         #: Sinks that failed the group. The next attempt starts them anew.
         self._fallen_sinks: set[UnitId] = set()
         self._ranks_left = 0
+        self._a_rank_completed = False
         self._opened_at = 0.0
         self._progressed = False
         self._stage_stopping: tuple[Role, ...] | None = None
@@ -77,6 +79,7 @@ class Lifecycle:
         self._next_attempt = 0
         self._ending: Ending | None = None
         self._stop: ev.StopRequested | None = None
+        self._interrupts = 0
         self._hurried = False
         self._stuck = False
 
@@ -103,7 +106,7 @@ class Lifecycle:
                 self._open_attempt()
             case ev.AttemptOpened() if self.state is State.OPENING:
                 self.state = State.STARTING
-                self._opened_at, self._progressed = self._now, False
+                self._opened_at, self._progressed, self._a_rank_completed = self._now, False, False
                 self._ranks_left = sum(role.count for role in self._plan.roles if role.kind is Kind.RANK)
             case ev.AttemptRefused(verdict) if self.state is State.OPENING:
                 self._announce("attempt_failed", attempt=self.attempt, verdict=verdict)
@@ -116,6 +119,12 @@ class Lifecycle:
                 self._on_empty(unit)
             case ev.Faulted(unit_id) if unit := self._units.get(unit_id):
                 self._on_failure(unit)
+            case ev.Progressed():
+                self._progressed = True
+            case ev.WindingDown(unit_id) if unit := self._units.get(unit_id):
+                unit.winding_down = True
+            case ev.Examined() if self._failure:
+                self._failure.examined = True
             case ev.Judged(verdict) if self.state is State.JUDGING:
                 self._on_verdict(verdict)
             case ev.StopRequested():
@@ -140,6 +149,8 @@ class Lifecycle:
                 self._start_next_stage()
             case State.RUNNING if self._ranks_left == 0:
                 self._end(COMPLETED)
+            case State.CLEARING if self._failure and not (self._failure.examined or self._ending):
+                return False
             case State.CLEARING if self._cleared(self._group_stages) and self._fallen_sinks_cleared():
                 if self._failure is None:
                     self.state, self._wake_at = State.WAITING, None
@@ -150,6 +161,9 @@ class Lifecycle:
                     return False
             case State.WAITING if self._ending:
                 self.state, self._wake_at = State.CLOSING, None
+            case State.WAITING if self._stuck:
+                message = "a process is stuck in the kernel, so the group cannot be started again"
+                self._ending = failed(Verdict(Culprit(cause=Cause.UNKNOWN, message=message)))
             case State.WAITING if self._wake_at is None:
                 self._open_attempt()
             case State.CLOSING if self._ending and self._cleared(self._sink_stages):
@@ -209,6 +223,7 @@ class Lifecycle:
             self._units.move(unit, Phase.RUNNING)
             self._not_ready.discard(unit.id)
             self._ranks_left -= is_rank
+            self._a_rank_completed |= is_rank
         else:
             self._on_failure(unit, code=shell_code(status))
 
@@ -218,6 +233,10 @@ class Lifecycle:
         policy = unit.role.on_failure
         if policy is OnFailure.RESTART_SELF and not unit.was_ready:
             # What never worked is misconfigured, and the job must not go on without it.
+            policy = OnFailure.RESTART_GROUP
+        is_rank = unit.role.kind is Kind.RANK
+        if policy is OnFailure.IGNORE and is_rank and self._ranks_left == 1 and not self._a_rank_completed:
+            # A job in which no rank finished has not completed.
             policy = OnFailure.RESTART_GROUP
         going_down = self._ending is not None or (unit.role.in_group and self.state is State.CLEARING)
         fatal = code in self._plan.settings.fatal_exit_codes
@@ -230,9 +249,9 @@ class Lifecycle:
             # Its leftovers wait for their stage, which keeps the stop order.
             self._units.move(unit, Phase.RUNNING)
             self._not_ready.discard(unit.id)
-        elif policy is OnFailure.IGNORE or (policy is OnFailure.RESTART_SELF and unit.role.kind is not Kind.RANK):
+        elif policy is OnFailure.IGNORE or (policy is OnFailure.RESTART_SELF and not is_rank):
             self._announce("process_given_up", unit.id, policy=policy.value)
-            self._ranks_left -= unit.role.kind is Kind.RANK
+            self._ranks_left -= is_rank
             self._terminate(unit)
             self._not_ready.discard(unit.id)
         else:
@@ -256,6 +275,7 @@ class Lifecycle:
         if self._failure is None:
             self._failure = _Failure(unit.id, self._now, timed_out)
             self._announce("failure_noticed", unit.id, attempt=self.attempt)
+            self._actions.append(act.Examine(unit.id))
             self._clear_group()
             self._wake_at = self._now + ECHO if code in _ECHO_CODES else None
         if unit.role.on_failure is OnFailure.STOP_JOB:
@@ -301,7 +321,7 @@ class Lifecycle:
         assert self._failure is not None
         failure, self._failure = self._failure, None
         self.state = State.WAITING
-        if self._ending is None and failure.final is None and self._budget.excuses(verdict):
+        if not (self._ending or failure.final or self._stuck) and self._budget.excuses(verdict):
             self._next_attempt = self.attempt
             self._announce("port_lost", attempt=self.attempt)
             return
@@ -319,8 +339,9 @@ class Lifecycle:
     # Requests
 
     def _on_stop(self, request: ev.StopRequested) -> None:
+        self._interrupts += request.signal == signal.SIGINT
         if self._stop is not None:
-            if request.signal == self._stop.signal == signal.SIGINT:
+            if request.signal == signal.SIGINT and self._interrupts > 1:
                 self._hurry()
             return
         self._stop = request
@@ -386,7 +407,7 @@ class Lifecycle:
         for unit in self._units.of(stage):
             if unit.phase is Phase.RESTING:
                 self._forget(unit)
-            elif unit.phase is Phase.RUNNING and clean_finish and unit.role.kind is Kind.RANK:
+            elif unit.phase is Phase.RUNNING and clean_finish and (unit.role.kind is Kind.RANK or unit.winding_down):
                 self._actions.append(act.Linger(unit.id))
                 self._units.move(unit, Phase.LINGERING, self._now + unit.role.grace)
             else:

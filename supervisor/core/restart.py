@@ -40,7 +40,8 @@ class RestartBudget:
 
     def excuses(self, verdict: Verdict) -> bool:
         """Whether the attempt is run again for free."""
-        self._ports_lost = self._ports_lost + 1 if verdict.lost_port else 0
+        is_fatal = verdict.culprit.exit_code in self._settings.fatal_exit_codes
+        self._ports_lost = self._ports_lost + 1 if verdict.lost_port and not is_fatal else 0
         return 0 < self._ports_lost <= PORT_RETRIES
 
     def spend(self, lifetime: float, progressed: bool) -> float:

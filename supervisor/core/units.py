@@ -29,6 +29,7 @@ class Unit(Struct):
     deadline: float | None = None
     exited: bool = False
     was_ready: bool = False
+    winding_down: bool = False
     #: It failed under `restart-self`, and comes back once it is empty.
     returning: bool = False
     restarts: int = 0

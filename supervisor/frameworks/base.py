@@ -1,10 +1,12 @@
 """What a framework module provides."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
+from ..core.evidence import Complaint
+from ..core.stacks import Frame
 from ..plan.model import Kind, Plan, Role
 
 
@@ -35,8 +37,23 @@ class Framework(Struct, frozen=True, kw_only=True):
     member_variables: tuple[str, ...] = ()
     #: A role's `env` overrides the framework's variables, except these.
     fixed_variables: tuple[str, ...] = ()
-    #: Errors that only say that a peer has gone away, and so mark a victim.
-    peer_errors: tuple[str, ...] = ()
+    #: Patterns of the errors that mark a victim: a peer has gone away, or did not come in time.
+    peer_gone: tuple[str, ...] = ()
+    peer_late: tuple[str, ...] = ()
+    #: Matches `file:function` of the innermost frame of a rank that is waiting in a collective.
+    collective_frame: str | None = None
+    #: Matches the error about a dead data-loading worker; its groups are the pid and what happened.
+    worker_error: str | None = None
 
-    def is_peer_error(self, text: str) -> bool:
-        return any(re.search(pattern, text) for pattern in self.peer_errors)
+    def complaint_in(self, text: str) -> Complaint | None:
+        for complaint, patterns in ((Complaint.PEER_LATE, self.peer_late), (Complaint.PEER_GONE, self.peer_gone)):
+            if any(re.search(pattern, text) for pattern in patterns):
+                return complaint
+        return None
+
+    def is_in_collective(self, stack: Sequence[Frame]) -> bool:
+        pattern = self.collective_frame
+        return bool(pattern and stack and re.search(pattern, f"{stack[-1].file}:{stack[-1].function}"))
+
+    def lost_workers(self, text: str) -> list[tuple[int, str]]:
+        return [(int(pid), how) for pid, how in re.findall(self.worker_error, text)] if self.worker_error else []

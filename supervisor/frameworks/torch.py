@@ -48,13 +48,6 @@ def _own_gpu(local_rank: int, visible: str | None) -> str:
     return listed[local_rank].strip()
 
 
-PEER_ERRORS = (
-    r"gloo.*(Connection closed by peer|Connection reset by peer|Broken pipe|Connection refused|Socket closed)",
-    r"Gloo connectFullMesh failed",
-    r"DistNetworkError: (Failed to recv|Connection reset|Broken pipe|Connection was likely closed)",
-    r"ncclRemoteError|remote process exited or there was a network error",
-)
-
 FRAMEWORK = Framework(
     environment=environment,
     member_variables=(
@@ -68,5 +61,20 @@ FRAMEWORK = Framework(
         "TORCHELASTIC_RUN_ID",
     ),
     fixed_variables=("TORCHELASTIC_USE_AGENT_STORE", "CUDA_VISIBLE_DEVICES"),
-    peer_errors=PEER_ERRORS,
+    peer_gone=(
+        r"gloo.*(Connection closed by peer|Connection reset by peer|Broken pipe|Connection refused|Socket closed)",
+        r"Gloo connectFullMesh failed|Application timeout caused pair closure",
+        r"DistNetworkError: (Failed to recv|Connection reset|Broken pipe|Connection was likely closed)",
+        r"ncclRemoteError|remote process exited or there was a network error",
+        r"(eof|ECONNRESET|EPIPE|ECONNREFUSED|pipe closed).*tensorpipe|RPC has already been shut down",
+    ),
+    peer_late=(
+        r"Timed out waiting [0-9]+ms for (recv|send) operation",
+        r"Watchdog caught collective operation timeout",
+        r"failed to pass monitoredBarrier",
+        r"DistStoreError: (Timed out|wait timeout)",
+    ),
+    # Under DDP the gradients are reduced inside the backward pass. A send or a receive has just one peer.
+    collective_frame=r"torch/(distributed/distributed_c10d|nn/parallel/distributed)\.py:(?!i?send$|i?recv$)|:_engine_run_backward$",
+    worker_error=r"DataLoader worker \(pid(?:\(s\))? ([0-9]+)[0-9, ]*\) (.*?)\.? *(?m:$)",
 )

@@ -50,7 +50,9 @@ def unit_file(
         network="" if user_manager else "Wants=network-online.target\nAfter=network-online.target\n",
         command=" ".join(_quoted(word.replace("$", "$$")) for word in command),
         settings="".join(f"{line}\n" for line in settings),
-        final_codes=" ".join(map(str, sorted({*_NEVER_RESTARTED, *plan.settings.fatal_exit_codes}))),
+        final_codes=" ".join(
+            map(str, sorted({*_NEVER_RESTARTED, *plan.settings.fatal_exit_codes, plan.settings.fatal_status or 2}))
+        ),
         target="default.target" if user_manager else "multi-user.target",
     )
 

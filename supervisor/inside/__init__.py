@@ -1,5 +1,6 @@
 """What runs in the job's own Python processes.
 
-That may be another Python, 3.9 or later, without rankwarden installed. So this package uses the
-standard library alone, and imports nothing from the rest of rankwarden.
+That may be another Python, 3.9 or later, without rankwarden installed, so this package imports
+nothing from the rest of rankwarden. At start-up it imports only built-in modules and `os`: anything
+more would cost every process time, and could shadow a module of the script's own.
 """

@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -41,6 +41,10 @@ def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter)
     folder = os.path.dirname(os.path.abspath(path))
     for name in ("run_dir", "log_dir"):
         if given.get(name):
+            if placeholders.names_in(given[name]):
+                raise PlanError(
+                    f"{name}: placeholders are not expanded here. Give {flag_of(name)} on the command line."
+                )
             given[name] = os.path.join(folder, os.path.expanduser(given[name]))
     settings = Settings(**{"label": True, **given, **overrides})
 
@@ -59,7 +63,7 @@ def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter)
     ranks = sum(counts[name] for name in ranked)
     roles = [_role(name, tables, counts[name], ranks, settings, folder) for name in tables]
     name = settings.name or os.path.splitext(os.path.basename(path))[0]
-    return make_plan(name, settings, roles, folder=folder)
+    return make_plan(name, settings, roles, _unexpanded(roles), folder)
 
 
 def _check_version(content: Mapping[str, object]) -> None:
@@ -111,6 +115,7 @@ def _role(name: str, tables: Mapping[str, RoleTable], count: int, ranks: int, se
         count=per_rank * ranks if per_rank else count,
         per_rank=per_rank,
         first_node_only=table.on == "first",
+        script=_script_in(table.command),
         env=table.env,
         cwd=_working_folder(table.cwd, folder),
         ready=None if table.ready is None else _readiness(table.ready, f"{where}.ready"),
@@ -120,6 +125,20 @@ def _role(name: str, tables: Mapping[str, RoleTable], count: int, ranks: int, se
         shield=table.shield,
         on_failure=OnFailure(table.on_failure or usual_policy),
     )
+
+
+def _unexpanded(roles: Sequence[Role]) -> list[str]:
+    return [
+        f"roles.{role.name}.command: no shell is run, so {word} is passed on as it is; ${{env.NAME}} gives a variable"
+        for role in roles
+        for word in role.command
+        if re.fullmatch(r"(-[\w-]+=)?(~|\$[A-Z_]\w*)(/\S*)?", word)
+    ]
+
+
+def _script_in(command: Sequence[str]) -> str | None:
+    is_python = re.fullmatch(r"python[0-9.]*", os.path.basename(command[0]))
+    return next((word for word in command[1:] if word != "-u"), None) if is_python else None
 
 
 def _working_folder(cwd: str, folder: str) -> str:

@@ -36,6 +36,16 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     on_finish: Annotated[Hook | None, Key(HOOK, "A command to run when the job is over.")] = None
     max_backoff: Annotated[float, Key(v.DURATION, "The longest wait before a restart. Default: 10s.")] = 10.0
+    hang_timeout: Annotated[
+        float | None, Key(v.POSITIVE_DURATION, "Fail a group that has made progress and then makes none for this long.")
+    ] = None
+    hang_warning: Annotated[
+        float, Key(v.DURATION, "Never warn of stillness sooner than this; 0 for no warning. Default: 20s.")
+    ] = 20.0
+    probe: Annotated[bool, Key(v.SWITCH, "Load the probe into the job's Python processes. Default: on.")] = True
+    keep_shm: Annotated[
+        tuple[str, ...], Key(v.list_of(v.TEXT), "Patterns of names in /dev/shm that are never reclaimed.")
+    ] = ()
     framework: Annotated[str, Key(v.one_of(*FRAMEWORKS), "Whose variables the processes get. Default: torch.")] = (
         "torch"
     )

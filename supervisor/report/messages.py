@@ -2,15 +2,22 @@
 
 import signal
 
+from ..core.advice import GRPC_CURE
 from ..plan.values import signal_name
 from .record import Entry, JobRecord
+from .stacks import show
 from .wording import accusation, commands, plain, plural, span, who
 
-_ERRORS = {"attempt_failed", "guardian_lost", "internal_error", "process_stuck"}
+_ERRORS = {"attempt_failed", "group_hung", "guardian_lost", "internal_error", "process_stuck"}
 _WARNINGS = {
     "console_closed",
     "console_stalled",
+    "forked_with_grpc",
+    "group_still",
     "leftovers_killed",
+    "process_cannot_unwind",
+    "process_slow_to_exit",
+    "process_stuck_finalizing",
     "logs_unwritable",
     "note",
     "on_finish_failed",
@@ -58,6 +65,8 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             return "the launching process was killed, so the job is being killed"
         case "signal_unwanted":
             return f"no rank catches {signal_name(entry['signal'])}, so it was not passed on"
+        case "process_not_started" if len(job.roles) > 1:
+            return f"{who(entry, job.roles)}: {entry['reason']}"
         case "process_restarting":
             return f"{who(entry, job.roles)} failed, and is being started again"
         case "process_given_up":
@@ -78,6 +87,24 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             return f"cannot write to {entry['stream']} ({entry['reason']}); the job and its log files go on"
         case "logs_unwritable":
             return f"cannot write the logs ({entry['reason']}); the job goes on"
+        case "group_still" | "group_hung":
+            usual = f", where it usually moves every {span(entry['usual_step'])}" if entry["usual_step"] else ""
+            lines = [f"the group has made no progress for {span(entry['seconds'])}{usual}"]
+            if entry["reason"]:
+                lines.append(f"{who(entry, job.roles)} stands out: {entry['reason']}")
+            return "\n".join(filter(None, [*lines, show(entry["stacks"][:8], job.roles, innermost=4)]))
+        case "process_cannot_unwind":
+            return f"{who(entry, job.roles)} has no SIGTERM handler and is blocked in native code, so it was killed"
+        case "process_slow_to_exit":
+            file, line, function = entry["frames"][-1]
+            return (
+                f"{who(entry, job.roles)} has raised and is stuck while exiting, in {function} ({file}:{line}); "
+                f"it has {span(entry['grace'])} in all"
+            )
+        case "process_stuck_finalizing":
+            return f"{who(entry, job.roles)} had run all its exit hooks but was stuck in a destructor, so it was ended"
+        case "forked_with_grpc":
+            return f"{who(entry, job.roles)} forked with gRPC threads live, which can hang the child; {GRPC_CURE}"
         case "on_finish_failed":
             return f"on_finish did not succeed: {entry['reason']}"
         case "internal_error":

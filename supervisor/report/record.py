@@ -122,7 +122,7 @@ class JobRecord:
                 self.refusal = entry.get("refusal")
             case "stop_requested":
                 self.stop = entry
-            case "process_killed":
+            case "process_killed" | "process_cannot_unwind":
                 self.cut_short.append({**self._owner(entry), "pid": entry["pid"]})
             case "leftovers_signalled" | "leftovers_killed":
                 left = self._listed(entry)
@@ -185,8 +185,10 @@ class JobRecord:
         key = entry["role"], entry["index"]
         if entry["event"] in ("process_started", "process_not_started"):
             identity = {name: entry.get(name) for name in ("role", "kind", "rank", "index", "pid", "attempt")}
-            self.processes[key] = identity | {"status": None, "step": None, "children": []}
-        self.processes[key].update(state=_PROCESS_STATES[entry["event"]], status=entry.get("status"))
+            self.processes[key] = identity | {"status": None, "step": None, "straggler": False, "children": []}
+        self.processes[key].update(
+            state=_PROCESS_STATES[entry["event"]], status=entry.get("status"), step=entry.get("step")
+        )
 
     def _owner(self, entry: Entry) -> Entry:
         return {"role": entry["role"], "rank": entry["rank"], "attempt": self.attempts - 1}

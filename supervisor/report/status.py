@@ -43,6 +43,7 @@ def status_view(status: Entry) -> RenderableType:
     table = _table("ROLE", "RANK", "PID", "STATE", "STEP", "CPU", "MEMORY")
     for process in status["processes"]:
         state = process["state"] + (f" ({process['status']})" if process["status"] else "")
+        state += ", straggler" * process["straggler"]
         table.add_row(
             *map(_cell, (process["role"], process["rank"], process["pid"], state, process["step"], *_usage(process)))
         )

@@ -1,5 +1,7 @@
 """The last screen."""
 
+import signal
+
 from ..plan.values import signal_name
 from .record import Entry, JobRecord
 from .wording import accusation, commands, plain, plural, several, span
@@ -25,7 +27,8 @@ def summary(job: JobRecord) -> str:
         lines.append(f"  last failure, in attempt {last['attempt']}: {accusation(last['culprit'], job.roles)}")
     cut_short = [each for each in job.cut_short if each["attempt"] == job.attempts - 1 and "command" not in each]
     if cut_short:
-        lines.append(f"  cut short: {several(cut_short, job.roles)}, killed while still stopping (see --grace)")
+        when = "at once" if job.exit_code == 128 + signal.SIGKILL and not culprit else "while still stopping"
+        lines.append(f"  cut short: {several(cut_short, job.roles)}, killed {when}")
     if left := list(job.leftovers.values()):
         lines.append(f"  left behind by {several(left, job.roles)}, and ended: {commands(left)}")
     if job.stuck:

@@ -2,21 +2,23 @@
 
 import asyncio
 import functools
+import signal
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
 
 from ..core import events as ev
-from ..core.blame import CannotStart
 from ..core.events import UnitId
+from ..core.evidence import CannotStart
+from ..core.outcome import shell_code
+from ..core.progress import straggler
+from ..frameworks.base import Framework
 from ..plan.model import Kind
 from ..system.procfs import Sighting
 from ..system.spawn import SpawnError
-from .callers import Caller, Switchboard
 from .journal import Journal
 from .launching import Launcher
 from .member import Member, named
 from .output.routing import Router
+from .probes.hub import Hub, Steering
 from .processes import Processes, Tree
 from .readiness import ReadinessCheck
 from .run import Run
@@ -28,29 +30,26 @@ _MOST_NAMED = 20
 
 
 class Crew:
-    def __init__(
-        self,
-        run: Run,
-        seating: Seating,
-        journal: Journal,
-        processes: Processes,
-        post: Callable[[ev.Event], None],
-    ) -> None:
+    def __init__(self, run: Run, framework: Framework, journal: Journal, processes: Processes, job: Steering) -> None:
         #: The latest life of each unit, kept after its end as evidence.
         self.members: dict[UnitId, Member] = {}
-        self._switchboard = Switchboard(processes, self._on_message)
-        self.launcher = Launcher(run, seating, self._switchboard.address)
+        self.probes = Hub(run.plan.settings, framework, self.members, processes, journal, job)
+        self._seating = Seating(run.plan, framework)
+        self.launcher = Launcher(run, self._seating, self.probes.switchboard.address)
+        self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
         self._plan = run.plan
-        self._seating = seating
         self._journal = journal
         self._processes = processes
-        self._post = post
-        self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
+        self._post = job.post
         self._present: set[UnitId] = set()
+        processes.before_reaping.append(self.probes.switchboard.drain)
 
     def begin_attempt(self, attempt: int) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
-        self.members = {unit: member for unit, member in self.members.items() if unit in self._present}
+        self.probes.begin_attempt()
+        for unit in self.members.keys() - self._present:
+            del self.members[unit]
+        self._journal.consoles.take_back_room()
         self.router.begin_attempt(attempt)
         return self.launcher.begin_attempt()
 
@@ -60,6 +59,7 @@ class Crew:
             on_exit=functools.partial(self._on_exit, unit),
             on_empty=functools.partial(self._on_empty, unit),
             whole=role.kind is not Kind.RANK,
+            unit=unit,
         )
         tree.on_leftovers = functools.partial(self._on_leftovers, unit)
         member = self.members[unit] = Member(unit, role, attempt, self._seating.rank(unit), tree)
@@ -74,6 +74,8 @@ class Crew:
             self._on_empty(unit)
         else:
             self._journal.record("process_started", **member.identity, kind=role.kind, attempt=attempt)
+            for stream in member.streams if role.kind is Kind.RANK else ():
+                stream.listeners.append(functools.partial(self.probes.hangs.on_output, member))
             if member.readiness:
                 member.readiness.start(member.streams)
             else:
@@ -100,10 +102,11 @@ class Crew:
 
     def terminate(self, unit: UnitId, signum: int) -> None:
         member = self.members[unit]
-        was_running = member.tree.status is None
         member.stop_checking()
-        self._processes.terminate(member.tree, signum)
-        if was_running:
+        self._journal.consoles.make_room()
+        self.probes.on_terminate(member)
+        self._processes.terminate(member.tree, signum, already_ending=member.has_raised)
+        if member.tree.status is None and not member.has_raised:
             self._journal.record("process_signalled", **member.identity, signal=signum)
 
     def linger(self, unit: UnitId) -> None:
@@ -112,7 +115,8 @@ class Crew:
     def kill(self, unit: UnitId) -> None:
         member = self.members[unit]
         member.stop_checking()
-        if member.tree.status is None:
+        member.was_killed = member.tree.status is None
+        if member.was_killed:
             self._journal.record("process_killed", **member.identity)
         elif left := self._processes.members(member.tree)[0]:
             # A shell may have died at once, leaving the rank's real program to be cut short.
@@ -144,26 +148,26 @@ class Crew:
         """For `status`: what only the running supervisor knows about each member."""
         present = [self.members[unit] for unit in self._present]
         families = self._processes.members(*(member.tree for member in present))
-        return {member.unit: member.details(family) for member, family in zip(present, families, strict=True)}
+        slow = straggler({each.unit: list(each.testimony.history) for each in present if each.role.kind is Kind.RANK})
+        pairs = zip(present, families, strict=True)
+        return {member.unit: member.details(family) | {"straggler": member.unit == slow} for member, family in pairs}
 
     def _on_ready(self, member: Member) -> None:
         member.ready = True
         self._journal.record("process_ready", **member.identity)
         self._post(ev.BecameReady(member.unit))
 
-    def _on_message(self, caller: Caller, message: Mapping[str, Any]) -> None:
-        member = next((member for member in self.members.values() if member.tree is caller.tree), None)
-        if message.get("type") == "ready":
-            if member and member.readiness:
-                member.readiness.notified()
-            caller.send(type="noted")
-
     def _on_exit(self, unit: UnitId, status: int) -> None:
         member = self.members[unit]
         for stream in member.streams:
             stream.drain()
         member.stop_checking()
-        self._journal.record("process_exited", **member.identity, status=status)
+        told = member.testimony
+        if told.was_ended and told.exit_code is not None and shell_code(status) == 128 + signal.SIGKILL:
+            # It had run to its end, and only its destructors were cut off.
+            status = member.tree.status = told.exit_code
+        self._journal.record("process_exited", **member.identity, status=status, step=told.step)
+        self.probes.on_exit(member)
         self._post(ev.Exited(unit, status))
 
     def _on_empty(self, unit: UnitId) -> None:

@@ -14,7 +14,9 @@ async def run_finish_hook(hook: Hook, ending: Ending, job: Job, journal: Journal
     launch = job.crew.launcher.launch_of_hook(hook, ending, job.lifecycle.attempt)
     streams = [job.crew.router.open_for_hook(descriptor) for descriptor in (1, 2)]
     journal.record("on_finish_started")
-    running = asyncio.ensure_future(job.processes.run(launch, *(stream.process_end for stream in streams)))
+    running = asyncio.ensure_future(
+        job.processes.run(launch, streams[0].process_end, streams[1].process_end, patient=True)
+    )
     await asyncio.sleep(0)
     for stream in streams:
         stream.started()

@@ -12,14 +12,13 @@ from ..core import events as ev
 from ..core.lifecycle import Lifecycle
 from ..core.outcome import Cause, Culprit, Ending, Verdict
 from ..system.signals import SignalQueue
-from . import evidence
 from .crew import Crew
+from .inquest import Inquest
 from .intake import Intake
 from .journal import Journal
 from .link import Link
 from .processes import Processes
 from .run import FORWARDED, Run, host_name
-from .seating import Seating
 
 
 class Job:
@@ -36,22 +35,23 @@ class Job:
         self._stop_signals: set[int] = set()
         self._plan = run.plan
         self._journal = journal
-        self._framework = frameworks.load(run.plan.settings.framework)
+        framework = frameworks.load(run.plan.settings.framework)
         self.lifecycle = Lifecycle(run.plan)
         self._queue: collections.deque[ev.Event] = collections.deque()
         self._dispatching = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_set_for: float | None = None
         self._intake = Intake(link, signals, self._on_signal, self._on_orphaned)
-        self.processes = Processes(before_reaping=self._intake.take)
-        self.crew = Crew(run, Seating(run.plan, self._framework), journal, self.processes, self.post)
+        self.processes = Processes()
+        self.processes.before_reaping.append(self._intake.take)
+        self.crew = Crew(run, framework, journal, self.processes, self)
+        self._inquest = Inquest(self.crew.members, framework, self.crew.probes)
 
     def begin(self) -> None:
         self._intake.take()
         self.post(ev.Begin())
 
     def stop(self, signum: int, by_command: bool = False) -> None:
-        self._journal.consoles.make_room()
         if self.ending.done() and signum == signal.SIGINT:
             self.interrupted.set()
         if self.ending.done() and (signum == signal.SIGINT or signum not in self._stop_signals):
@@ -100,15 +100,18 @@ class Job:
                 self.crew.kill(unit)
             case act.Abandon(unit):
                 self.crew.abandon(unit)
+            case act.Examine(suspect):
+                self.crew.probes.end_attempt()
+                self._inquest.examine(suspect, done=lambda: self.post(ev.Examined()))
             case act.Judge():
                 port = self.crew.launcher.free_port
-                verdict = evidence.judge(
-                    action, self.crew.members.values(), self._framework, port.number if port else None
-                )
-                self._queue.appendleft(ev.Judged(verdict))
+                self._queue.appendleft(ev.Judged(self._inquest.judge(action, port.number if port else None)))
             case act.Announce(event, fields, unit):
+                if event == "stage_stopping":
+                    self.crew.probes.end_attempt()
                 self._journal.record(event, **(self.crew.members[unit].identity if unit else {}), **fields)
             case act.Finish(ending):
+                self.crew.probes.end_job()
                 self.ending.set_result(ending)
 
     def _open_attempt(self, attempt: int) -> ev.Event:

@@ -33,7 +33,7 @@ class Journal:
         self.listeners: list[Callable[[dict[str, Any]], None]] = []
         self.disk = Disk(on_trouble=lambda reason: self.record("logs_unwritable", reason=reason))
         self.consoles = Consoles(self.record)
-        self._file = LogFile(self.disk, run.folder.journal)
+        self._file = LogFile(self.disk, run.folder.journal, watched=True)
         self._as_json = run.plan.settings.log_format == "json"
         self._to_journald = systemd.is_journal(2)
         self._render = structlog.processors.JSONRenderer()

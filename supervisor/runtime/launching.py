@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 
 from ..core.events import UnitId
 from ..core.outcome import Ending
-from ..inside.channel import ADDRESS_VARIABLE
+from ..inside.channel import ADDRESS_VARIABLE, PROBE_VARIABLE
+from ..inside.disguise import OUR_FOLDER
 from ..plan import placeholders
 from ..plan.commands import Hook
 from ..plan.model import Kind
@@ -57,22 +58,27 @@ class Launcher:
     def launch_of(self, unit: UnitId, attempt: int, error_file: str) -> Launch:
         run, role = self._run, self._run.plan.role(unit.role)
         expand = self.expander(unit, attempt)
-        if role.script is not None:
-            _require_script(expand(role.script))
+        cwd = role.cwd and os.path.join(run.plan.folder or "", expand(role.cwd))
+        if role.script is not None and not role.script.startswith("-") and os.path.isdir(cwd or "."):
+            _require_script(os.path.join(cwd or "", expand(role.script)))
         wanted = {name: expand(value) for name, value in role.env.items()}
         port = self.free_port.number if self.free_port else run.plan.meeting.port or 0
         env = self._seating.environment(unit, attempt, port, error_file, self._inherited(attempt), wanted)
         env |= {"RANKWARDEN_ROLE": role.name, "RANKWARDEN_INDEX": str(unit.position), ADDRESS_VARIABLE: self._address}
+        if run.plan.settings.probe:
+            env[PROBE_VARIABLE] = role.kind.value
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
         if owner := self._seating.owner(unit):
             env["RANKWARDEN_OWNER_RANK"] = str(self._seating.rank(owner))
         is_rank = role.kind is Kind.RANK
         return Launch(
             argv=[expand(argument) for argument in role.command],
             env=env,
-            cwd=role.cwd and os.path.join(run.plan.folder or "", expand(role.cwd)),
+            cwd=cwd,
             shares_stdin=is_rank,
             cpus=run.cpus[self._seating.local_rank(unit)] if run.cpus and is_rank else None,
             shielded=role.shield,
+            stop_signal=role.stop_signal,
             file_limit=run.file_limit,
         )
 
@@ -115,13 +121,12 @@ class Launcher:
         return lambda template: placeholders.expand(template, value_of)
 
 
-_ABOUT_ONE_PROCESS = ("RANKWARDEN_ROLE", "RANKWARDEN_INDEX", "RANKWARDEN_OWNER_RANK", ADDRESS_VARIABLE)
+_ABOUT_ONE_PROCESS = ("RANKWARDEN_ROLE", "RANKWARDEN_INDEX", "RANKWARDEN_OWNER_RANK", ADDRESS_VARIABLE, PROBE_VARIABLE)
+_PROBE_FOLDER = os.path.join(OUR_FOLDER, "boot")
 
 
 def _require_script(path: str) -> None:
     """Python would only exit 2, which looks like a crash that is worth retrying."""
-    if path.startswith("-"):
-        return
     if not os.path.exists(path):
         raise SpawnError(f"cannot run {path}: No such file or directory", 127)
     if not os.access(path, os.R_OK, effective_ids=True):

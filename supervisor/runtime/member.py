@@ -1,15 +1,16 @@
 """One life of one unit: its processes, its output, and what becomes known about it."""
 
 import shlex
-import time
 from collections.abc import Iterable
 
-from ..core.blame import CannotStart
 from ..core.events import UnitId
+from ..core.evidence import CannotStart
+from ..core.hang import Standing
 from ..plan.model import Role
 from ..system import procfs
 from ..system.procfs import Sighting
 from .output.stream import Stream
+from .probes.testimony import Testimony
 from .processes import Tree
 from .readiness import ReadinessCheck
 
@@ -21,13 +22,22 @@ class Member:
         self.attempt = attempt
         self.rank = rank
         self.tree = tree
-        self.started_at = time.monotonic()
         #: stdout, then stderr.
         self.streams: list[Stream] = []
         self.error_file = ""
         self.cannot_start: CannotStart | None = None
         self.readiness: ReadinessCheck | None = None
         self.ready = False
+        self.testimony = Testimony()
+        #: Where it stood when a failure was being examined.
+        self.standing: Standing | None = None
+        self.was_killed = False
+
+    @property
+    def has_raised(self) -> bool:
+        """The launched process itself has an uncaught exception. Under a shell, the shell decides what that means."""
+        told = self.testimony
+        return told.raised is not None and told.raised.uncaught and self.tree.pid in told.programs
 
     @property
     def identity(self) -> dict[str, object]:
@@ -45,7 +55,10 @@ class Member:
             name | {"parent": process.parent, "state": "paused" if process.state == "T" else "running"}
             for name, process in zip(named(others), others, strict=True)
         ]
-        return {"children": children}
+        for child, process in zip(children, others, strict=True):
+            if (caller := self.testimony.callers.get(process.pid)) and caller.worker is not None:
+                child.update(command=f"DataLoader worker {caller.worker}", loader_worker=caller.worker)
+        return {"children": children, "step": self.testimony.step}
 
     def stop_checking(self) -> None:
         if self.readiness:

@@ -14,7 +14,7 @@ from .run import Run
 from .runfolder import open_run
 from .seating import Seating
 
-# Two pipes, two logs, a pidfd, a lifeline and room for two more.
+# Two pipes, two logs, a pidfd, a lifeline and two for its probe.
 _DESCRIPTORS_EACH = 8
 # Logs are opened when written to, and a pidfd can be done without.
 _DESCRIPTORS_AT_LEAST = 4

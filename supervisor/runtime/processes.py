@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from ..core.events import UnitId
 from ..system import family, procfs, wrappers
 from ..system.procfs import Sighting
 from ..system.reaper import Reaper
@@ -21,7 +22,10 @@ Identity = tuple[int, int]
 class Tree:
     """A launched process and all that descends from it, wherever those have since moved."""
 
-    def __init__(self, on_exit: Callable[[int], None], on_empty: Callable[[], None], whole: bool) -> None:
+    def __init__(
+        self, on_exit: Callable[[int], None], on_empty: Callable[[], None], whole: bool, unit: UnitId | None = None
+    ) -> None:
+        self.unit = unit
         self.pid = 0
         self.status: int | None = None
         self.exited_at = math.inf
@@ -40,10 +44,12 @@ class Tree:
         self.settled: set[Identity] = set()
         #: The programs under a shell. While one of them saves, everything else is left alone.
         self.programs: set[Identity] = set()
+        #: Shielded DataLoader workers. SIGTERM would have ended them on the spot, so SIGKILL stands in for it.
+        self.disposable: set[Identity] = set()
 
 
 class Processes:
-    def __init__(self, before_reaping: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._reaper = Reaper()
         self._serials = itertools.count(1)
@@ -56,11 +62,9 @@ class Processes:
         self._survey_handle: asyncio.Handle | None = None
         self._rest_until = 0.0
 
-        def on_exits() -> None:
-            before_reaping()
-            self.reap()
-
-        self._loop.add_reader(self._reaper.fileno(), on_exits)
+        #: Each takes in news that may have come before an exit, and would change what the exit means.
+        self.before_reaping: list[Callable[[], None]] = []
+        self._loop.add_reader(self._reaper.fileno(), self.reap)
 
     def start(self, tree: Tree, launch: Launch, stdout: int, stderr: int) -> None:
         tree.tag = family.make_tag(os.getpid(), next(self._serials))
@@ -68,10 +72,15 @@ class Processes:
         self._by_tag[tree.tag] = self._running[tree.pid] = self._by_session[tree.pid] = tree
         self._reaper.watch(tree.pid)
 
-    async def run(self, launch: Launch, stdout: int = subprocess.DEVNULL, stderr: int = subprocess.DEVNULL) -> int:
-        """Run a helper and return its status. Nothing of it is left afterwards, or if this is cancelled."""
+    async def run(
+        self, launch: Launch, stdout: int = subprocess.DEVNULL, stderr: int = subprocess.DEVNULL, patient: bool = False
+    ) -> int:
+        """Run a helper and return its status. What it leaves is killed, or if `patient` waited for.
+
+        Nothing of it survives a cancellation.
+        """
         gone = asyncio.Event()
-        tree = Tree(on_exit=lambda _: self.kill(tree), on_empty=gone.set, whole=True)
+        tree = Tree(on_exit=lambda _: None if patient else self.kill(tree), on_empty=gone.set, whole=True)
         self.start(tree, launch, stdout, stderr)
         try:
             await gone.wait()
@@ -88,6 +97,8 @@ class Processes:
         return self._running.get(pid)
 
     def reap(self) -> None:
+        for catch_up in self.before_reaping:
+            catch_up()
         exited = []
         for pid, status in self._reaper.reap():
             self._abandoned.discard(pid)
@@ -100,9 +111,10 @@ class Processes:
             tree.on_exit(status)
         self._survey_soon()
 
-    def terminate(self, tree: Tree, signum: int) -> None:
+    def terminate(self, tree: Tree, signum: int, already_ending: bool = False) -> None:
+        """`already_ending`: the launched process needs no signal, which could only break its clean-up."""
         tree.stop_signal = signum
-        if self._mark_signalled(tree):
+        if self._mark_signalled(tree) and not already_ending:
             if tree.whole:
                 self._ask_to_stop(tree, procfs.trees([tree.pid]))
             else:
@@ -121,12 +133,13 @@ class Processes:
         if tree.status is not None:
             return False
         parts = wrappers.unwrap(tree.pid)
-        for candidates in (parts.programs, parts.shells[:1]):
-            if takers := [each for each in candidates if not only_if_caught or procfs.catches(each.pid, signum)]:
-                for process in takers:
-                    family.send(process, signum)
-                return True
-        return False
+        takers = [each for each in parts.programs if not only_if_caught or procfs.catches(each.pid, signum)]
+        takers = takers or [
+            each for each in parts.shells[:1] if not only_if_caught or wrappers.has_own_trap(each, signum)
+        ]
+        for process in takers:
+            family.send(process, signum)
+        return bool(takers)
 
     def members(self, *trees: Tree) -> list[list[Sighting]]:
         """For each tree, everything in it that is alive now, parents first."""
@@ -153,8 +166,13 @@ class Processes:
     def _ask_to_stop(self, tree: Tree, processes: Iterable[Sighting]) -> None:
         for process in processes:
             signum = tree.stop_signal or signal.SIGTERM
-            if process.pid != tree.pid and procfs.ignores(process.pid, signum):
-                signum = signal.SIGTERM  # A shell starts its background jobs deaf to SIGINT.
+            if process.identity in tree.disposable and tree.status is not None:
+                signum = signal.SIGKILL
+            elif process.identity in tree.disposable:
+                continue
+            elif procfs.ignores(process.pid, signum) and (not tree.whole or process.parent == os.getpid()):
+                # As under nohup, or in a shell's background. But a server's child may be deaf on purpose.
+                signum = signal.SIGTERM
             tree.settled.add(process.identity)
             family.send(process, signum, signal.SIGCONT)
 

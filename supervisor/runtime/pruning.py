@@ -2,15 +2,13 @@
 
 import contextlib
 import os
-import re
 import time
 from pathlib import Path
 
-from .runfolder import RunFolder
+from .runfolder import RunFolder, is_our_log
 
 KEPT_RUNS = 100
 KEPT_DAYS = 30
-_OUR_LOG = re.compile(r"(filtered_)?std(out|err)\.log(\.[0-9]+)?|error\.json")
 
 
 def prune(jobs: Path) -> None:
@@ -45,17 +43,16 @@ def _remove(entry: Path) -> None:
         if entry.is_symlink():
             entry.unlink()
         elif folder.lock.exists():
-            remove_logs(folder.logs)
+            _remove_logs(folder.logs)
             for path in (folder.journal, folder.socket, folder.draft, folder.result, folder.lock):
                 path.unlink(missing_ok=True)
             entry.rmdir()
 
 
-def remove_logs(root: Path) -> None:
-    if root.is_symlink():
-        return
-    for parent, _, names in os.walk(root, topdown=False):
+def _remove_logs(root: Path) -> None:
+    for parent, _, names in () if root.is_symlink() else os.walk(root, topdown=False):
         with contextlib.suppress(OSError):
-            for name in filter(_OUR_LOG.fullmatch, names):
-                os.unlink(os.path.join(parent, name))
+            for path in (Path(parent, name) for name in names):
+                if is_our_log(path.relative_to(root)):
+                    path.unlink()
             os.rmdir(parent)

@@ -105,7 +105,8 @@ class ReadinessCheck:
     def _line_watcher(self) -> Callable[[bytes], None]:
         text, held = self._target[0], b""
         try:
-            pattern = re.compile(text)
+            # As a pattern, "[READY]" would match nearly any line.
+            pattern = re.compile(text if re.search(r"[\\^$*+?|]", text) else re.escape(text))
         except (re.error, OverflowError):
             pattern = re.compile(re.escape(text))
 

@@ -32,6 +32,16 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.+@=-]", "_", text, flags=re.ASCII).lstrip(".-")[:80] or "_"
 
 
+def is_our_log(path_in_logs: Path) -> bool:
+    place = r"[^/]+/attempt_[0-9]+/[0-9]+/|attempt_[0-9]+/filtered_|\.on_finish/"
+    return re.fullmatch(rf"({place})(std(out|err)\.log(\.[0-9]+)?|error\.json)", str(path_in_logs)) is not None
+
+
+def _is_our_result(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return re.match(rb'{\n  "version": [0-9]+,\n  "outcome"', file.read(64)) is not None
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,10 +66,13 @@ class RunFolder:
 
     def write_result(self, result: Mapping[str, object]) -> None:
         """Atomically, and into space set aside at the start, so that a full disk cannot refuse it."""
+        self.path.mkdir(parents=True, exist_ok=True)
         with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:
             draft.write(json.dumps(result, indent=2).encode() + b"\n")
             draft.truncate()
             os.fsync(draft)
+        if self.result.exists() and not _is_our_result(self.result):
+            self.result.rename(self.result.with_name("result.job.json"))
         self.draft.replace(self.result)
 
     def take(self) -> None:
@@ -67,15 +80,16 @@ class RunFolder:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock()
         earlier = [path for path in (self.journal, self.result) if path.exists()]
-        if self.journal in earlier and self.logs.exists():
-            earlier.append(self.logs)
+        if self.journal in earlier:
+            # The job may keep files of its own under logs/, such as the checkpoint that it will resume from.
+            earlier += [path for path in self.logs.rglob("*") if is_our_log(path.relative_to(self.logs))]
         if earlier:
             previous = self.path / "previous"
             taken = [int(entry.name) for entry in previous.glob("*") if entry.name.isdecimal()]
             aside = previous / str(max(taken, default=0) + 1)
-            aside.mkdir(parents=True)
+            aside.mkdir(mode=0o700, parents=True)
             for path in earlier:
-                path.rename(aside / path.name)
+                os.renames(path, aside / path.relative_to(self.path))
         with contextlib.suppress(OSError):
             self.logs.mkdir(mode=0o700, exist_ok=True)
             with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:

@@ -15,7 +15,7 @@ from ..core.outcome import Ending, Outcome
 from ..report.record import JOURNAL_VERSION
 from ..system import linux
 from ..system.signals import SignalQueue
-from . import evidence, pruning
+from . import pruning, traces
 from .control.handlers import handlers
 from .control.server import ControlServer
 from .job import Job
@@ -83,6 +83,9 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     )
     await journal.flush()
     control.close()
+    if os.getppid() == greeting["guardian"]:
+        # After Ctrl-Z it could not exit, and `rankwarden stop` waits for that.
+        os.kill(greeting["guardian"], signal.SIGCONT)
     pruner.join(_LAST_WORDS)
 
 
@@ -124,7 +127,7 @@ async def _conclude(run: Run, journal: Journal, ending: Ending) -> None:
 
     def write(_: bytes) -> None:
         if ending.verdict:
-            evidence.pass_on_error_file(ending.verdict.culprit, time.time())
+            traces.pass_on_error_file(ending.verdict.culprit, time.time())
         try:
             run.folder.write_result(result)
         except OSError as error:

@@ -23,6 +23,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     cpus: frozenset[int] | None = None
     #: Deaf to SIGTERM.
     shielded: bool = False
+    #: It must not inherit this one as ignored, as it would SIGHUP under nohup.
+    stop_signal: int | None = None
     #: The limit on open files as the user set it, before we raised our own.
     file_limit: tuple[int, int]
 
@@ -68,6 +70,8 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Life
         resource.setrlimit(resource.RLIMIT_NOFILE, launch.file_limit)
         if launch.cpus:
             os.sched_setaffinity(0, launch.cpus)
+        if launch.stop_signal and signal.getsignal(launch.stop_signal) is signal.SIG_IGN:
+            signal.signal(launch.stop_signal, signal.SIG_DFL)
         if launch.shielded:
             # Ignoring is undone by a handler, and blocking by some runtimes, so we do both.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 from msgspec import Struct
 
@@ -21,17 +22,29 @@ class Unwrapped(Struct, frozen=True):
 
 def unwrap(pid: int) -> Unwrapped:
     family = procfs.trees([pid], descend=_is_shell)
-    shells = list(filter(_is_shell, family))
-    others = [process for process in family if process not in shells]
-    if not shells:
-        return Unwrapped([], others, [])
+    if not any(map(_is_shell, family)):
+        return Unwrapped([], family, [])
     written = {procfs.link(process.pid, f"fd/{fd}") for process in family for fd in (1, 2)}
     pipes = {target for target in written if target.startswith("pipe:")}
-    readers = [process for process in others if procfs.link(process.pid, "fd/0") in pipes]
-    if not any(_is_python(process) for process in others if process not in readers):
+    # A `while read` loop is a reader too, and so is what it runs.
+    reading: set[int] = set()
+    for process in family[1:]:
+        if process.parent in reading or procfs.link(process.pid, "fd/0") in pipes:
+            reading.add(process.pid)
+    if not any(_is_python(process) for process in family if process.pid not in reading):
         # In `cat data | python train.py` the reader is the work.
-        readers = [process for process in readers if not _is_python(process)]
-    return Unwrapped(shells, [process for process in others if process not in readers], readers)
+        reading -= {process.pid for process in family if _is_python(process)}
+    others = [process for process in family if process.pid not in reading]
+    return Unwrapped(
+        shells=list(filter(_is_shell, others)),
+        programs=[process for process in others if not _is_shell(process)],
+        readers=[process for process in family if process.pid in reading],
+    )
+
+
+def has_own_trap(shell: Sighting, signum: int) -> bool:
+    """With a trap on EXIT, bash catches every fatal signal, but only to run that trap and die."""
+    return procfs.catches(shell.pid, signum) and not procfs.catches(shell.pid, signal.SIGILL)
 
 
 def _executable(process: Sighting) -> str:

@@ -245,3 +245,10 @@ def test_completion_in_bash(lab, typed, offered):
         echo "${{COMPREPLY[@]}}"
     """
     assert offered in lab.call("bash", "-c", session).stdout.split()
+
+
+def test_stop_returns_for_a_job_that_was_suspended_with_ctrl_z(lab):
+    job = lab.up(orderly("rank"))
+    job.await_event("group_ready")
+    job.signal(signal.SIGSTOP)
+    assert (lab.rankwarden("stop").returncode, job.wait().status) == (0, 143)

@@ -185,3 +185,10 @@ def test_the_last_screen_holds_no_escape_code_of_the_job(lab):
     job = lab.run("--redirects", 3, lab.script("sys.exit('\\x1b[2J\\x1b]0;title\\x07wiped')"))
     assert "| wiped" in job.stderr
     assert "\x1b" not in job.stderr
+
+
+def test_a_console_that_stalls_at_the_end_is_told_too(lab):
+    job = lab.start(lab.script(FLOOD), 1000, stdout=subprocess.PIPE)
+    with job.process.stdout as pipe:
+        job.wait()
+        assert len(pipe.read()) + int(re.search(r"lost (\d+) bytes", job.stderr)[1]) >= 1000 * 1024

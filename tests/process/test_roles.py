@@ -178,7 +178,7 @@ def test_trainers_wait_for_a_late_server_which_is_blamed_when_it_dies_and_stoppe
     result = job.wait().result
     assert (result["outcome"], result["attempts"]) == ("completed", 2)
     assert (result["history"][0]["culprit"]["role"], result["history"][0]["culprit"]["pid"]) == ("server", int(pid))
-    assert job.events("process_exited")[-1]["status"] == -signal.SIGTERM
+    assert job.events("process_exited")[-1]["status"] == 128 + signal.SIGTERM
 
 
 def test_a_sink_that_dies_comes_back_on_its_port_without_disturbing_the_ranks(lab):
@@ -374,3 +374,12 @@ def test_the_ddp_config_trains(lab):
     assert job.status == 0
     assert "saved step 120" in job.stdout
     assert "the job is completed, with exit code 0" in job.stdout
+
+
+def test_a_missing_script_is_not_retried(lab):
+    job = lab.up(role("rank", "", command="python -u missing.py"), max_restarts=3).wait()
+    assert (job.status, job.result["attempts"]) == (127, 1)
+
+
+def test_a_job_in_which_every_rank_failed_has_not_completed(lab):
+    assert lab.up(role("rank", "sys.exit(3)", count=2, on_failure="ignore")).wait().status == 3

@@ -69,3 +69,15 @@ def test_only_the_newest_runs_are_kept(tmp_path):
             os.utime(folder / name, (time.time() - age,) * 2)
     pruning.prune(tmp_path)
     assert sorted(int(folder.name) for folder in tmp_path.iterdir()) == list(range(pruning.KEPT_RUNS))
+
+
+def test_the_jobs_own_files_in_the_run_folder_are_kept(lab):
+    script = lab.script("""
+        checkpoint = Path("out/logs/version_0/last.ckpt")
+        print(checkpoint.exists())
+        checkpoint.parent.mkdir(exist_ok=True)
+        checkpoint.touch()
+        Path("out/result.json").write_text("my accuracy")
+    """)
+    assert [lab.run(script, run_dir=lab / "out").stdout for _ in range(2)] == ["False\n", "True\n"]
+    assert (lab / "out/result.job.json").read_text() == "my accuracy"

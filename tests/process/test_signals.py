@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 import torch
@@ -220,3 +221,37 @@ def test_ranks_start_with_no_signal_blocked_or_ignored(lab):
     job = lab.run("--no-python", "grep", "-E", "Sig(Blk|Ign)", "/proc/self/status", prefix=deaf)
     # glibc keeps signals 32 and 33 for itself.
     assert [int(line.split()[1], 16) & 0x7FFFFFFF for line in job.stdout.splitlines()] == [0, 0]
+
+
+def test_a_reading_loop_in_the_pipeline_is_spared_too(lab):
+    lab.script("on_term(lambda: (await_mark('go'), print('saved', flush=True))); mark('up'); idle()")
+    job = lab.start("--no-python", "bash", "-c", 'python job.py | while read -r line; do echo "> $line"; done')
+    lab.await_marks("up")
+    job.signal(signal.SIGTERM).await_event("process_exited")
+    (lab / "go").touch()
+    assert job.wait().stdout == "> saved\n"
+
+
+def test_a_shells_exit_trap_is_no_handler_for_sigusr1(lab):
+    lab.script("mark('up'); await_mark('go')")
+    job = lab.start("--no-python", "bash", "-c", "trap 'echo cleanup' EXIT; python job.py")
+    lab.await_marks("up")
+    job.signal(signal.SIGUSR1).await_event("signal_unwanted")
+    (lab / "go").touch()
+    assert job.wait().status == 0
+
+
+def test_a_rank_that_a_slow_console_holds_back_can_still_save(lab):
+    script = lab.script("""
+        stopping = []
+        signal.signal(signal.SIGTERM, lambda *_: stopping.append(1))
+        while not stopping:
+            os.write(1, b"x" * 9999 + b"\\n")
+        mark("saved")
+    """)
+    job = lab.start(script, stdout=subprocess.PIPE)
+    with job.process.stdout as pipe:
+        wait_for(lambda: os.read(pipe.fileno(), 10) and job.log(0).exists() and job.log(0).stat().st_size > 4e6)
+        job.signal(signal.SIGTERM)
+        wait_for(lambda: os.read(pipe.fileno(), 10) and (lab / "saved").exists())
+    assert job.wait().result["cut_short"] == []

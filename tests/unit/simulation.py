@@ -179,7 +179,7 @@ class Simulation:
 
     def on_kill(self, action: act.Kill):
         process = self.present[action.unit]
-        hurried = self.stops[:1] == [signal.SIGINT] and self.stops.count(signal.SIGINT) > 1
+        hurried = self.stops.count(signal.SIGINT) > 1
         self.check_stop_order(process)
         if not (self.aborted or (hurried and process.role.kind is Kind.RANK)):
             grace = min(process.role.grace, HURRIED_GRACE) if hurried else process.role.grace
@@ -188,6 +188,9 @@ class Simulation:
 
     def on_abandon(self, action: act.Abandon):
         assert self.present.pop(action.unit).killed
+
+    def on_examine(self, action: act.Examine):
+        self.answers.append(ev.Examined())
 
     def on_judge(self, action: act.Judge):
         assert not any(process.role.in_group for process in self.present.values())

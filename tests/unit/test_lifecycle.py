@@ -37,6 +37,7 @@ def check_ending(job):
         ranks = [life for life in job.latest.values() if life.role.kind is Kind.RANK]
         assert len(ranks) == sum(role.count for role in job.plan.roles if role.kind is Kind.RANK)
         assert all(life.status == 0 or life.role.on_failure is OnFailure.IGNORE for life in ranks)
+        assert any(life.status == 0 for life in ranks)
         assert {life.attempt for life in ranks} == {job.attempts[-1]}
     if ending.outcome is Outcome.STOPPED:
         assert ending.exit_code - 128 in (job.stops[:1] + [signal.SIGKILL] * job.aborted)
@@ -87,7 +88,7 @@ def test_ranks_felled_by_the_signal_that_reaches_us_later_are_no_failure():
 
 def test_a_stop_long_after_the_last_failure_does_not_hide_it():
     core = running_job()
-    feed(core, 10, ev.Exited(RANKS[0], 3), ev.Emptied(RANKS[0]))
+    feed(core, 10, ev.Exited(RANKS[0], 3), ev.Examined(), ev.Emptied(RANKS[0]))
     feed(core, 20, ev.StopRequested(signal.SIGTERM), ev.Exited(RANKS[1], 0), ev.Emptied(RANKS[1]))
     (finish,) = feed(core, 20, ev.Judged(Verdict(Culprit(cause=Cause.EXIT, message="", exit_code=3))))
     assert (finish.ending.outcome, finish.ending.exit_code) == (Outcome.FAILED, 3)

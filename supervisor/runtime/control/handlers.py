@@ -4,6 +4,8 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from ...core import events as ev
 from ...core.lifecycle import State
 from ..job import Job
@@ -18,6 +20,10 @@ def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
         live = job.crew.live_details()
         found["processes"] = [each | live.get((each["role"], each["index"]), {}) for each in found["processes"]]
         return found
+
+    async def stacks(_: Mapping[str, Any]) -> Mapping[str, object]:
+        snapshots = await job.crew.probes.inspector.snapshots(list(job.crew.members.values()))
+        return {"snapshots": msgspec.to_builtins(snapshots)}
 
     async def stop(_: Mapping[str, Any]) -> Mapping[str, object]:
         job.stop(signal.SIGTERM, by_command=True)
@@ -43,4 +49,4 @@ def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
             raise Refusal("no rank catches that signal" if signum in FORWARDED else "no rank is running")
         return {}
 
-    return {"status": status, "stop": stop, "restart": restart, "signal": send_signal}
+    return {"status": status, "stacks": stacks, "stop": stop, "restart": restart, "signal": send_signal}

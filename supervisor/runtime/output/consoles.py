@@ -41,11 +41,16 @@ class Consoles:
     def make_room(self) -> None:
         """During a stop, a rank that prints must not wait for the console while its grace runs."""
         for console in self._distinct:
-            console.outlet.writer.limit = 4 * BACKLOG
+            console.outlet.writer.set_limit(4 * BACKLOG)
+
+    def take_back_room(self) -> None:
+        for console in self._distinct:
+            console.outlet.writer.set_limit(BACKLOG)
 
     async def flush(self) -> None:
         for console in self._distinct:
-            await console.outlet.writer.flush()
+            if not await console.outlet.writer.flush():
+                console.outlet.writer.give_up()
 
     def cut_short(self) -> None:
         for console in self._distinct:

@@ -26,10 +26,19 @@ class Disk:
 
 
 class LogFile:
-    """Made at its first write. With a `max_size`, older output moves to `.1`, `.2` and so on."""
+    """Made at its first write. With a `max_size`, older output moves to `.1`, `.2` and so on.
+
+    If a `watched` one is deleted under us, that is reported.
+    """
 
     def __init__(
-        self, disk: Disk, path: Path, max_size: int | None = None, backups: int = 0, mode: int = 0o600
+        self,
+        disk: Disk,
+        path: Path,
+        max_size: int | None = None,
+        backups: int = 0,
+        mode: int = 0o600,
+        watched: bool = False,
     ) -> None:
         self._disk = disk
         self._path = path
@@ -39,6 +48,7 @@ class LogFile:
         self._descriptor: int | None = None
         self._size = 0
         self._torn = False
+        self._watched = watched
 
     def offer(self, data: bytes) -> None:
         if data:
@@ -70,6 +80,9 @@ class LogFile:
             self._disk.trouble(f"{self._path}: {error.strerror}")
 
     def _open(self) -> int:
+        if self._descriptor is not None and self._watched and os.fstat(self._descriptor).st_nlink == 0:
+            self._disk.trouble(f"{self._path} was deleted, perhaps by the job itself")
+            self._watched = False
         if self._descriptor is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, self._mode)

@@ -30,6 +30,7 @@ class Writer:
         # Each counter is written by one thread only.
         self._queued = 0
         self._written = 0
+        self._in_hand = 0
         self._waiters: list[Callable[[], None]] = []
         self._wake_below: int | None = None
         self._watch: asyncio.TimerHandle | None = None
@@ -58,6 +59,17 @@ class Writer:
     def when_clear(self, callback: Callable[[], None]) -> None:
         """Call back once there is room again, or the destination has stalled."""
         self._wait(callback, self.limit // 2)
+
+    def set_limit(self, limit: int) -> None:
+        raised, self.limit = limit > self.limit, limit
+        if raised:
+            self._wake()
+
+    def give_up(self) -> None:
+        """Count all that is still unwritten as lost."""
+        self.discard(keep_last=0)
+        self._lost, self._in_hand = self._lost + self._in_hand, 0
+        self._report_loss()
 
     async def flush(self) -> bool:
         """Wait for as long as the destination keeps taking data. Returns whether it took all."""
@@ -124,11 +136,13 @@ class Writer:
             with self._has_work:
                 self._has_work.wait_for(lambda: self._queue)
                 write, data = self._queue.popleft()
+                self._in_hand = len(data)
             try:
                 write(data)
             except Exception as error:
                 context = {"message": "a write failed", "exception": error}
                 self._loop.call_soon_threadsafe(self._loop.call_exception_handler, context)
+            self._in_hand = 0
             self._written += len(data) + _OVERHEAD
             if (wake_below := self._wake_below) is not None and self._backlog <= wake_below:
                 self._wake_below = None

@@ -1,0 +1,85 @@
+"""What is known about one launched process after a failure."""
+
+import enum
+import math
+
+from msgspec import Struct
+
+from .events import UnitId
+from .hang import Standing
+
+
+class Raised(Struct, frozen=True):
+    message: str
+    traceback: str
+    #: Infinite where we have only its text, and not the moment.
+    at: float = math.inf
+    #: False for one that the script was still handling when we stopped it.
+    uncaught: bool = True
+
+
+class CannotStart(Struct, frozen=True):
+    message: str
+    exit_code: int
+
+
+class Complaint(enum.Enum):
+    """An error that may only be the echo of another process's failure."""
+
+    #: Some connection broke; perhaps to one of ours, perhaps not.
+    CONNECTION = enum.auto()
+    #: The framework says that a peer has gone away.
+    PEER_GONE = enum.auto()
+    #: The framework says that a peer did not come in time.
+    PEER_LATE = enum.auto()
+
+
+class Evidence(Struct, frozen=True, kw_only=True):
+    """All times are on this node's monotonic clock, and infinite for what has not happened."""
+
+    unit: UnitId
+    rank: int
+    pid: int | None = None
+    is_rank: bool = True
+    #: The exit code, or minus the signal that ended it or the program under its shell.
+    status: int | None = None
+    exited_at: float = math.inf
+    #: When its script ended, or it left the framework's group, or a signal from elsewhere reached it.
+    leaving_at: float = math.inf
+    #: When we first signalled it. What it does after that proves little.
+    signalled_at: float = math.inf
+    #: The signal that ended it was ours.
+    ended_by_us: bool = False
+    cannot_start: CannotStart | None = None
+    raised: Raised | None = None
+    complaint: Complaint | None = None
+    crash_stack: str | None = None
+    out_of_memory: bool = False
+    #: Says which of its DataLoader workers died, and how.
+    lost_worker: str | None = None
+    stuck_exiting: bool = False
+    left_group: bool = False
+    #: Another rank has begun a collective of the whole world that this one left without.
+    missed_collective: bool = False
+    #: Where it stood before we signalled it, if we looked.
+    standing: Standing | None = None
+    was_ready: bool = True
+    #: What its readiness check found last.
+    obstacle: str | None = None
+    last_lines: tuple[str, ...] = ()
+
+    @property
+    def failed_at(self) -> float:
+        return min(self.raised.at if self.raised else math.inf, self.leaving_at, self.exited_at)
+
+    @property
+    def failed_by_itself(self) -> bool:
+        if self.raised and self.raised.uncaught and self.raised.at < self.signalled_at:
+            return True
+        gave_up = self.status not in (0, None) or (self.status == 0 and not (self.was_ready or self.is_rank))
+        return gave_up and not self.ended_by_us and self.failed_at < self.signalled_at
+
+    @property
+    def left_cleanly(self) -> bool:
+        clean = self.status == 0 or self.left_group or self.ended_by_us
+        return clean and self.raised is None and self.failed_at < self.signalled_at

@@ -1,0 +1,127 @@
+"""When a group has been still for too long, and which rank keeps the others waiting."""
+
+import bisect
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+
+Key = TypeVar("Key")
+
+#: Start-up has collectives and output of its own, and the first step may compile for an hour. So the
+#: clock starts with a step or a heartbeat, or else with more of the others than start-up explains.
+_COLLECTIVES_WITHOUT_OPTIMIZER, _COLLECTIVES_WITH_OPTIMIZER = 2, 100
+_LINES_OF_A_PLAIN_SCRIPT, _LINES_WITH_A_FRAMEWORK = 3, 20
+#: Output has to come at this many different moments before we know its usual pace.
+_MOMENTS_FOR_A_PACE = 10
+_SAME_MOMENT = 0.1
+_USUAL_STEPS = 10
+_START_UP_WARNING = 600.0
+
+
+class Counts(Struct, frozen=True, kw_only=True):
+    steps: int = 0
+    heartbeats: int = 0
+    collectives: int = 0
+    world_collectives: int = 0
+    expects_steps: bool = False
+    #: As the script gave it to `heartbeat`.
+    step: int | None = None
+
+    @property
+    def position(self) -> tuple[int, int, int]:
+        return self.collectives, self.steps, self.heartbeats
+
+
+class Stillness:
+    """One attempt's clock. Steps, collectives and heartbeats reset it, and output only where there are none."""
+
+    def __init__(self, now: float, timeout: float | None, least_warning: float) -> None:
+        self.since = now
+        self.has_framework = False
+        self._timeout = timeout
+        self._least_warning = least_warning
+        self._expects_steps = False
+        self._stepped = False
+        self._collectives = 0
+        self._lines = 0
+        self._gaps: deque[float] = deque(maxlen=50)
+        self._longest_gap = 0.0
+        self._warned = False
+
+    @property
+    def counted(self) -> bool:
+        """The group has got past its start-up, and has shown it by better means than output."""
+        enough = _COLLECTIVES_WITH_OPTIMIZER if self._expects_steps else _COLLECTIVES_WITHOUT_OPTIMIZER
+        return self._stepped or self._collectives >= enough
+
+    @property
+    def under_way(self) -> bool:
+        enough = _LINES_WITH_A_FRAMEWORK if self.has_framework else _LINES_OF_A_PLAIN_SCRIPT
+        return self.counted or (self._lines >= enough and not self._expects_steps)
+
+    def on_counts(self, now: float, before: Counts, after: Counts) -> None:
+        self._expects_steps |= after.expects_steps
+        if after.position != before.position:
+            self._moved(now)
+            self._stepped |= bool(after.steps or after.heartbeats)
+            self._collectives = max(self._collectives, after.collectives)
+
+    def on_output(self, now: float, lines_so_far: int) -> None:
+        if not self.counted:
+            self._moved(now)
+            self._lines = max(self._lines, lines_so_far)
+
+    def excuse(self, now: float) -> None:
+        """The stillness so far has a reason, such as a debugger."""
+        self.since = now
+
+    def note_warning(self) -> None:
+        self._warned = True
+
+    @property
+    def usual_gap(self) -> float:
+        return sorted(self._gaps)[len(self._gaps) // 2] if self._gaps else 0.0
+
+    @property
+    def fails_at(self) -> float | None:
+        return self.since + self._timeout if self._timeout and self.under_way else None
+
+    @property
+    def warns_at(self) -> float | None:
+        if self._warned or not self._least_warning:
+            return None
+        if self.counted or (self.under_way and len(self._gaps) >= _MOMENTS_FOR_A_PACE):
+            # A pause that it has come back from, such as an evaluation, is not remarked on again.
+            return self.since + max(self._least_warning, _USUAL_STEPS * self.usual_gap, 2 * self._longest_gap)
+        return self.since + max(self._least_warning, _START_UP_WARNING) if self.has_framework else None
+
+    def _moved(self, now: float) -> None:
+        if self.under_way and now - self.since > _SAME_MOMENT:
+            self._gaps.append(now - self.since)
+            self._longest_gap = max(self._longest_gap, now - self.since)
+        self.since, self._warned = now, False
+
+
+def straggler(histories: Mapping[Key, Sequence[tuple[int, tuple[int, int, int]]]]) -> Key | None:
+    """The rank that is persistently behind, from each rank's positions at the same ticks of one clock.
+
+    Ranks that meet in collectives finish their steps together. But one that waits has begun the
+    next collective, and the one that it waits for has not.
+    """
+    if len(histories) < 2 or not all(histories.values()):
+        return None
+    ticks = range(max(each[0][0] for each in histories.values()), max(each[-1][0] for each in histories.values()))[
+        -240:
+    ]
+    behind = dict.fromkeys(histories, 0)
+    for tick in ticks:
+        at = {
+            key: each[bisect.bisect(each, tick, key=lambda entry: entry[0]) - 1][1] for key, each in histories.items()
+        }
+        last, next_to_last = sorted(at, key=at.__getitem__)[:2]
+        behind[last] += at[last] < at[next_to_last]
+    worst, second = sorted(behind, key=behind.__getitem__, reverse=True)[:2]
+    persistent = len(ticks) >= 12 and behind[worst] >= max(0.35 * len(ticks), 4 * behind[second])
+    return worst if persistent else None

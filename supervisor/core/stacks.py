@@ -1,0 +1,70 @@
+"""Python stacks, and what they say about a process that is getting nowhere."""
+
+import re
+
+from msgspec import Struct
+
+from .events import UnitId
+
+
+class Frame(Struct, frozen=True, array_like=True):
+    file: str
+    line: int
+    function: str
+
+
+class Thread(Struct, frozen=True):
+    name: str
+    #: Outermost first.
+    frames: tuple[Frame, ...]
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    """One Python process at one moment."""
+
+    unit: UnitId
+    rank: int
+    pid: int
+    #: The unit's own program, and not a helper or a worker of it.
+    is_program: bool
+    #: Its index, if it is a DataLoader worker.
+    worker: int | None = None
+    #: The main thread first. Empty if the process did not answer.
+    threads: tuple[Thread, ...] = ()
+    #: Stopped by a signal or by a debugger outside it.
+    state: str = "running"
+    holds_gil: bool = False
+    owing_workers: tuple[int, ...] = ()
+    left_group: bool = False
+
+    @property
+    def main(self) -> tuple[Frame, ...]:
+        return self.threads[0].frames if self.threads else ()
+
+    @property
+    def is_in_debugger(self) -> bool:
+        frames = (frame for thread in self.threads for frame in thread.frames)
+        return self.state == "traced" or any(_DEBUGGER.search(f"{each.file}:{each.function}") for each in frames)
+
+    @property
+    def awaits_loader(self) -> bool:
+        return any(frame.file.endswith("/data/dataloader.py") and "get_data" in frame.function for frame in self.main)
+
+
+_DEBUGGER = re.compile(r"/[pb]db\.py:|/pudb/|:_?do_wait_suspend$|debugpy/.*:wait_for_client$|/code\.py:interact$")
+
+
+def format_frames(frames: tuple[Frame, ...]) -> str:
+    return "".join(f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in frames)
+
+
+def parse_faulthandler(text: str) -> list[tuple[bool, tuple[Frame, ...]]]:
+    """Each thread of a dump in its order, the main one last, with whether it is the one that took the signal."""
+    threads = []
+    for heading, body in re.findall(
+        r"^(Current thread|Thread|Stack).*most recent call first.*\n((?:  .*\n?)*)", text, re.M
+    ):
+        found = re.findall(r'File "(.*)", line ([0-9]+|\?+) in (.*)', body)
+        frames = (Frame(file, int(line) if line.isdigit() else 0, function) for file, line, function in found[::-1])
+        threads.append((heading != "Thread", tuple(frames)))
+    return threads

@@ -1,0 +1,74 @@
+"""What stands behind the functions of `rankwarden`. It works with the probe, without it, and with no supervisor."""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import allocate_lock
+
+from . import channel, listener, probe, progress, teardown
+from .agreement import Agreement
+from .disguise import quietly
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_READY_LIMIT = 30.0
+
+_process = 0
+_agreement: Agreement | None = None
+
+
+def _prepare() -> None:
+    """Once in each process."""
+    global _process, _agreement
+    if _process == os.getpid():
+        return
+    forked, _process, _agreement = _process != 0, os.getpid(), None
+    if forked:
+        for hooks in teardown.hooks.values():
+            hooks.clear()
+    if not probe.active:
+        if forked:
+            listener.forget_after_fork()
+            channel.close()
+        if channel.connect():
+            channel.send("hello", program=False, answers=False)
+    teardown.install(probing=False)
+
+
+def should_stop() -> bool:
+    global _agreement
+    _prepare()
+    _agreement = _agreement or Agreement()
+    return _agreement.should_stop()
+
+
+def heartbeat(step: int | None) -> None:
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    if compiler is None or not hasattr(compiler, "is_compiling") or not compiler.is_compiling():
+        _prepare()
+        progress.heartbeat(None if step is None else int(step))
+
+
+def ready() -> None:
+    _prepare()
+    if channel.descriptor() is None:
+        return
+    # The answer means that it is noted, even if we exit now.
+    noted = allocate_lock()
+    noted.acquire()
+    listener.orders["noted"] = noted.release
+    quietly(listener.start)
+    channel.notice("ready")
+    noted.acquire(timeout=_READY_LIMIT)
+
+
+def on_shutdown(function: Callable[[], object], stage: str) -> None:
+    if str(stage).lower() not in teardown.STAGES:
+        raise ValueError(f"stage must be one of {', '.join(teardown.STAGES)}, not {stage!r}")
+    if not callable(function):
+        raise TypeError(f"{function!r} is not callable")
+    _prepare()
+    teardown.hooks[stage.lower()].append(function)

@@ -1,0 +1,23 @@
+"""Python imports this at start-up, because the supervisor puts its folder on PYTHONPATH.
+
+It starts the probe, then steps aside for the `sitecustomize` that it hides. Any Python may run
+this, so it keeps to syntax that all of them accept.
+"""
+
+import os
+import sys
+
+folder = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
+
+if sys.hexversion >= 0x03090000 and "_rankwarden_probe" not in sys.modules:
+    try:
+        package = sys.modules["_rankwarden_probe"] = type(sys)("_rankwarden_probe")
+        package.__path__ = [os.path.dirname(folder)]
+        __import__("_rankwarden_probe.probe").probe.start()
+    except Exception as error:
+        sys.stderr.write("rankwarden: warning: this process runs without the probe: " + repr(error) + "\n")
+
+# If there is no other, `site` passes over the ImportError in silence. Python 2 needs us kept alive.
+this_module = sys.modules.pop("sitecustomize")
+__import__("sitecustomize")

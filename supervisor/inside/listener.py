@@ -1,0 +1,92 @@
+"""The probe's thread. It takes the supervisor's orders and reports progress.
+
+It starts only when a framework is imported or the script calls us, so a plain script keeps its
+one thread. `threading` does not know of it.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+from _thread import allocate_lock, get_ident, start_new_thread
+from time import monotonic
+
+from . import channel
+from .disguise import quietly
+from .native import signals
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+#: Every process samples at the same moments of the node's clock, so their counts can be compared.
+TICK = 0.25
+
+#: By the first word of an order; each gets the other words.
+orders: dict[str, Callable[..., None]] = {}
+on_tick: list[Callable[[], None]] = []
+on_start: list[Callable[[], None]] = []
+running = False
+thread_id = 0
+_busy = allocate_lock()
+_errands: list[Callable[[], None]] = []
+_doorbell: tuple[int, ...] = ()
+
+
+def start() -> None:
+    global running, _doorbell
+    if running:
+        return
+    running = True
+    _doorbell = tuple(map(channel.out_of_the_way, os.pipe()))
+    # The thread inherits this mask, so it never takes a signal that is meant for the script.
+    mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    try:
+        start_new_thread(_listen, ())
+    finally:
+        signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+    channel.notice("listening")
+    for action in on_start:
+        action()
+
+
+def hand_over(errand: Callable[[], None]) -> None:
+    """Have the thread run something. Python refuses new threads once it is exiting."""
+    _errands.append(errand)
+    os.write(_doorbell[1], b".")
+
+
+def halt() -> None:
+    """For good. A thread that comes back from C++ into a finalizing Python aborts the process."""
+    if running:
+        _busy.acquire(timeout=2)
+
+
+def forget_after_fork() -> None:
+    global running, thread_id, _busy, _doorbell
+    for descriptor in _doorbell:
+        os.close(descriptor)
+    running, thread_id, _busy, _doorbell = False, 0, allocate_lock(), ()
+
+
+def _listen() -> None:
+    global thread_id
+    thread_id = get_ident()
+    sources = select.poll()
+    sources.register(_doorbell[0], select.POLLIN)
+    if (connection := channel.descriptor()) is not None:
+        sources.register(connection, select.POLLIN)
+    while True:
+        ready = dict(sources.poll(1 + 1000 * (TICK - monotonic() % TICK)))
+        if ready.get(_doorbell[0], select.POLLIN) != select.POLLIN:
+            return  # The script has closed our descriptors.
+        with _busy:
+            if connection is not None and connection in ready:
+                if (words := channel.receive()) is None:
+                    sources.unregister(connection)
+                elif words and words[0] in orders:
+                    quietly(orders[words[0]], *words[1:])
+            if _doorbell[0] in ready and os.read(_doorbell[0], 1):
+                quietly(_errands.pop(0))
+            for action in () if ready else on_tick:
+                quietly(action)

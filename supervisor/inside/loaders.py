@@ -1,0 +1,158 @@
+"""DataLoader workers: known to the supervisor, and deaf to a SIGTERM that is meant for everyone."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from _thread import get_ident, start_new_thread
+from time import monotonic
+
+from . import channel, imports, sigterm, stacks, teardown
+from .disguise import hide_our_frames, is_ours, quietly, replace
+from .native import set_handler, signals
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_TERM = [sigterm.SIGTERM]
+_WORKERS_LIMIT = 1.0
+
+_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+_shielded = False
+
+
+def watch(dataloader: Any) -> None:
+    iterator_type, handling = dataloader._MultiProcessingDataLoaderIter, dataloader._utils.signal_handling
+    start_workers, set_native_handlers = iterator_type.__init__, handling._set_worker_signal_handlers
+
+    @functools.wraps(start_workers)
+    def __init__(self: Any, loader: Any) -> None:
+        _iterators.add(self)
+        # Workers inherit the mask, which covers them until they can shield themselves.
+        mask = signals.pthread_sigmask(signals.SIG_BLOCK, _TERM if _inherit_mask(loader) else [])
+        try:
+            start_workers(self, loader)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+        finally:
+            signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+
+    def at_worker_start() -> None:
+        stacks.around_native_handlers(set_native_handlers)
+        quietly(_become_worker)
+
+    iterator_type.__init__ = __init__
+    replace(handling, "_set_worker_signal_handlers", at_worker_start)
+    stacks.details.append(_awaited_worker)
+    teardown.steps["pool"].append(_end_workers)
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _inherit_mask(loader: Any) -> bool:
+    context = loader.multiprocessing_context or sys.modules["multiprocessing"]
+    method = context.get_start_method(allow_none=True) or ("fork" if sys.version_info < (3, 14) else "forkserver")
+    if method == "spawn":
+        # Starting it would unblock the signal again.
+        __import__("multiprocessing.resource_tracker").resource_tracker.ensure_running()
+    # A fork server would pass the mask on to processes that are no workers.
+    return method != "forkserver"
+
+
+def _become_worker() -> None:
+    global _shielded
+    signals.pthread_sigmask(signals.SIG_BLOCK, _TERM)
+    try:
+        start_new_thread(_take_sigterms, (sys.modules["multiprocessing"].parent_process().pid, get_ident()))
+    except BaseException:
+        _lower_shield()
+        raise
+    _shielded = True
+    # For threads that began before the mask, as they can under a fork server.
+    set_handler(sigterm.SIGTERM, lambda *_: None)
+    sigterm.on_own_handler = _lower_shield
+    imports.after_import("subprocess", _unshield_children)
+    loop = sys._getframe()
+    while is_ours(loop) and loop.f_back:
+        loop = loop.f_back
+    channel.send("worker", index=loop.f_locals.get("worker_id"))
+
+
+def _take_sigterms(rank: int, main_thread: int) -> None:
+    signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    while True:
+        sender = signals.sigwaitinfo(_TERM).si_pid
+        if not _shielded:
+            signals.pthread_kill(main_thread, sigterm.SIGTERM)
+            return
+        if sender == rank:
+            os._exit(0)  # As torch's own handler does.
+        if sender == os.getpid():
+            os._exit(128 + sigterm.SIGTERM)
+
+
+def _lower_shield() -> None:
+    """The worker has a handler of its own for SIGTERM, so it is to get the signal."""
+    global _shielded
+    _shielded = False
+    signals.pthread_sigmask(signals.SIG_UNBLOCK, _TERM)
+    channel.notice("unshielded")
+
+
+def _unshield_children(subprocess: Any) -> None:
+    """A program that a worker starts would inherit the mask, and ignore `Popen.terminate`."""
+    execute = subprocess.Popen._execute_child
+
+    @functools.wraps(execute)
+    def _execute_child(*arguments: object, **keywords: object) -> object:
+        mask = signals.pthread_sigmask(signals.SIG_UNBLOCK, _TERM if _shielded else [])
+        try:
+            return execute(*arguments, **keywords)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+        finally:
+            signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+
+    subprocess.Popen._execute_child = _execute_child
+
+
+def _forget_after_fork() -> None:
+    global _shielded
+    _iterators.clear()
+    if _shielded:
+        _shielded = False
+        set_handler(sigterm.SIGTERM, signals.SIG_DFL)
+        signals.pthread_sigmask(signals.SIG_UNBLOCK, _TERM)
+
+
+def _awaited_worker() -> dict[str, object]:
+    """The workers that owe the next batch of each loader."""
+    owing = []
+    for iterator in list(_iterators):
+        task = getattr(iterator, "_task_info", {}).get(getattr(iterator, "_rcvd_idx", None))
+        if task and len(task) == 1 and not iterator._shutdown:
+            owing.append(iterator._workers[task[0]].pid)
+    return {"owing_workers": owing}
+
+
+def _end_workers() -> None:
+    workers: list[Any] = []
+    for iterator in list(_iterators):
+        if getattr(iterator, "_worker_pids_set", False):
+            # Or torch would raise in whichever exit hook is running when it sees them die.
+            sys.modules["torch"]._C._remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
+        if hasattr(iterator, "_pin_memory_thread_done_event"):
+            iterator._pin_memory_thread_done_event.set()
+        iterator._shutdown = True
+        workers += getattr(iterator, "_workers", [])
+    for worker in workers:
+        worker.terminate()
+    deadline = monotonic() + _WORKERS_LIMIT
+    for worker in workers:
+        worker.join(max(0, deadline - monotonic()))
+        worker.kill()

@@ -1,0 +1,87 @@
+"""Starting the probe in a process, and again in each of its forks."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import channel, imports, listener, outcome, progress, sigterm, stacks, teardown
+from .disguise import quietly
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle")
+_GRPC_THREADS = (b"event_engine", b"grpc_global_tim", b"lifeguard")
+
+active = False
+_looked_at_grpc = False
+
+
+def start() -> None:
+    global active
+    kind, _, first_python = os.environ.get(channel.PROBE_VARIABLE, "").partition(":")
+    if not kind or not channel.connect():
+        return
+    active = True
+    # The unit's first Python process is its program. What that starts is a helper.
+    is_program = first_python in ("", str(os.getpid()))
+    if is_program:
+        os.environ[channel.PROBE_VARIABLE] = f"{kind}:{os.getpid()}"
+    _greet(is_program)
+    outcome.install()
+    sigterm.install(unwinds=is_program)
+    teardown.install(probing=True)
+    os.register_at_fork(before=lambda: quietly(_look_for_grpc), after_in_child=lambda: quietly(_start_in_fork))
+
+    sys.meta_path.insert(0, imports.Watcher())
+    imports.after_import("threading", lambda threading: teardown.notice_exit_through(threading, kind == "rank"))
+    imports.after_import("multiprocessing.resource_tracker", _in("segments", "watch"))
+    imports.after_import("torch.utils.data.dataloader", _in("loaders", "watch"))
+    imports.after_import("torch.optim.optimizer", _in("torch_hooks", "watch_optimizers"))
+    imports.after_import("torch.distributed.distributed_c10d", _in("torch_hooks", "Groups"))
+    imports.after_import("torch.distributed.rpc.api", _in("torch_hooks", "Agent"))
+    for name in _FRAMEWORKS:
+        imports.before_import(name, _on_framework)
+
+
+def _in(module: str, function: str) -> Callable[[Any], None]:
+    """A function of ours whose module is loaded only if it is needed."""
+    return lambda target: getattr(__import__(module, globals(), level=1), function)(target)
+
+
+def _greet(is_program: bool) -> None:
+    try:
+        dump_file = stacks.install()
+    except OSError:
+        dump_file = None
+    channel.send("hello", dump_file, program=is_program)
+
+
+def _on_framework() -> None:
+    outcome.watch_the_script()
+    channel.notice("framework")
+    listener.start()
+
+
+def _start_in_fork() -> None:
+    """It gets a connection of its own, and so is never taken for its parent."""
+    for module in (sigterm, listener, progress, outcome, teardown):
+        quietly(module.forget_after_fork)
+    channel.close()
+    if channel.connect():
+        _greet(is_program=False)
+
+
+def _look_for_grpc() -> None:
+    global _looked_at_grpc
+    if _looked_at_grpc or "grpc._cython.cygrpc" not in sys.modules:
+        return
+    for thread in os.listdir("/proc/self/task"):
+        with open(f"/proc/self/task/{thread}/comm", "rb") as name:
+            if name.read().startswith(_GRPC_THREADS):
+                _looked_at_grpc = True
+                channel.notice("forked_with_grpc")
+                return

@@ -1,0 +1,50 @@
+"""Counting what shows that the job is getting somewhere. The probe's thread sends the counts."""
+
+from __future__ import annotations
+
+from . import channel, listener
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+#: Each gives a framework's own counts.
+sources: list[Callable[[], dict[str, object]]] = []
+_steps = 0
+_heartbeats = 0
+_own_step: int | None = None
+_sent: dict[str, object] = {"steps": 0, "heartbeats": 0, "step": None}
+
+
+def count_step() -> None:
+    global _steps
+    _steps += 1
+    if not listener.running:
+        listener.start()
+
+
+def heartbeat(step: int | None) -> None:
+    global _heartbeats, _own_step
+    _heartbeats += 1
+    if step is not None:
+        _own_step = step
+    if not listener.running and channel.descriptor() is not None:
+        listener.start()
+
+
+def report() -> None:
+    global _sent
+    counts: dict[str, object] = {"steps": _steps, "heartbeats": _heartbeats, "step": _own_step}
+    for source in sources:
+        counts.update(source())
+    if counts != _sent:
+        _sent = counts
+        channel.send("progress", counts=counts)
+
+
+def forget_after_fork() -> None:
+    global _steps, _heartbeats, _own_step
+    _steps, _heartbeats, _own_step = 0, 0, None
+
+
+listener.on_tick.append(report)

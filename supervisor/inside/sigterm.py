@@ -1,0 +1,158 @@
+"""SIGTERM to a script with no handler: unwind it, so that `finally` and `atexit` run.
+
+To the script the signal keeps its default action. Asking for the handler gives SIG_DFL, so a
+framework installs or chains its own exactly as it would without us.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import start_new_thread
+from time import sleep
+
+from . import channel, outcome
+from .disguise import quietly, replace
+from .native import get_handler, set_handler, set_wakeup_fd, signals
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+
+SIGTERM: int = signals.SIGTERM
+
+received = False
+#: False once the script is on its way out, when raising would only break its clean-up.
+may_raise = True
+#: Set by `should_stop`, which takes the signal over.
+taken_over_by: Callable[[], None] | None = None
+#: Told when the script sets a handler for SIGTERM.
+on_own_handler: Callable[[], None] | None = None
+_unwinds = False
+_scripts_wakeup = -1
+
+
+def install(unwinds: bool) -> None:
+    global _unwinds
+    _unwinds = unwinds
+    replace(signals, "signal", _signal)
+    replace(signals, "getsignal", lambda signum: _as_the_script_sees(get_handler(signum)))
+    replace(signals, "set_wakeup_fd", _set_wakeup_fd)
+    if "signal" in sys.modules:
+        vars(sys.modules["signal"])["set_wakeup_fd"] = signals.set_wakeup_fd
+    if unwinds and get_handler(SIGTERM) == signals.SIG_DFL:
+        _signal(SIGTERM, signals.SIG_DFL)
+
+
+def is_ours() -> bool:
+    return get_handler(SIGTERM) is _on_sigterm
+
+
+def forget_after_fork() -> None:
+    """A forked child dies of SIGTERM at once, as `Process.terminate` expects."""
+    global _unwinds, taken_over_by, on_own_handler, received
+    _unwinds, taken_over_by, on_own_handler, received = False, None, None, False
+    if is_ours():
+        _signal(SIGTERM, signals.SIG_DFL)
+
+
+def ignore_from_now_on() -> None:
+    """Finalization resets handlers, and a late SIGTERM would then cost the exit code and unflushed files."""
+    if is_ours():
+        set_handler(SIGTERM, signals.SIG_IGN)
+        _point_wakeup()
+
+
+def _on_sigterm(signum: int, frame: FrameType | None) -> None:
+    global received, may_raise
+    if taken_over_by:
+        taken_over_by()
+        return
+    received = True
+    channel.notice("unwinding")
+    if may_raise and _is_in_destructor(frame):
+        # Python would print the exception and carry on, so try again in a moment.
+        start_new_thread(_resend, ())
+        return
+    quietly(outcome.look_for_uncaught)
+    if may_raise and not outcome.raised:
+        may_raise = False
+        # We may be breaking into the `finally` of the very error that brought the group down.
+        if isinstance(pending := sys.exc_info()[1], Exception):
+            quietly(outcome.report, pending, False)
+        outcome.requested_code = 128 + SIGTERM
+        raise SystemExit(128 + SIGTERM)
+
+
+def _is_in_destructor(frame: FrameType | None) -> bool:
+    while frame and frame.f_code.co_name != "__del__":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _resend() -> None:
+    sleep(0.05)
+    os.kill(os.getpid(), SIGTERM)
+
+
+def _signal(signum: int, handler: object, /) -> object:
+    is_default = isinstance(handler, int) and handler == signals.SIG_DFL
+    # Whoever restores the default from inside its handler wants to die of the signal now.
+    ours = signum == SIGTERM and is_default and _unwinds and may_raise and not _inside_handler()
+    previous = set_handler(signum, _on_sigterm if ours else handler)
+    if signum == SIGTERM:
+        _point_wakeup()
+        if on_own_handler and not is_default:
+            on_own_handler()
+    return _as_the_script_sees(previous)
+
+
+def _inside_handler() -> bool:
+    handler = get_handler(SIGTERM)
+    code = getattr(handler, "__code__", None)
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _as_the_script_sees(handler: object) -> object:
+    return signals.SIG_DFL if handler is _on_sigterm else handler
+
+
+def _set_wakeup_fd(descriptor: int, /, **options: bool) -> int:
+    global _scripts_wakeup
+    set_wakeup_fd(descriptor, **options)
+    previous, _scripts_wakeup = _scripts_wakeup, descriptor
+    _point_wakeup()
+    return previous
+
+
+def _point_wakeup() -> None:
+    """Python's C handler writes the signal's number here even while the script is blocked in native code.
+
+    That is how the supervisor tells a process that cannot begin to unwind from one whose own
+    handler, in Python or in C, is entitled to the whole grace.
+    """
+    if _scripts_wakeup == -1:
+        connection = channel.descriptor() if is_ours() and not taken_over_by else None
+        set_wakeup_fd(-1 if connection is None else connection, warn_on_full_buffer=False)
+
+
+def take_over(handler: Callable[[], None]) -> None:
+    """Call `handler` on SIGTERM, and after it any handler that the script has."""
+    global taken_over_by
+    taken_over_by = handler
+    previous = get_handler(SIGTERM)
+
+    def both(signum: int, frame: FrameType | None) -> None:
+        handler()
+        previous(signum, frame)
+
+    try:
+        set_handler(SIGTERM, both if callable(previous) and not is_ours() else _on_sigterm)
+        if _unwinds:
+            _point_wakeup()
+    except ValueError:
+        return  # Not the main thread; our handler, if it is there, still sees `taken_over_by`.

@@ -1,0 +1,118 @@
+"""Python stacks: on request, and at a crash."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import os
+import sys
+from _thread import get_ident
+
+from . import channel, listener
+from .disguise import is_ours, quietly
+from .native import ASK_SIGNAL, DUMP_SIGNAL, set_handler, signals
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+
+_MOST_FRAMES = 100
+_ROOM = channel.LONGEST_MESSAGE // 2
+
+#: Each adds what it knows to a report of the stacks.
+details: list[Callable[[], dict[str, object]]] = []
+_dump_file: int | None = None
+_main_thread = 0
+_reports_crashes = False
+
+
+def install() -> int:
+    """Returns the file that faulthandler writes to, for the supervisor to read even after our death."""
+    global _dump_file, _main_thread, _reports_crashes
+    inherited, _main_thread = _dump_file, get_ident()
+    _dump_file = channel.out_of_the_way(_anonymous_file())
+    if inherited is None:
+        _reports_crashes = not faulthandler.is_enabled()
+        listener.orders["stacks"] = report
+        listener.on_start.append(_register_dump)
+        set_handler(ASK_SIGNAL, lambda *_: quietly(report))
+        signals.siginterrupt(ASK_SIGNAL, False)
+        if _reports_crashes:
+            faulthandler.enable(_dump_file)
+    else:
+        # After a fork: faulthandler keeps its descriptor, or the file that the script has given it since.
+        os.dup2(_dump_file, inherited, inheritable=False)
+        os.close(_dump_file)
+        _dump_file = inherited
+    _register_dump()
+    return _dump_file
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rankwarden-stacks")
+    return os.open("/tmp", os.O_RDWR | os.O_TMPFILE, 0o600)
+
+
+def _register_dump() -> None:
+    # faulthandler reads stacks without the GIL, which is safe only for threads that stand still. If
+    # our own thread cannot answer then all of them do; with no such thread we know that of one only.
+    if _dump_file is not None:
+        faulthandler.register(DUMP_SIGNAL, _dump_file, all_threads=listener.running)
+
+
+def retire() -> None:
+    """Finalization resets the handlers, and a request that is on its way would then kill the process."""
+    if _dump_file is not None:
+        faulthandler.unregister(DUMP_SIGNAL)
+        for signum in (ASK_SIGNAL, DUMP_SIGNAL):
+            set_handler(signum, signals.SIG_IGN)
+
+
+def around_native_handlers(install_them: Callable[[], None]) -> None:
+    """Keep a crash's stack coming to us, and then go on to the handlers that this installs."""
+    if _reports_crashes and _dump_file is not None:
+        faulthandler.disable()
+        install_them()
+        faulthandler.enable(_dump_file)
+    else:
+        install_them()
+
+
+def report() -> None:
+    known = getattr(sys.modules.get("threading"), "_active", {})
+    threads, room = [], _ROOM
+    for ident, frame in sorted(_current_frames().items(), key=lambda item: item[0] != _main_thread):
+        frames = _frames_from(frame)
+        room -= sum(len(file) + len(function) + 20 for file, _, function in frames)
+        is_main = ident == _main_thread
+        if room > 0 and (is_main or (frames and ident != listener.thread_id)):
+            threads.append(
+                {"name": "MainThread" if is_main else getattr(known.get(ident), "name", "thread"), "frames": frames}
+            )
+    extra: dict[str, object] = {}
+    for detail in details:
+        quietly(lambda more: extra.update(more()), detail)
+    channel.send("stacks", threads=threads, **extra)  # type: ignore[arg-type]
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Some releases of 3.11 deadlock if a collection starts inside this call.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _frames_from(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    """Outermost first."""
+    frames: list[tuple[str, int, str]] = []
+    while frame and len(frames) < _MOST_FRAMES:
+        if not is_ours(frame):
+            frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames[::-1]

@@ -1,0 +1,121 @@
+"""Progress and teardown for torch's optimizers, process groups and RPC agent."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import channel, listener, progress, sigterm, stacks, teardown
+from .disguise import quietly, replace
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+#: How long a rank that ends without `rpc.shutdown()` goes on serving the peers that are still at work.
+_PEERS_LIMIT = 5.0
+_STEP_LIMIT = 3.0
+
+
+def watch_optimizers(module: Any) -> None:
+    torch, has_optimizer = sys.modules["torch"], False
+
+    def after_step(optimizer: object, arguments: object, keywords: object) -> None:
+        # In a compiled step this is traced, and must leave no mark on the graph.
+        if not hasattr(torch.compiler, "is_compiling") or not torch.compiler.is_compiling():
+            progress.count_step()
+
+    def expects_steps() -> dict[str, object]:
+        nonlocal has_optimizer
+        if not has_optimizer:
+            # torch marks `step` when the first optimizer of a class is made.
+            kinds = [module.Optimizer]
+            for kind in kinds:
+                kinds += kind.__subclasses__()
+            has_optimizer = any(getattr(kind.step, "hooked", False) for kind in kinds)
+        return {"expects_steps": has_optimizer}
+
+    module.register_optimizer_step_post_hook(after_step)
+    progress.sources.append(expects_steps)
+
+
+class Groups:
+    """Reads how many collectives each process group has begun, which costs the collectives nothing."""
+
+    def __init__(self, c10d: Any) -> None:
+        self._c10d = c10d
+        self._owner = 0
+        self._counts: dict[str, int] = {}
+        self._retired = 0
+        self._world_count = 0
+        self._left = False
+        set_default = c10d._update_default_pg
+
+        def update_default(group: object) -> None:
+            quietly(self._on_new_default, group)
+            set_default(group)
+
+        replace(c10d, "_update_default_pg", update_default)
+        progress.sources.append(self._progress)
+        stacks.details.append(lambda: {"left_group": self._left})
+        teardown.steps["rpc"].append(self._destroy)
+
+    def _on_new_default(self, group: object) -> None:
+        progress.report()
+        self._left = group is None and self._owner == os.getpid()
+        if self._left:
+            channel.send("left_group", collectives=self._world_count)
+        elif group is not None:
+            self._owner = os.getpid()
+            self._retired, self._counts, self._world_count = self._retired + sum(self._counts.values()), {}, 0
+            channel.notice("joined_group")
+            listener.start()
+
+    def _progress(self) -> dict[str, object]:
+        if self._owner != os.getpid():
+            return {}
+        world = self._c10d._world
+        for group, name in list(world.pg_names.items()):
+            try:
+                self._counts[name] = group._get_sequence_number_for_group()
+            except (RuntimeError, AttributeError):
+                continue  # Not every back end counts.
+            if group is world.default_pg:
+                self._world_count = self._counts[name]
+        return {"collectives": self._retired + sum(self._counts.values()), "world_collectives": self._world_count}
+
+    def _destroy(self) -> None:
+        if self._owner == os.getpid() and self._c10d.is_initialized():
+            teardown.within(_STEP_LIMIT, self._c10d.destroy_process_group)
+
+
+class Agent:
+    def __init__(self, api: Any) -> None:
+        self._api = api
+        self._peer_has_gone = False
+        after_barrier = api._delete_all_user_and_unforked_owner_rrefs
+
+        def past_the_barrier() -> None:
+            channel.notice("winding_down")
+            after_barrier()
+
+        replace(api, "_delete_all_user_and_unforked_owner_rrefs", past_the_barrier)
+        listener.orders["peer_gone"] = self._on_peer_gone
+        channel.notice("has_rpc")
+        teardown.steps["rpc"].insert(0, self._shut_down)
+
+    def _on_peer_gone(self) -> None:
+        self._peer_has_gone = True
+
+    def _shut_down(self) -> None:
+        """An agent that outlives the interpreter aborts the process if a call is in flight."""
+        if not self._api._is_current_rpc_agent_set():
+            return
+        if teardown.is_clean_finish() and not self._peer_has_gone:
+            teardown.within(
+                _PEERS_LIMIT + _STEP_LIMIT,
+                lambda: self._api.shutdown(graceful=True, timeout=_PEERS_LIMIT),
+                abandon_if=lambda: sigterm.received,
+            )
+        else:
+            teardown.within(_STEP_LIMIT, lambda: self._api.shutdown(graceful=False))

@@ -1,0 +1,51 @@
+"""Stacks for people, with equal ones folded together."""
+
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+
+from ..core.stacks import Snapshot, format_frames
+from .wording import Entry, several
+
+_FRAME = re.compile(r'^  File "(.*)", line ([0-9]+), in .*\n(?!    )', re.MULTILINE)
+
+
+def fold(snapshots: Iterable[Snapshot], main_only: bool = False) -> list[Entry]:
+    """One entry for each distinct stack, the rarest first."""
+    holders: dict[tuple[str, str], list[Entry]] = {}
+    for each in snapshots:
+        process = {"role": each.unit.role, "rank": each.rank, "pid": each.pid}
+        what = "" if each.is_program else "helper" if each.worker is None else "DataLoader worker"
+        notes = [what, each.state * (each.state != "running"), "holding the GIL" * each.holds_gil]
+        for thread in each.threads[: 1 if main_only else None] or [None]:
+            name = re.sub(r"-[0-9]+", "", thread.name) if thread and thread.name != "MainThread" else ""
+            stack = format_frames(thread.frames) if thread else "  (no answer)\n"
+            holders.setdefault((", ".join(filter(None, [*notes, name])), stack), []).append(process)
+    ordered = sorted(holders.items(), key=lambda item: (bool(item[0][0]), len(item[1])))
+    return [{"processes": processes, "note": note, "stack": stack} for (note, stack), processes in ordered]
+
+
+def show(folded: Sequence[Entry], roles: Sequence[Entry], innermost: int | None = None) -> str:
+    """Most recent call last, as in a traceback."""
+    blocks = []
+    for entry in folded:
+        pids = sorted({process["pid"] for process in entry["processes"]})
+        about = filter(None, [entry["note"], f"pid {pids[0]}" if len(pids) == 1 else f"{len(pids)} processes"])
+        frames = entry["stack"].splitlines(keepends=True)
+        if innermost and len(frames) > innermost + 2:
+            frames = [frames[0], "  ...\n", *frames[-innermost:]]
+        blocks.append(f"{several(entry['processes'], roles)} ({', '.join(about)}):\n{with_source(''.join(frames))}")
+    return "".join(blocks).rstrip("\n")
+
+
+def with_source(stack: str) -> str:
+    """Add each frame's line of code, where the file can be read here."""
+
+    def annotated(frame: re.Match[str]) -> str:
+        code = linecache.getline(frame[1], int(frame[2])).strip()
+        return frame[0] + f"    {code[:200]}\n" * bool(code)
+
+    try:
+        return _FRAME.sub(annotated, stack)
+    finally:
+        linecache.clearcache()

@@ -1,0 +1,166 @@
+"""Gathering what is known about each member after a failure, for `core.blame` to weigh."""
+
+import asyncio
+import math
+import re
+import signal
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from ..core import blame
+from ..core.actions import Judge
+from ..core.advice import advise
+from ..core.events import UnitId
+from ..core.evidence import CannotStart, Complaint, Evidence, Raised
+from ..core.outcome import Verdict
+from ..frameworks.base import Framework
+from ..plan.model import Kind, OnFailure
+from ..report.stacks import with_source
+from ..system.ports import is_taken
+from . import traces
+from .member import Member
+from .probes.hangs import missed_a_collective
+from .probes.hub import Hub
+from .probes.inspector import standing_of
+from .run import host_name
+
+#: After an error that only echoes another, how long the first one gets to show itself.
+_ECHO_WAIT, _ECHO_LOOKS = 0.01, 50
+_ADDRESS_IN_USE = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
+_BROKEN_CONNECTION = re.compile(r"\b(Connection\w*Error|BrokenPipeError|EOFError)\b")
+
+
+class Inquest:
+    def __init__(self, members: Mapping[UnitId, Member], framework: Framework, hub: Hub) -> None:
+        self._members = members
+        self._framework = framework
+        self._hub = hub
+        self._examination: asyncio.Task[None] | None = None
+
+    def examine(self, suspect: UnitId, done: Callable[[], None]) -> None:
+        """Most failures explain themselves, and then the group is stopped with no delay."""
+        self.close()
+        member = self._members[suspect]
+        if self._complaint(member, self._raised(member)) is None:
+            done()
+            return
+        self._examination = asyncio.ensure_future(self._look_for_the_cause())
+        self._examination.add_done_callback(lambda task: None if task.cancelled() else done())
+
+    def close(self) -> None:
+        if self._examination:
+            self._examination.cancel()
+
+    async def _look_for_the_cause(self) -> None:
+        for _ in range(_ECHO_LOOKS):
+            gone = [each for each in self._witnesses(None) if each.tree.status or each.has_raised]
+            if any(self._complaint(each, self._raised(each)) is None for each in gone):
+                return
+            await asyncio.sleep(_ECHO_WAIT)
+        ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
+        snapshots = await self._hub.inspector.snapshots(each for each in ranks if not each.has_raised)
+        for member in ranks:
+            if member.tree.status != 0:
+                member.standing = standing_of(member, snapshots, self._framework)
+
+    def judge(self, request: Judge, free_port: int | None) -> Verdict:
+        self.close()
+        self._hub.switchboard.drain()
+        members = self._witnesses(request.suspect)
+        ranks = [each for each in members if each.role.kind is Kind.RANK]
+        evidence = [self._evidence(member, ranks) for member in members]
+        alarm = self._hub.hangs.alarm
+        still_for = alarm[1] if alarm and alarm[0] == request.suspect else None
+        verdict = blame.judge(evidence, request.suspect, host_name(), request.timed_out, still_for)
+        culprit = replace(verdict.culprit, advice=advise(verdict.culprit, self._hub.forked_with_grpc))
+        if culprit.traceback and not culprit.traceback.startswith("Traceback"):
+            culprit = replace(culprit, traceback=with_source(culprit.traceback))
+        # All of the job's processes are gone, so whoever has the port now is a stranger.
+        refused = any(_ADDRESS_IN_USE.search(member.tail(2)) for member in members)
+        return Verdict(culprit, verdict.victims, lost_port=refused and free_port is not None and is_taken(free_port))
+
+    def _witnesses(self, suspect: UnitId | None) -> list[Member]:
+        """One that comes back by itself, or whose failures are ignored, did not bring the group down."""
+        harmless = (OnFailure.IGNORE, OnFailure.RESTART_SELF)
+        return [each for each in self._members.values() if each.unit == suspect or each.role.on_failure not in harmless]
+
+    def _evidence(self, member: Member, ranks: list[Member]) -> Evidence:
+        tree, told, stderr = member.tree, member.testimony, member.tail(2)
+        raised, (status, ended_by_us) = self._raised(member), _real_ending(member)
+        lost_worker, worker_pid = self._lost_worker(member, raised)
+        programs = {tree.pid, *told.programs}
+        dumps = [told.crashes.get(pid, "") for pid in ([worker_pid] if worker_pid else programs)]
+        missing = traces.missing_module(stderr) if "-m" in member.role.command[1:3] and status == 1 else None
+        outside_sigterm = told.sigterm_at if told.sigterm_at < tree.signalled_at else math.inf
+        return Evidence(
+            unit=member.unit,
+            rank=member.rank,
+            pid=tree.pid or None,
+            is_rank=member.role.kind is Kind.RANK,
+            status=status,
+            exited_at=tree.exited_at,
+            leaving_at=min(told.leaving_at, outside_sigterm),
+            signalled_at=tree.signalled_at,
+            ended_by_us=ended_by_us,
+            cannot_start=CannotStart(f"cannot run the module: {missing}", 127) if missing else member.cannot_start,
+            raised=raised,
+            complaint=self._complaint(member, raised),
+            crash_stack=traces.crash_stack(max(dumps) or stderr * ((status or 0) < 0)),
+            out_of_memory=status == -signal.SIGKILL and not ended_by_us and self._hub.oom.killed_one_of(programs),
+            lost_worker=lost_worker,
+            stuck_exiting=told.is_exiting and member.was_killed,
+            left_group=told.left_after is not None and not told.exit_code,
+            missed_collective=missed_a_collective(member, ranks) if told.left_after is not None else False,
+            standing=member.standing,
+            was_ready=member.ready,
+            obstacle=member.readiness.obstacle if member.readiness else None,
+            last_lines=traces.last_lines(stderr if stderr and member.ready else f"{member.tail(1)}\n{stderr}"),
+        )
+
+    def _raised(self, member: Member) -> Raised | None:
+        told, status = member.testimony, member.tree.status
+        # Under a shell, a program's exception counts only if the shell then fails too.
+        if told.raised and (member.has_raised or status != 0):
+            return told.raised
+        if recorded := status and traces.recorded_exception(member.error_file):
+            return recorded
+        # Where the probe saw the script end, a traceback in the output is of an error that it handled.
+        return traces.printed_exception(member.tail(2)) if status == 1 and not told.is_exiting else None
+
+    def _complaint(self, member: Member, raised: Raised | None) -> Complaint | None:
+        if raised:
+            text = (
+                "\n".join(line for line in raised.traceback.split("\n") if not line.startswith(" ")) or raised.message
+            )
+        elif member.tree.status not in (None, 0, -signal.SIGKILL, -signal.SIGSEGV):
+            text = "\n".join(traces.last_lines(member.tail(2))[-5:])
+        else:
+            return None
+        if self._framework.lost_workers(text):
+            return None
+        return self._framework.complaint_in(text) or (Complaint.CONNECTION if _BROKEN_CONNECTION.search(text) else None)
+
+    def _lost_worker(self, member: Member, raised: Raised | None) -> tuple[str | None, int | None]:
+        for pid, how in self._framework.lost_workers(f"{raised.traceback}\n{raised.message}" if raised else "")[:1]:
+            if "Killed" in how and self._hub.oom.killed_one_of([pid]):
+                how = "was killed by the kernel, for want of memory"
+            index = member.testimony.workers.get(pid)
+            return f"its DataLoader worker {'' if index is None else f'{index} '}(pid {pid}) {how}", pid
+        return None, None
+
+
+def _real_ending(member: Member) -> tuple[int | None, bool]:
+    """The status as it would be without a shell or the probe in between, and whether we brought it about."""
+    tree, told, status = member.tree, member.testimony, member.tree.status
+    if status is None:
+        return None, True
+    if told.sigterm_at < math.inf and (status == 128 + signal.SIGTERM or told.was_ended):
+        return -signal.SIGTERM, told.sigterm_at >= tree.signalled_at
+    if status > 128 and told.vanished and tree.pid not in told.programs and status - 128 in signal.valid_signals():
+        status = 128 - status
+    ours = {tree.stop_signal, signal.SIGKILL if member.was_killed else None}
+    by_us = status < 0 and -status in ours and tree.signalled_at <= tree.exited_at
+    if by_us and told.exit_code and told.leaving_at < tree.signalled_at:
+        return told.exit_code, False
+    return status, by_us

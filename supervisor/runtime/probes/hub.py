@@ -1,0 +1,162 @@
+"""Passes each probe's message to whatever has to act on it."""
+
+import math
+import signal
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from ...core import events as ev
+from ...frameworks.base import Framework
+from ...plan.model import Kind
+from ...plan.settings import Settings
+from ...system.oom import OomWitness
+from ..journal import Journal
+from ..member import Member
+from ..processes import Processes
+from . import messages as m
+from .agreement import StopAgreement
+from .endings import Endings
+from .hangs import HangWatch
+from .inspector import Inspector
+from .segments import Segments
+from .switchboard import Caller, Switchboard
+
+
+class Steering(Protocol):
+    def post(self, event: ev.Event) -> None: ...
+    def stop(self, signum: int) -> None: ...
+
+
+class Hub:
+    def __init__(
+        self,
+        settings: Settings,
+        framework: Framework,
+        members: Mapping[ev.UnitId, Member],
+        processes: Processes,
+        journal: Journal,
+        job: Steering,
+    ) -> None:
+        self.switchboard = Switchboard(processes, self._on_message)
+        self.inspector = Inspector()
+        self.oom = OomWitness()
+        self.forked_with_grpc = False
+        self._settings = settings
+        self._members = members
+        self._journal = journal
+        self._job = job
+        self._endings = Endings(journal, self.inspector)
+        self._segments = {"group": Segments(), "sinks": Segments()}
+        self._new_watch: Callable[[], HangWatch] = lambda: HangWatch(
+            settings, framework, members, self.inspector, journal, job.post
+        )
+        self.hangs = self._new_watch()
+        self._agreement = StopAgreement()
+        self._group_is_stopping = False
+
+    def begin_attempt(self) -> None:
+        self._reclaim("group")
+        self.oom.reset()
+        self.hangs, self._agreement, self._group_is_stopping = self._new_watch(), StopAgreement(), False
+
+    def end_attempt(self) -> None:
+        """The group is about to be stopped."""
+        self._group_is_stopping = True
+        self.hangs.close()
+
+    def end_job(self) -> None:
+        self._reclaim("group")
+        self._reclaim("sinks")
+
+    def on_terminate(self, member: Member) -> None:
+        if member.role.kind is Kind.RANK and self._group_is_stopping:
+            ranks = (each for each in self._members.values() if each.role.kind is Kind.RANK)
+            self._agreement.begin((caller for each in ranks for caller in _cooperating(each)), member.role.grace)
+        else:
+            for caller in _cooperating(member):
+                caller.order("stop_at", 0)
+
+    def on_exit(self, member: Member) -> None:
+        if member.role.kind is Kind.RANK and not self._group_is_stopping:
+            self.hangs.on_rank_exit()
+        if member.role.kind in (Kind.RANK, Kind.RPC):
+            self._tell_of_departure()
+
+    def _tell_of_departure(self) -> None:
+        for member in self._members.values():
+            for caller in member.testimony.callers.values():
+                if "has_rpc" in caller.said and "told_of_departure" not in caller.said:
+                    caller.said.add("told_of_departure")
+                    caller.order("peer_gone")
+
+    def _reclaim(self, owners: str) -> None:
+        self.switchboard.drain()
+        if names := self._segments[owners].reclaim(self._settings.keep_shm):
+            self._journal.record("shm_reclaimed", count=len(names), names=names[:20])
+
+    def _on_message(self, caller: Caller, message: m.Message | None) -> None:
+        member = self._members.get(caller.tree.unit) if caller.tree.unit else None
+        if member is None or member.tree is not caller.tree:
+            return
+        segments = self._segments["group" if member.role.in_group else "sinks"]
+        if message is None:
+            member.testimony.hang_up(caller)
+            segments.note_end(caller.pid)
+            self.inspector.take(caller, None)
+            self._agreement.take(caller, 0)
+            self._endings.on_hang_up(caller)
+            member.tree.disposable.discard(caller.process.identity)
+            return
+        counts_before = caller.counts
+        member.testimony.take(caller, message)
+        match message:
+            case m.Hello():
+                segments.note_start(caller.pid)
+            case m.Notice(what=what):
+                self._on_notice(member, caller, what)
+            case m.Exiting() if member.has_raised and caller.pid == member.tree.pid:
+                self._endings.on_failing_exit(member, caller)
+                self._job.post(ev.Faulted(member.unit))
+            case m.Finalizing() if caller.is_program:
+                self._endings.on_finalizing(member, caller)
+            case m.Progress() if member.role.kind is Kind.RANK:
+                self.oom.refresh()
+                self.hangs.on_counts(counts_before, caller.counts)
+            case m.Worker():
+                member.tree.disposable.add(caller.process.identity)
+            case m.Segment():
+                segments.note(message.name, message.inode)
+            case m.Holding():
+                self._agreement.take(caller, message.calls)
+            case m.Stacks():
+                self.inspector.take(caller, message)
+
+    def _on_notice(self, member: Member, caller: Caller, what: str) -> None:
+        is_rank = member.role.kind is Kind.RANK
+        match what:
+            case "ready":
+                if member.readiness:
+                    member.readiness.notified()
+                caller.order("noted")
+            case "framework" if is_rank:
+                self.hangs.on_framework()
+            case "sigterm_pending":
+                self._endings.on_sigterm(member, caller)
+            case "cooperating" if is_rank:
+                self._agreement.join(caller)
+            case "asked_to_stop" if not is_rank:
+                caller.order("stop_at", 0)
+            case "asked_to_stop" if member.tree.signalled_at == math.inf:
+                # Someone else's SIGTERM. The ranks will all leave together, and that must not pass for finishing.
+                self._job.stop(signal.SIGTERM)
+            case "unshielded":
+                member.tree.disposable.discard(caller.process.identity)
+            case "winding_down":
+                self._job.post(ev.WindingDown(member.unit))
+            case "forked_with_grpc" if not self.forked_with_grpc:
+                self.forked_with_grpc = True
+                self._journal.record("forked_with_grpc", **member.identity)
+
+
+def _cooperating(member: Member) -> list[Caller]:
+    return [caller for caller in member.testimony.callers.values() if "cooperating" in caller.said]

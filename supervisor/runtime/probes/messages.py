@@ -1,0 +1,76 @@
+"""What a probe can say. `inside/` sends these; `at` is the node's monotonic clock."""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from ...core.progress import Counts
+from ...core.stacks import Thread
+
+
+def _tag(class_name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", class_name).lower()
+
+
+class Message(Struct, kw_only=True, tag=_tag):
+    at: float
+
+
+class Hello(Message):
+    program: bool
+    #: False without the probe, where the script has only called one of our functions.
+    answers: bool = True
+
+
+class Notice(Message):
+    """A bare fact, such as `ready` or `unwinding`."""
+
+    what: str
+
+
+class Raised(Message):
+    message: str
+    traceback: str
+    uncaught: bool
+
+
+class Exiting(Message):
+    code: int | None
+
+
+class Finalizing(Message):
+    code: int | None
+
+
+class Progress(Message):
+    counts: Counts
+
+
+class LeftGroup(Message):
+    collectives: int
+
+
+class Worker(Message):
+    index: int | None
+
+
+class Segment(Message):
+    name: str
+    #: None when the process has taken back its promise to remove it.
+    inode: int | None
+
+
+class Holding(Message):
+    calls: int
+
+
+class Stacks(Message):
+    threads: tuple[Thread, ...]
+    owing_workers: tuple[int, ...] = ()
+    left_group: bool = False
+
+
+decode = msgspec.json.Decoder(
+    Hello | Notice | Raised | Exiting | Finalizing | Progress | LeftGroup | Worker | Segment | Holding | Stacks
+).decode

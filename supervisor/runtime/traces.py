@@ -1,0 +1,77 @@
+"""What a failed process has left in its output and its error file."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+
+from ..core.evidence import Raised
+from ..core.outcome import Culprit
+from ..core.stacks import format_frames, parse_faulthandler
+from ..inside.disguise import OUR_FOLDER
+
+_LAST_LINES = 20
+_LONGEST_ERROR_FILE = 2**20
+_LONGEST_TRACEBACK = 16 * 1024
+_TRACEBACK = "Traceback (most recent call last):"
+# torch puts this before each line of a rank's traceback.
+_RANK_PREFIX = re.compile(r"^\[rank[0-9]+\]: ?", re.MULTILINE)
+
+
+def last_lines(text: str) -> tuple[str, ...]:
+    shown = (line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n"))
+    return tuple(line[:500] for line in shown if line.strip())[-_LAST_LINES:]
+
+
+def recorded_exception(error_file: str) -> Raised | None:
+    """What `@record` wrote, in its nested or its flat form. The job wrote it, so it may be anything."""
+    try:
+        with open(error_file, "rb") as file:
+            message = json.loads(file.read(_LONGEST_ERROR_FILE))["message"]
+        if isinstance(message, str):
+            return Raised(message[:_LONGEST_TRACEBACK], "")
+        stack = str(message.get("extraInfo", {}).get("py_callstack", ""))
+        return Raised(str(message["message"])[:_LONGEST_TRACEBACK], stack[-_LONGEST_TRACEBACK:])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def printed_exception(stderr: str) -> Raised | None:
+    """The traceback that the output ends in, with whatever follows it. For a process without the probe."""
+    blocks = _RANK_PREFIX.sub("", stderr).split(_TRACEBACK)
+    for before, block in reversed(list(itertools.pairwise(blocks))):
+        if "Exception ignored" in before.rstrip().rpartition("\n")[2]:
+            continue
+        lines = block.strip("\n").split("\n")
+        end = next((number for number, line in enumerate(lines) if not line.startswith(" ")), None)
+        # With much output after it, it was an error that the script had handled.
+        if end is not None and len(lines) - end <= _LAST_LINES:
+            return Raised(lines[end], "\n".join([_TRACEBACK, *lines])[-_LONGEST_TRACEBACK:])
+        break
+    return None
+
+
+def crash_stack(dump: str) -> str | None:
+    """From faulthandler's report of a crash: the thread that crashed, or the main one if that was a native thread."""
+    _, found, report = dump.rpartition("Fatal Python error")
+    threads = parse_faulthandler(report) if found else []
+    frames = next((frames for crashed, frames in threads if crashed), threads[-1][1] if threads else ())
+    frames = tuple(frame for frame in frames if not frame.file.startswith(OUR_FOLDER))
+    return f"Python stack (most recent call last):\n{format_frames(frames)}" if frames else None
+
+
+def missing_module(stderr: str) -> str | None:
+    """`python -m` exits 1 for a module that does not exist, and says so in one line."""
+    found = re.search(r"\A\S[^\n]*: ((?:No module named|Error while finding module spec)[^\n]*)\n\Z", stderr)
+    return found[1] if found else None
+
+
+def pass_on_error_file(culprit: Culprit, failed_at: float) -> None:
+    """Leave the root cause where whatever launched us has asked for it, as torchrun does."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        extra = {"py_callstack": culprit.traceback or "", "timestamp": str(int(failed_at))}
+        with contextlib.suppress(OSError), open(path, "w") as file:
+            json.dump(
+                {"message": {"message": culprit.message, "errorCode": culprit.exit_code, "extraInfo": extra}}, file
+            )

@@ -1,0 +1,75 @@
+"""Evidence that the kernel has killed a process for want of memory."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Collection
+
+from . import procfs
+from .cgroup import own_cgroup
+
+# The kernel's log names processes by their pids in this namespace, the first one.
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"
+_FRESH = 10.0
+
+
+class OomWitness:
+    """Tells whether there has been such a kill lately. An old one, of some other process, must not count."""
+
+    def __init__(self) -> None:
+        self._counter_file = _counter_file()
+        self.reset()
+
+    def reset(self) -> None:
+        self._before = self._latest = self._count()
+        self._sampled_at = time.monotonic()
+
+    def refresh(self) -> None:
+        """Call now and then while the job is healthy."""
+        if time.monotonic() - self._sampled_at > _FRESH:
+            self._before, self._latest, self._sampled_at = self._latest, self._count(), time.monotonic()
+
+    def killed_one_of(self, pids: Collection[int]) -> bool:
+        if (logged := _logged_victims()) is not None:
+            return _count_in("/proc/vmstat") > 0 and not logged.isdisjoint(pids)
+        return self._count() > self._before
+
+    def _count(self) -> int:
+        return _count_in(self._counter_file)
+
+
+def _count_in(path: str) -> int:
+    found = re.search(rb"^oom_kill ([0-9]+)", procfs.read(path), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def _counter_file() -> str:
+    """That of the nearest memory cgroup around us, or else the whole machine's."""
+    v1 = re.search(
+        r"^[0-9]+:(?:\w+,)*memory(?:,\w+)*:(.*)$", os.fsdecode(procfs.read("/proc/self/cgroup")), re.MULTILINE
+    )
+    candidates = [f"/sys/fs/cgroup/memory{inside}/memory.oom_control" for inside in ((v1[1], "") if v1 else ())]
+    folder = own_cgroup()
+    while folder and os.path.exists(f"{folder}/cgroup.procs"):
+        candidates.append(f"{folder}/memory.events")
+        folder = os.path.dirname(folder)
+    return next(filter(os.path.exists, candidates), "/proc/vmstat")
+
+
+def _logged_victims() -> set[int] | None:
+    """Those of the last ten minutes, or None where the kernel's log is closed to us or has other pids."""
+    if procfs.link(os.getpid(), "ns/pid") != _FIRST_PID_NAMESPACE:
+        return None
+    try:
+        log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return None
+    victims, oldest = set(), (time.monotonic() - 600) * 1e6
+    with contextlib.suppress(OSError):
+        while record := os.read(log, 8192):
+            found = re.match(rb"[0-9]+,[0-9]+,([0-9]+),.*Killed process ([0-9]+)", record)
+            if found and int(found[1]) > oldest:
+                victims.add(int(found[2]))
+    os.close(log)
+    return victims

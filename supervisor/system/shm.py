@@ -1,0 +1,56 @@
+"""Removing a job's own segments from /dev/shm, and no others."""
+
+import contextlib
+import fcntl
+import fnmatch
+import os
+import re
+import signal
+from collections.abc import Mapping, Sequence
+
+_FOLDER = "/dev/shm"
+# File times come from a coarser clock, and we hear of a process a moment after it starts.
+_SLACK = 2.0
+
+
+def made_by_torch(lives: Mapping[int, tuple[float, float]]) -> dict[str, int]:
+    """Name -> inode of torch's segments that bear one of these pids, from while that process was alive."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for name in os.listdir(_FOLDER) if lives else ():
+            if (named := re.fullmatch(r"torch_([0-9]+)_[0-9]+_[0-9]+", name)) and int(named[1]) in lives:
+                began, ended = lives[int(named[1])]
+                with contextlib.suppress(OSError):
+                    status = os.lstat(f"{_FOLDER}/{name}")
+                    # Containers that share /dev/shm can share pids too, so the name alone is not enough.
+                    if began - _SLACK <= status.st_ctime <= ended + _SLACK and not _is_in_use(f"{_FOLDER}/{name}"):
+                        found[name] = status.st_ino
+    return found
+
+
+def _is_in_use(path: str) -> bool:
+    """The kernel grants a write lease only on a file that nobody else has open or mapped."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        # Breaking a lease sends its holder a signal, and the usual one would kill us.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def remove(segments: Mapping[str, int], keep: Sequence[str]) -> list[str]:
+    """Unlink those that are still the very files that we were told of."""
+    patterns = [pattern.removeprefix(_FOLDER).lstrip("/") for pattern in keep]
+    removed = []
+    for name, inode in segments.items():
+        if "/" not in name and not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+            with contextlib.suppress(OSError, ValueError):
+                status = os.lstat(f"{_FOLDER}/{name}")
+                if (status.st_ino, status.st_uid) == (inode, os.geteuid()):
+                    os.unlink(f"{_FOLDER}/{name}")
+                    removed.append(name)
+    return removed

@@ -1,0 +1,238 @@
+"""A script cannot tell that it is probed, except that it ends better."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import wait_for
+
+OBSERVER = """
+import sys
+loaded = [name for name in ("json", "socket", "signal", "threading", "enum", "re") if name in sys.modules]
+import atexit, json, os, pickle, signal, threading
+class Holder:
+    leave = sys.exit
+seen = {
+    "loaded": loaded,
+    "path": sys.path,
+    "sitecustomize": getattr(sys.modules.get("sitecustomize"), "__file__", None),
+    "handler": repr(signal.getsignal(signal.SIGTERM)),
+    "previous": repr(signal.signal(signal.SIGTERM, print)),
+    "then": repr(signal.signal(signal.SIGTERM, signal.SIG_DFL)),
+    "restored": repr(signal.getsignal(signal.SIGTERM)),
+    "wakeup": signal.set_wakeup_fd(-1),
+    "hook": sys.excepthook is sys.__excepthook__,
+    "threads": [threading.active_count(), len(os.listdir("/proc/self/task"))],
+    "first descriptor": os.open("/dev/null", os.O_RDONLY) < 10,
+    "pickles": [pickle.dumps(each).hex() for each in (sys.exit, atexit.register)],
+    "binds": Holder().leave is sys.exit,
+}
+print(json.dumps(seen))
+try:
+    signal.signal(999, print)
+except ValueError as error:
+    raise RuntimeError("wrapped") from error
+"""
+
+
+@pytest.mark.parametrize("env", [{}, {"PYTHONPATH": "site"}])
+def test_a_script_sees_what_it_would_without_the_probe(lab, env):
+    lab.file("site/sitecustomize.py", "print('customized')")
+    script = lab.file("observer.py", OBSERVER)
+    probed, plain = (lab.run(*flags, script, env=env) for flags in ([], ["--no-probe"]))
+    assert probed.stdout == plain.stdout
+    assert probed.stdout.startswith("customized") == bool(env)
+    assert probed.log(0, "stderr").read_text() == plain.log(0, "stderr").read_text() == probed.culprit["traceback"]
+
+
+def test_no_probe_loads_nothing(lab):
+    script = lab.script("print(any('rankwarden_probe' in name for name in sys.modules), 'PYTHONPATH' in os.environ)")
+    assert [lab.run(*flags, script).stdout for flags in ([], ["--no-probe"])] == ["True True\n", "False False\n"]
+
+
+def other_python(version):
+    installed = sorted(Path(sys.base_prefix).parent.glob(f"{version}.*/bin/python"))
+    return installed[0] if installed else None
+
+
+@pytest.mark.parametrize("version", ["2.7", "3.6", "3.9", "3.13"])
+def test_other_interpreters_under_a_shell(lab, version):
+    """From 3.9 the probe runs, with no rankwarden installed there. Older ones are left in peace."""
+    if not (python := other_python(version)):
+        pytest.skip(f"no Python {version} beside this one")
+    modern = version in ("3.9", "3.13")
+    lab.file("job.py", f"{'import rankwarden; rankwarden.heartbeat(7)' * modern}\nraise ValueError('bad batch')")
+    job = lab.run("--no-python", "sh", "-c", f"{python} job.py 2>err; exit $?")
+    assert (lab / "err").read_text().startswith("Traceback")
+    assert job.culprit["message"] == ("ValueError: bad batch" if modern else "exited with code 1")
+
+
+def test_an_exception_that_the_shell_or_a_fork_owns_is_not_the_ranks(lab):
+    lab.script("""
+        if os.fork() == 0:
+            raise ValueError("in a fork")
+        os.wait()
+        subprocess.run([sys.executable, "-c", "1 / 0"])
+    """)
+    job = lab.run("--no-python", "sh", "-c", "python -c '1 / 0'; python job.py && exit 5")
+    assert (job.status, job.culprit["cause"]) == (5, "exit")
+    assert lab.run("job.py").status == 0
+
+
+def test_the_scripts_own_excepthook_runs_and_the_exception_is_still_known(lab):
+    job = lab.run(lab.script("sys.excepthook = lambda *_: print('mine'); raise KeyError('lost')"))
+    assert (job.stdout, job.culprit["message"]) == ("mine\n", "KeyError: 'lost'")
+
+
+def test_an_error_that_was_handled_is_no_failure_and_no_verdict(lab):
+    script = lab.script("""
+        import code, traceback
+        code.InteractiveInterpreter().runsource("1 / 0")
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            sys.excepthook(*sys.exc_info())
+        sys.exit(sys.argv[1] or None)
+    """)
+    assert lab.run(script, "").status == 0
+    job = lab.run(script, "no data set")
+    assert (job.culprit["cause"], job.culprit["last_lines"][-1]) == ("exit", "no data set")
+
+
+def test_a_script_that_closes_every_descriptor_is_unharmed(lab):
+    script = lab.script("""
+        import rankwarden
+        rankwarden.heartbeat()
+        os.closerange(3, 4096)
+        with open("data", "w") as data:
+            rankwarden.heartbeat()
+            data.write("mine")
+    """)
+    job = lab.run(script)
+    assert (job.status, (lab / "data").read_text(), job.log(0, "stderr").exists()) == (0, "mine", False)
+
+
+def test_sigterm_runs_finally_and_atexit_with_the_whole_grace(lab):
+    script = lab.script("""
+        import atexit
+        atexit.register(note, "atexit")
+        try:
+            mark("up", os.getpid())
+            idle()
+        finally:
+            mark("unwinding")
+            time.sleep(4)  # Longer than a process gets to begin unwinding.
+            note("finally")
+    """)
+    job = lab.start(script)
+    (pid,) = lab.await_marks("up")
+    job.signal(signal.SIGTERM)
+    lab.await_marks("unwinding")
+    os.kill(int(pid), signal.SIGTERM)
+    assert (job.wait().result["cut_short"], lab.notes) == ([], ["finally", "atexit"])
+    assert not job.log(0, "stderr").exists()
+
+
+BLOCK_IN_C = """
+    import ctypes
+    def block(library=ctypes.CDLL):
+        libc, mutex = library(None), ctypes.create_string_buffer(64)
+        libc.pthread_mutex_lock(mutex)
+        libc.pthread_mutex_lock(mutex)
+"""
+
+
+def await_blocked(pid):
+    wait_for(lambda: "futex" in Path(f"/proc/{pid}/wchan").read_text(), "the process to block")
+
+
+def test_one_that_cannot_begin_to_unwind_does_not_get_the_whole_grace(lab):
+    job = lab.start("--grace", "1h", lab.script(BLOCK_IN_C + "\n    mark('up', os.getpid()); block()"))
+    await_blocked(*lab.await_marks("up"))
+    assert job.signal(signal.SIGTERM).wait().result["outcome"] == "stopped"
+    assert "blocked in native code" in job.stderr
+
+
+def test_with_a_handler_of_its_own_it_does(lab):
+    job = lab.start("--grace", 4, lab.script(BLOCK_IN_C + "\n    on_term(print); mark('up', os.getpid()); block()"))
+    await_blocked(*lab.await_marks("up"))
+    job.signal(signal.SIGTERM).wait()
+    assert [entry["event"] for entry in job.events("process_killed", "process_cannot_unwind")] == ["process_killed"]
+
+
+def test_a_handler_that_restores_the_default_to_die_of_it_does(lab):
+    script = lab.script("""
+        def die(signum, frame):
+            signal.signal(signum, signal.SIG_DFL)
+            os.kill(os.getpid(), signum)
+        signal.signal(signal.SIGTERM, die)
+        os.kill(os.getpid(), signal.SIGTERM)
+        idle()
+    """)
+    assert lab.run(script).await_event("process_exited")["status"] == -signal.SIGTERM
+
+
+def test_children_still_die_of_terminate_at_once(lab):
+    script = lab.script("""
+        import multiprocessing
+        def child():
+            mark(f"up{os.getpid()}")
+            idle()
+        if __name__ == "__main__":
+            for method in ("fork", "spawn"):
+                process = multiprocessing.get_context(method).Process(target=child)
+                process.start()
+                await_mark(f"up{process.pid}")
+                process.terminate()
+                process.join()
+                print(process.exitcode)
+    """)
+    assert lab.run(script).stdout == "-15\n-15\n"
+
+
+def test_torch_compile_has_no_graph_break_from_the_probe(lab):
+    script = lab.script("""
+        import torch, rankwarden
+        from torch._dynamo.utils import counters
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        @torch.compile(backend="eager", fullgraph=True)
+        def forward(inputs):
+            rankwarden.heartbeat() if sys.argv[1:] else None
+            return model(inputs).sum()
+
+        step = torch.compile(optimizer.step, backend="eager")
+        for _ in range(3):
+            forward(torch.ones(2)).backward()
+            step()
+        print(counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
+    """)
+    probed, plain = lab.start(script, "heartbeat"), lab.start("--no-probe", script)
+    assert (probed.wait().status, probed.stdout) == (0, plain.wait().stdout)
+
+
+def test_a_fork_with_live_grpc_threads_gets_one_warning(lab):
+    script = lab.script("""
+        import grpc
+        def fork():
+            os.fork() or os._exit(0)
+            os.wait()
+        fork()
+        mark(f"forked{RANK}")
+        await_mark("go")
+        channel = grpc.insecure_channel("127.0.0.1:1", [("grpc.enable_http_proxy", 0)])
+        channel.subscribe(print, try_to_connect=True)
+        while not any("event_engine" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")):
+            time.sleep(0.01)
+        fork(), fork()
+        os._exit(0)
+    """)
+    job = lab.start("--nproc-per-node", 2, script)
+    lab.await_marks("forked0", "forked1")
+    assert "gRPC" not in job.stderr
+    (lab / "go").touch()
+    assert job.wait().stderr.count("forked with gRPC threads live") == 1
