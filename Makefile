@@ -23,6 +23,7 @@ lint: setup
 
 # One benchmark alone: make bench ONLY=launch
 bench: setup
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # An editable install compiles nothing, and start-up time depends on the bytecode being there.

@@ -4,10 +4,12 @@ import sys
 
 from rankwarden.system import linux
 
-from . import diagnosis, supervision
+from . import diagnosis, starts, supervision
 from .common import measure
 
-BENCHMARKS = {benchmark.__name__: benchmark for module in (supervision, diagnosis) for benchmark in module.BENCHMARKS}
+BENCHMARKS = {
+    benchmark.__name__: benchmark for module in (supervision, starts, diagnosis) for benchmark in module.BENCHMARKS
+}
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"no such benchmark: {', '.join(sorted(unknown))}. Choose from: {', '.join(BENCHMARKS)}")

@@ -225,6 +225,7 @@ class Lab:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
         self.env |= {
             "XDG_STATE_HOME": str(folder / "state"),
+            "XDG_CACHE_HOME": str(folder / "cache"),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "TERM": "xterm",
             "GLOO_SOCKET_IFNAME": "lo",

@@ -92,6 +92,11 @@ class Lifecycle:
     def is_ending(self) -> bool:
         return self._ending is not None
 
+    @property
+    def may_restart(self) -> bool:
+        """While the group is being stopped: whether another attempt is likely to follow."""
+        return self._ending is None and (self._failure is None or self._budget.used < self._plan.settings.max_restarts)
+
     def step(self, event: ev.Event, now: float) -> list[act.Action]:
         self._now, self._actions = now, []
         if self.state is not State.FINISHED:

@@ -8,9 +8,17 @@ import os
 from _json import encode_basestring_ascii
 from time import monotonic
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
 ADDRESS_VARIABLE = "RANKWARDEN_SOCKET"
 #: The role's kind, where the probe is wanted. The first Python process of a unit adds `:PID`.
 PROBE_VARIABLE = "RANKWARDEN_PROBE"
+TEMPLATE_VARIABLE = "RANKWARDEN_TEMPLATE"
+LOADER_VARIABLE = "RANKWARDEN_LOADER_START"
+#: Starts a pool worker in a fresh Python.
+WORKER_COMMAND = "from _rankwarden_probe.pool.worker import main; main({})"
 LONGEST_MESSAGE = 128 * 1024
 # Far above what a script opens. One that closes all descriptors will not soon reuse the number,
 # and below 1024 so that the usual limit allows it.
@@ -75,11 +83,11 @@ def leave_open() -> None:
         connection.detach()
 
 
-def send(kind: str, attached: int | None = None, **fields: object) -> None:
+def send(kind: str, attached: Sequence[int] = (), **fields: object) -> None:
     """Never blocks and never raises: the job matters more than what we have to say."""
     if descriptor() is not None and (connection := _connection):
         data = _encode({"type": kind, "at": monotonic(), **fields}).encode()
-        passed = [] if attached is None else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _as_c_int(attached))]
+        passed = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, b"".join(map(_as_c_int, attached)))] if attached else []
         try:
             connection.sendmsg([data], passed, _socket.MSG_NOSIGNAL)
         except OSError:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import _io
+import fcntl
 import gc
+import os
 import sys
+from stat import S_ISREG
+from types import FunctionType, GeneratorType
 
 from .disguise import quietly
 
@@ -20,6 +24,37 @@ def flush_all() -> None:
         quietly(file.flush)
 
 
+def has_native_writer() -> bool:
+    """Whether a file is open for writing that Python has no object for. HDF5, say, flushes only on a full exit."""
+    known = {each.fileno() for each in gc.get_objects() if type(each) is _io.FileIO and not each.closed}
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - known - {0, 1, 2}:
+        try:
+            status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            in_memory = os.readlink(f"/proc/self/fd/{descriptor}").startswith("/dev/shm/")
+        except OSError:
+            continue
+        if S_ISREG(status.st_mode) and status.st_nlink and flags & (os.O_WRONLY | os.O_RDWR) and not in_memory:
+            return True
+    return False
+
+
+def run_destructors() -> None:
+    """The `__del__` methods written in Python, and the `finally` blocks of suspended generators."""
+    objects = gc.get_objects()
+    for each in [each for each in objects if type(each) is GeneratorType and each.gi_frame and not each.gi_running]:
+        quietly(each.close)
+    destructors = {kind: _own_destructor(kind) for kind in set(map(type, objects))}
+    for each in objects:
+        if destructor := destructors[type(each)]:
+            quietly(destructor, each)
+
+
+def _own_destructor(kind: type) -> Any:
+    found: Any = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
+    is_python = type(found) is FunctionType
+    return found if is_python and not str(found.__module__).startswith(("torch.", "_rankwarden")) else None
+
+
 def close_all() -> None:
     """Outer layers first, since a compressed file writes its trailer to the one below."""
     flush_all()
@@ -33,6 +68,8 @@ def close_all() -> None:
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream:
             quietly(stream.flush)
+    if ctypes := sys.modules.get("ctypes"):
+        ctypes.CDLL(None).fflush(None)
 
 
 def _depth(file: object) -> int:

@@ -62,6 +62,14 @@ def halt() -> None:
         _busy.acquire(timeout=2)
 
 
+def take_orders() -> bool:
+    """Returns whether more can come."""
+    while words := channel.receive():
+        if words[0] in orders:
+            quietly(orders[words[0]], *words[1:])
+    return words is not None
+
+
 def forget_after_fork() -> None:
     global running, thread_id, _busy, _doorbell
     for descriptor in _doorbell:
@@ -81,11 +89,8 @@ def _listen() -> None:
         if ready.get(_doorbell[0], select.POLLIN) != select.POLLIN:
             return  # The script has closed our descriptors.
         with _busy:
-            if connection is not None and connection in ready:
-                if (words := channel.receive()) is None:
-                    sources.unregister(connection)
-                elif words and words[0] in orders:
-                    quietly(orders[words[0]], *words[1:])
+            if connection is not None and connection in ready and not take_orders():
+                sources.unregister(connection)
             if _doorbell[0] in ready and os.read(_doorbell[0], 1):
                 quietly(_errands.pop(0))
             for action in () if ready else on_tick:

@@ -31,6 +31,9 @@ def watch(dataloader: Any) -> None:
     @functools.wraps(start_workers)
     def __init__(self: Any, loader: Any) -> None:
         _iterators.add(self)
+        own_context, context = loader.multiprocessing_context, _chosen_context()
+        if context:
+            loader.multiprocessing_context = context
         # Workers inherit the mask, which covers them until they can shield themselves.
         mask = signals.pthread_sigmask(signals.SIG_BLOCK, _TERM if _inherit_mask(loader) else [])
         try:
@@ -40,6 +43,8 @@ def watch(dataloader: Any) -> None:
             raise
         finally:
             signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+            if context:
+                loader.multiprocessing_context = own_context
 
     def at_worker_start() -> None:
         stacks.around_native_handlers(set_native_handlers)
@@ -50,6 +55,16 @@ def watch(dataloader: Any) -> None:
     stacks.details.append(_awaited_worker)
     teardown.steps["pool"].append(_end_workers)
     os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _chosen_context() -> Any:
+    """What --loader-start asks for, if anything."""
+    method = os.environ.get(channel.LOADER_VARIABLE)
+    if method == "pool" and channel.descriptor() is not None:
+        from .pool.context import PoolContext
+
+        return PoolContext()
+    return sys.modules["multiprocessing"].get_context(method.replace("pool", "spawn")) if method else None
 
 
 def _inherit_mask(loader: Any) -> bool:

@@ -49,10 +49,19 @@ def look_for_uncaught() -> None:
     global raised
     error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     # pytest and consoles set these too, but only a real one has come up through the outermost frame.
-    outermost = traceback and traceback.tb_frame.f_back is None
-    if not raised and error is not None and outermost and _runs_the_script(traceback.tb_frame):  # type: ignore[union-attr]
+    # A script that does not compile has no frames at all.
+    is_real = _is_outermost(traceback.tb_frame) if traceback else isinstance(error, SyntaxError) and _never_ran()
+    if not raised and error is not None and is_real:
         raised = True
         report(error, uncaught=True)
+
+
+def _is_outermost(frame: FrameType) -> bool:
+    return frame.f_back is None and _runs_the_script(frame)
+
+
+def _never_ran() -> bool:
+    return all(name.startswith("__") for name in vars(sys.modules["__main__"]))
 
 
 def _runs_the_script(frame: FrameType) -> bool:

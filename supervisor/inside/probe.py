@@ -16,33 +16,49 @@ if TYPE_CHECKING:
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle")
 _GRPC_THREADS = (b"event_engine", b"grpc_global_tim", b"lifeguard")
 
+#: Connected to a supervisor. In the template it is installed, but not active.
 active = False
 _looked_at_grpc = False
+_kind = ""
 
 
 def start() -> None:
-    global active
-    kind, _, first_python = os.environ.get(channel.PROBE_VARIABLE, "").partition(":")
-    if not kind or not channel.connect():
-        return
-    active = True
-    # The unit's first Python process is its program. What that starts is a helper.
-    is_program = first_python in ("", str(os.getpid()))
-    if is_program:
-        os.environ[channel.PROBE_VARIABLE] = f"{kind}:{os.getpid()}"
-    _greet(is_program)
+    if os.environ.get(channel.PROBE_VARIABLE) and channel.connect():
+        install()
+        attach()
+
+
+def install() -> None:
+    """The part that has to come before any library is imported."""
     outcome.install()
-    sigterm.install(unwinds=is_program)
+    sigterm.install()
     teardown.install(probing=True)
     os.register_at_fork(before=lambda: quietly(_look_for_grpc), after_in_child=lambda: quietly(_start_in_fork))
-
     sys.meta_path.insert(0, imports.Watcher())
-    imports.after_import("threading", lambda threading: teardown.notice_exit_through(threading, kind == "rank"))
+    imports.after_import(
+        "threading", lambda threading: teardown.notice_exit_through(threading, lambda: _kind == "rank")
+    )
     imports.after_import("multiprocessing.resource_tracker", _in("segments", "watch"))
     imports.after_import("torch.utils.data.dataloader", _in("loaders", "watch"))
     imports.after_import("torch.optim.optimizer", _in("torch_hooks", "watch_optimizers"))
+    imports.after_import("torch.distributed.rendezvous", _in("torch_hooks", "wait_for_the_store"))
     imports.after_import("torch.distributed.distributed_c10d", _in("torch_hooks", "Groups"))
     imports.after_import("torch.distributed.rpc.api", _in("torch_hooks", "Agent"))
+
+
+def attach() -> None:
+    """The part that is about this very process."""
+    global active, _kind
+    active = True
+    channel.connect()
+    _kind, _, first_python = os.environ.get(channel.PROBE_VARIABLE, "").partition(":")
+    # The unit's first Python process is its program. What that starts is a helper.
+    is_program = first_python in ("", str(os.getpid()))
+    if is_program:
+        os.environ[channel.PROBE_VARIABLE] = f"{_kind}:{os.getpid()}"
+        sigterm.unwind_by_default()
+    _greet(is_program)
+    teardown.install(probing=False)
     for name in _FRAMEWORKS:
         imports.before_import(name, _on_framework)
 
@@ -54,10 +70,10 @@ def _in(module: str, function: str) -> Callable[[Any], None]:
 
 def _greet(is_program: bool) -> None:
     try:
-        dump_file = stacks.install()
+        dump_files = [stacks.install()]
     except OSError:
-        dump_file = None
-    channel.send("hello", dump_file, program=is_program)
+        dump_files = []
+    channel.send("hello", dump_files, program=is_program)
 
 
 def _on_framework() -> None:
@@ -68,6 +84,8 @@ def _on_framework() -> None:
 
 def _start_in_fork() -> None:
     """It gets a connection of its own, and so is never taken for its parent."""
+    if not active:
+        return
     for module in (sigterm, listener, progress, outcome, teardown):
         quietly(module.forget_after_fork)
     channel.close()

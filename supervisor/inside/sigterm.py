@@ -33,15 +33,18 @@ _unwinds = False
 _scripts_wakeup = -1
 
 
-def install(unwinds: bool) -> None:
-    global _unwinds
-    _unwinds = unwinds
+def install() -> None:
     replace(signals, "signal", _signal)
     replace(signals, "getsignal", lambda signum: _as_the_script_sees(get_handler(signum)))
     replace(signals, "set_wakeup_fd", _set_wakeup_fd)
     if "signal" in sys.modules:
         vars(sys.modules["signal"])["set_wakeup_fd"] = signals.set_wakeup_fd
-    if unwinds and get_handler(SIGTERM) == signals.SIG_DFL:
+
+
+def unwind_by_default() -> None:
+    global _unwinds
+    _unwinds = True
+    if get_handler(SIGTERM) == signals.SIG_DFL:
         _signal(SIGTERM, signals.SIG_DFL)
 
 

@@ -56,6 +56,7 @@ _owner = 0
 _exiting = False
 _exit_code: int | None = None
 _step_is_stuck = False
+_restart_is_waiting = False
 
 
 def install(probing: bool) -> None:
@@ -67,7 +68,7 @@ def install(probing: bool) -> None:
         replace(atexit, "register", _register_in_order)
 
 
-def notice_exit_through(threading: Any, is_rank: bool) -> None:
+def notice_exit_through(threading: Any, is_rank: Callable[[], bool]) -> None:
     """Python waits for the script's threads before any exit hook, and the supervisor must not wait for that."""
     wait_for_threads = threading._shutdown
 
@@ -75,7 +76,7 @@ def notice_exit_through(threading: Any, is_rank: bool) -> None:
         could_raise = sigterm.may_raise
         quietly(_begin_exit)
         # A server's threads may be the server. A rank's may be saving, and get the whole grace.
-        sigterm.may_raise = could_raise and not is_rank
+        sigterm.may_raise = could_raise and not is_rank()
         try:
             wait_for_threads()
         except SystemExit:
@@ -192,15 +193,27 @@ def _run_hook(hook: Callable[[], object]) -> None:
 def _finish() -> None:
     if not _step_is_stuck:
         listener.halt()
+        quietly(listener.take_orders)
         quietly(progress.report)
+    channel.send("finalizing", code=_exit_code)
     if listener.running:
         from . import files
 
         # A framework's destructor may deadlock from here on, and then nothing would flush them.
-        quietly(files.close_all if _step_is_stuck else files.flush_all)
-    channel.send("finalizing", code=_exit_code)
-    if _step_is_stuck:
-        os._exit(1 if _exit_code is None else _exit_code)
+        quietly(files.flush_all)
+        if _step_is_stuck or (_restart_is_waiting and _exit_code is not None and not files.has_native_writer()):
+            # All that finalization would add to this is freeing memory, which takes most of a second with torch.
+            quietly(files.run_destructors)
+            quietly(files.close_all)
+            os._exit(1 if _exit_code is None else _exit_code)
     sigterm.ignore_from_now_on()
     stacks.retire()
     channel.leave_open()
+
+
+def _on_restart() -> None:
+    global _restart_is_waiting
+    _restart_is_waiting = True
+
+
+listener.orders["restarting"] = _on_restart

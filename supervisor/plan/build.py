@@ -106,6 +106,8 @@ def _refuse_what_cannot_apply(settings: Settings) -> None:
                 f"{flag}: {chosen!r} is not built in, and rankwarden does not load torchrun plug-ins. "
                 f"Choose from: {', '.join(built_in)}."
             )
+    if not settings.probe and (settings.start == "warm" or settings.loader_start != "script"):
+        raise PlanError(f"--no-probe rules out {'--start warm' if settings.start == 'warm' else '--loader-start'}")
     if settings.nnodes != (1, 1):
         raise PlanError("--nnodes: this release runs a job on one node only")
     if settings.node_rank and _is_static(settings):
@@ -163,6 +165,10 @@ def _without_effect(settings: Settings) -> list[str]:
     reasons = {
         "--monitor-interval": settings.monitor_interval is not None and "exits are noticed as they happen",
         "--start-method": settings.start_method and "each rank is a program of its own",
+        "--preload": settings.preload
+        and settings.start == "cold"
+        and settings.loader_start != "pool"
+        and "the start is cold",
         "--rdzv-conf": settings.rdzv_conf and one_node,
         "--rdzv-backend": settings.rdzv_backend.startswith("etcd") and one_node,
         "--node-rank": settings.node_rank and one_node,

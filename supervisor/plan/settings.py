@@ -43,6 +43,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         float, Key(v.DURATION, "Never warn of stillness sooner than this; 0 for no warning. Default: 20s.")
     ] = 20.0
     probe: Annotated[bool, Key(v.SWITCH, "Load the probe into the job's Python processes. Default: on.")] = True
+    start: Annotated[
+        str, Key(v.one_of("auto", "warm", "cold"), "Fork Python ranks from a template that has the libraries loaded.")
+    ] = "auto"
+    preload: Annotated[tuple[str, ...], Key(v.list_of(v.MODULE), "More modules for the template to import.")] = ()
+    loader_start: Annotated[
+        str, Key(v.one_of("script", "pool", "spawn", "forkserver"), "How DataLoader workers start. Default: script.")
+    ] = "script"
     keep_shm: Annotated[
         tuple[str, ...], Key(v.list_of(v.TEXT), "Patterns of names in /dev/shm that are never reclaimed.")
     ] = ()

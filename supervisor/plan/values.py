@@ -192,6 +192,12 @@ def substrings(value: object) -> tuple[str, ...]:
     return tuple(part.replace("\0", ",") for part in text(value).replace(",,", "\0").split(",") if part)
 
 
+def module_name(value: object) -> str:
+    if not all(part.isidentifier() for part in text(value).split(".")):
+        raise expected("the name of a module, such as torch.optim", value)
+    return text(value)
+
+
 def one_of(*choices: str) -> Reader:
     def read(value: object) -> str:
         if (chosen := word(value)) not in choices:
@@ -215,6 +221,7 @@ _STRING = {"type": "string"}
 _NUMBER_OR_STRING = {"type": ["number", "string"]}
 TEXT = Reader(text, "TEXT", _STRING)
 FOLDER = Reader(lambda value: text(value) or None, "DIR", _STRING)
+MODULE = Reader(module_name, "MODULE", _STRING)
 WORD = Reader(word, "NAME", _STRING)
 SWITCH = Reader(switch, "", {"type": "boolean"})
 INTEGER = integer_in(0, 2**31 - 1)

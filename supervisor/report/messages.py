@@ -25,6 +25,8 @@ _WARNINGS = {
     "process_killed",
     "process_restarting",
     "signal_unwanted",
+    "warm_start_differs",
+    "worker_replaced",
 }
 
 
@@ -105,6 +107,18 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             return f"{who(entry, job.roles)} had run all its exit hooks but was stuck in a destructor, so it was ended"
         case "forked_with_grpc":
             return f"{who(entry, job.roles)} forked with gRPC threads live, which can hang the child; {GRPC_CURE}"
+        case "starting_cold" if not entry["quiet"]:
+            return f"starting cold: {entry['reason']}"
+        case "not_preloaded":
+            return f"not preloading {entry['library']}: {entry['reason']}"
+        case "warm_start_differs":
+            return (
+                f"{who(entry, job.roles)} changed {entry['what']} after {entry['library']} was preloaded, so that may "
+                "not take effect in this attempt; later attempts and runs allow for it"
+            )
+        case "worker_replaced":
+            worker = f"DataLoader worker {entry['worker']} (pid {entry['worker_pid']}) of {who(entry, job.roles)}"
+            return f"{worker} {entry['how']}; it was replaced, and no sample is lost"
         case "on_finish_failed":
             return f"on_finish did not succeed: {entry['reason']}"
         case "internal_error":

@@ -13,7 +13,7 @@ from ..core.progress import straggler
 from ..frameworks.base import Framework
 from ..plan.model import Kind
 from ..system.procfs import Sighting
-from ..system.spawn import SpawnError
+from ..system.spawn import Launch, SpawnError
 from .journal import Journal
 from .launching import Launcher
 from .member import Member, named
@@ -23,6 +23,8 @@ from .processes import Processes, Tree
 from .readiness import ReadinessCheck
 from .run import Run
 from .seating import Seating
+from .warm.starter import Starter
+from .warm.template import Template
 
 #: Helpers such as multiprocessing's resource tracker follow their rank within this, unremarked.
 _WORTH_A_MENTION = 1.0
@@ -33,10 +35,12 @@ class Crew:
     def __init__(self, run: Run, framework: Framework, journal: Journal, processes: Processes, job: Steering) -> None:
         #: The latest life of each unit, kept after its end as evidence.
         self.members: dict[UnitId, Member] = {}
-        self.probes = Hub(run.plan.settings, framework, self.members, processes, journal, job)
+        self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
+        self.starter = Starter(run.plan.settings, processes, self.router, journal)
+        self.probes = Hub(run.plan.settings, framework, self.members, processes, journal, job, self.starter)
         self._seating = Seating(run.plan, framework)
         self.launcher = Launcher(run, self._seating, self.probes.switchboard.address)
-        self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
+        self._varying = {role.name: self.launcher.varying(role) for role in run.plan.roles}
         self._plan = run.plan
         self._journal = journal
         self._processes = processes
@@ -65,27 +69,21 @@ class Crew:
         member = self.members[unit] = Member(unit, role, attempt, self._seating.rank(unit), tree)
         self._present.add(unit)
         try:
-            self._start(member)
-        except SpawnError as error:
-            member.cannot_start = CannotStart(str(error), error.exit_code)
-            tree.status, tree.exited_at = error.exit_code, time.monotonic()
-            self._journal.record("process_not_started", **member.identity, reason=str(error))
-            self._post(ev.Exited(unit, error.exit_code))
-            self._on_empty(unit)
-        else:
-            self._journal.record("process_started", **member.identity, kind=role.kind, attempt=attempt)
-            for stream in member.streams if role.kind is Kind.RANK else ():
-                stream.listeners.append(functools.partial(self.probes.hangs.on_output, member))
-            if member.readiness:
-                member.readiness.start(member.streams)
+            launch = self._prepare(member)
+            member.template = self.starter.template_for(launch, member.varying)
+            if member.template:
+                member.starting = asyncio.ensure_future(self._start_warm(member, member.template, launch))
             else:
-                self._on_ready(member)
+                self._start_cold(member, launch)
+        except SpawnError as error:
+            self._not_started(member, error)
 
-    def _start(self, member: Member) -> None:
+    def _prepare(self, member: Member) -> Launch:
         unit, attempt, local_rank = member.unit, member.attempt, self._seating.local_rank(member.unit)
         if self._seating.in_world(member.role):
             member.error_file = self.router.error_file(unit, attempt, local_rank)
-        launch = self.launcher.launch_of(unit, attempt, member.error_file)
+        member.launch = launch = self.launcher.launch_of(unit, attempt, member.error_file)
+        member.varying = self._varying[member.role.name]
         if ready := member.role.ready:
             target = list(map(self.launcher.expander(unit, attempt), ready.target))
             on_ready = functools.partial(self._on_ready, member)
@@ -93,16 +91,67 @@ class Crew:
         try:
             for descriptor in (1, 2):
                 member.streams.append(self.router.open(member.role, unit, attempt, member.rank, local_rank, descriptor))
-            self._processes.start(member.tree, launch, *(stream.process_end for stream in member.streams))
         except OSError as error:
             raise SpawnError(f"cannot start {launch.argv[0]}: {error.strerror}", 126) from None
-        finally:
-            for stream in member.streams:
-                stream.started()
+        return launch
+
+    async def _start_warm(self, member: Member, template: Template, launch: Launch) -> None:
+        try:
+            is_warm = await self.starter.start_warm(template, member, launch)
+            member.starting = None
+            if is_warm:
+                self._started(member)
+            else:
+                member.template = None
+                self._start_cold(member, launch)
+        except SpawnError as error:
+            self._not_started(member, error)
+
+    def _start_cold(self, member: Member, launch: Launch) -> None:
+        self._processes.start(member.tree, launch, *(stream.process_end for stream in member.streams))
+        self._started(member)
+
+    def _started(self, member: Member) -> None:
+        for stream in member.streams:
+            stream.started()
+            if member.role.kind is Kind.RANK:
+                stream.listeners.append(functools.partial(self.probes.hangs.on_output, member))
+        start = "warm" if member.template else "cold"
+        self._journal.record(
+            "process_started", **member.identity, kind=member.role.kind, attempt=member.attempt, start=start
+        )
+        if member.readiness:
+            member.readiness.start(member.streams)
+        else:
+            self._on_ready(member)
+
+    def _not_started(self, member: Member, error: SpawnError | None) -> None:
+        """With no error, it was stopped while it waited for the template."""
+        for stream in member.streams:
+            stream.started()
+        member.starting = None
+        status = member.tree.status = error.exit_code if error else -signal.SIGTERM
+        member.tree.exited_at = time.monotonic()
+        if error:
+            member.cannot_start = CannotStart(str(error), status)
+            self._journal.record("process_not_started", **member.identity, reason=str(error))
+        else:
+            member.tree.signalled_at, member.tree.stop_signal = member.tree.exited_at, signal.SIGTERM
+        self._post(ev.Exited(member.unit, status))
+        self._on_empty(member.unit)
+
+    def _call_off(self, member: Member) -> bool:
+        """Returns whether it was still waiting for the template."""
+        if starting := member.starting:
+            starting.cancel()
+            self._not_started(member, None)
+        return starting is not None
 
     def terminate(self, unit: UnitId, signum: int) -> None:
         member = self.members[unit]
         member.stop_checking()
+        if self._call_off(member):
+            return
         self._journal.consoles.make_room()
         self.probes.on_terminate(member)
         self._processes.terminate(member.tree, signum, already_ending=member.has_raised)
@@ -115,6 +164,8 @@ class Crew:
     def kill(self, unit: UnitId) -> None:
         member = self.members[unit]
         member.stop_checking()
+        if self._call_off(member):
+            return
         member.was_killed = member.tree.status is None
         if member.was_killed:
             self._journal.record("process_killed", **member.identity)
@@ -135,7 +186,7 @@ class Crew:
 
     def forward(self, signum: int, only_if_caught: bool) -> int:
         """Pass a signal to the ranks. Returns how many got it."""
-        ranks = [member for member in self.members.values() if member.role.kind is Kind.RANK]
+        ranks = [member for member in self.members.values() if member.role.kind is Kind.RANK and member.tree.pid]
         return sum(self._processes.forward(member.tree, signum, only_if_caught) for member in ranks)
 
     def follow_screen_size(self) -> None:
@@ -146,7 +197,7 @@ class Crew:
 
     def live_details(self) -> dict[tuple[str, int], dict[str, object]]:
         """For `status`: what only the running supervisor knows about each member."""
-        present = [self.members[unit] for unit in self._present]
+        present = [self.members[unit] for unit in self._present if self.members[unit].tree.pid]
         families = self._processes.members(*(member.tree for member in present))
         slow = straggler({each.unit: list(each.testimony.history) for each in present if each.role.kind is Kind.RANK})
         pairs = zip(present, families, strict=True)

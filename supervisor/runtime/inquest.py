@@ -143,7 +143,7 @@ class Inquest:
 
     def _lost_worker(self, member: Member, raised: Raised | None) -> tuple[str | None, int | None]:
         for pid, how in self._framework.lost_workers(f"{raised.traceback}\n{raised.message}" if raised else "")[:1]:
-            if "Killed" in how and self._hub.oom.killed_one_of([pid]):
+            if re.search("Killed|SIGKILL", how) and self._hub.oom.killed_one_of([pid]):
                 how = "was killed by the kernel, for want of memory"
             index = member.testimony.workers.get(pid)
             return f"its DataLoader worker {'' if index is None else f'{index} '}(pid {pid}) {how}", pid

@@ -101,17 +101,18 @@ class Job:
             case act.Abandon(unit):
                 self.crew.abandon(unit)
             case act.Examine(suspect):
-                self.crew.probes.end_attempt()
+                self.crew.probes.end_attempt(self.lifecycle.may_restart)
                 self._inquest.examine(suspect, done=lambda: self.post(ev.Examined()))
             case act.Judge():
                 port = self.crew.launcher.free_port
                 self._queue.appendleft(ev.Judged(self._inquest.judge(action, port.number if port else None)))
             case act.Announce(event, fields, unit):
                 if event == "stage_stopping":
-                    self.crew.probes.end_attempt()
+                    self.crew.probes.end_attempt(self.lifecycle.may_restart)
                 self._journal.record(event, **(self.crew.members[unit].identity if unit else {}), **fields)
             case act.Finish(ending):
                 self.crew.probes.end_job()
+                self.crew.starter.close()
                 self.ending.set_result(ending)
 
     def _open_attempt(self, attempt: int) -> ev.Event:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 
 from ..core.events import UnitId
 from ..core.outcome import Ending
-from ..inside.channel import ADDRESS_VARIABLE, PROBE_VARIABLE
+from ..inside.channel import ADDRESS_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE
 from ..inside.disguise import OUR_FOLDER
 from ..plan import placeholders
 from ..plan.commands import Hook
-from ..plan.model import Kind
+from ..plan.model import Kind, Role
 from ..system.ports import Port, is_taken
 from ..system.spawn import Launch, SpawnError
 from .run import Run
@@ -67,6 +67,8 @@ class Launcher:
         env |= {"RANKWARDEN_ROLE": role.name, "RANKWARDEN_INDEX": str(unit.position), ADDRESS_VARIABLE: self._address}
         if run.plan.settings.probe:
             env[PROBE_VARIABLE] = role.kind.value
+            if run.plan.settings.loader_start != "script":
+                env[LOADER_VARIABLE] = run.plan.settings.loader_start
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
         if owner := self._seating.owner(unit):
             env["RANKWARDEN_OWNER_RANK"] = str(self._seating.rank(owner))
@@ -81,6 +83,13 @@ class Launcher:
             stop_signal=role.stop_signal,
             file_limit=run.file_limit,
         )
+
+    def varying(self, role: Role) -> frozenset[str]:
+        """The variables that may differ between a role's processes, or between its attempts."""
+        per_process = {"rank", "local_rank", "index", "attempt"}
+        own = {name for name, value in role.env.items() if per_process & set(placeholders.names_in(value))}
+        ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE}
+        return frozenset(own | ours | self._seating.varying(role, self._own_environment))
 
     def launch_of_hook(self, hook: Hook, ending: Ending, attempt: int) -> Launch:
         expand = self._expander(attempt, outcome=ending.outcome.value, exit_code=ending.exit_code)
@@ -121,7 +130,14 @@ class Launcher:
         return lambda template: placeholders.expand(template, value_of)
 
 
-_ABOUT_ONE_PROCESS = ("RANKWARDEN_ROLE", "RANKWARDEN_INDEX", "RANKWARDEN_OWNER_RANK", ADDRESS_VARIABLE, PROBE_VARIABLE)
+_ABOUT_ONE_PROCESS = (
+    "RANKWARDEN_ROLE",
+    "RANKWARDEN_INDEX",
+    "RANKWARDEN_OWNER_RANK",
+    ADDRESS_VARIABLE,
+    PROBE_VARIABLE,
+    LOADER_VARIABLE,
+)
 _PROBE_FOLDER = os.path.join(OUR_FOLDER, "boot")
 
 

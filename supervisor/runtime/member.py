@@ -1,7 +1,8 @@
 """One life of one unit: its processes, its output, and what becomes known about it."""
 
+import asyncio
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..core.events import UnitId
 from ..core.evidence import CannotStart
@@ -9,10 +10,12 @@ from ..core.hang import Standing
 from ..plan.model import Role
 from ..system import procfs
 from ..system.procfs import Sighting
+from ..system.spawn import Launch
 from .output.stream import Stream
 from .probes.testimony import Testimony
 from .processes import Tree
 from .readiness import ReadinessCheck
+from .warm.template import Template
 
 
 class Member:
@@ -24,6 +27,15 @@ class Member:
         self.tree = tree
         #: stdout, then stderr.
         self.streams: list[Stream] = []
+        self.launch: Launch | None = None
+        self.varying: Collection[str] = ()
+        #: What it was forked from, and what its pool workers are.
+        self.template: Template | None = None
+        self.worker_template: Template | None = None
+        #: While it waits for the template.
+        self.starting: asyncio.Task[None] | None = None
+        #: By pid: which of its processes asked for the worker, and the worker.
+        self.pool_workers: dict[int, tuple[int, Sighting]] = {}
         self.error_file = ""
         self.cannot_start: CannotStart | None = None
         self.readiness: ReadinessCheck | None = None

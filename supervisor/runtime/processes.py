@@ -58,6 +58,7 @@ class Processes:
         self._by_session: dict[int, Tree] = {}
         #: Trees that have exited or been signalled, and whose adopted members need looking after.
         self._unsettled: dict[Tree, None] = {}
+        self._awaited: dict[int, Callable[[int], None]] = {}
         self._abandoned: set[int] = set()
         self._survey_handle: asyncio.Handle | None = None
         self._rest_until = 0.0
@@ -67,10 +68,22 @@ class Processes:
         self._loop.add_reader(self._reaper.fileno(), self.reap)
 
     def start(self, tree: Tree, launch: Launch, stdout: int, stderr: int) -> None:
-        tree.tag = family.make_tag(os.getpid(), next(self._serials))
-        tree.pid, tree.lifeline = spawn(launch, stdout, stderr, tree.tag)
-        self._by_tag[tree.tag] = self._running[tree.pid] = self._by_session[tree.pid] = tree
-        self._reaper.watch(tree.pid)
+        tag = self.new_tag()
+        pid, lifeline = spawn(launch, stdout, stderr, tag)
+        self.adopt(tree, pid, tag, lifeline)
+
+    def new_tag(self) -> int:
+        return family.make_tag(os.getpid(), next(self._serials))
+
+    def adopt(self, tree: Tree, pid: int, tag: int, lifeline: Lifeline) -> None:
+        """Make a child of ours the launched process of a tree."""
+        tree.pid, tree.tag, tree.lifeline = pid, tag, lifeline
+        self._by_tag[tag] = self._running[pid] = self._by_session[pid] = tree
+        self._reaper.watch(pid)
+
+    def when_reaped(self, pid: int, callback: Callable[[int], None]) -> None:
+        """Tell of the exit of a child that is in a tree, but is not its launched process."""
+        self._awaited[pid] = callback
 
     async def run(
         self, launch: Launch, stdout: int = subprocess.DEVNULL, stderr: int = subprocess.DEVNULL, patient: bool = False
@@ -102,6 +115,8 @@ class Processes:
         exited = []
         for pid, status in self._reaper.reap():
             self._abandoned.discard(pid)
+            if callback := self._awaited.pop(pid, None):
+                callback(status)
             if tree := self._running.pop(pid, None):
                 tree.status, tree.exited_at = status, time.monotonic()
                 self._unsettled[tree] = None
@@ -218,9 +233,9 @@ class Processes:
         adopted = defaultdict(list)
         for pid in set(family.own_children()) - self._running.keys() - self._abandoned:
             tree = self._origin(pid)
-            if tree is None and not self._running:
+            if tree is None and pid not in self._awaited and not any(each.unit for each in self._running.values()):
                 # It is the job's, but whose is unknown, so it goes with the last of them.
-                tree = next(iter(self._by_tag.values()), None)
+                tree = next((each for each in self._by_tag.values() if each.unit), None)
             if tree:
                 adopted[tree].append(pid)
         return adopted

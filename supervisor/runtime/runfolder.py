@@ -33,7 +33,7 @@ def file_name(text: str) -> str:
 
 
 def is_our_log(path_in_logs: Path) -> bool:
-    place = r"[^/]+/attempt_[0-9]+/[0-9]+/|attempt_[0-9]+/filtered_|\.on_finish/"
+    place = r"[^/]+/attempt_[0-9]+/[0-9]+/|attempt_[0-9]+/filtered_|\.(on_finish|template)/"
     return re.fullmatch(rf"({place})(std(out|err)\.log(\.[0-9]+)?|error\.json)", str(path_in_logs)) is not None
 
 

@@ -71,6 +71,12 @@ class Seating:
         fixed = {name: added[name] for name in framework.fixed_variables if name in added}
         return {**inherited, **added, **wanted, **fixed}
 
+    def varying(self, role: Role, inherited: Mapping[str, str]) -> set[str]:
+        """Those of the framework's variables that differ between a role's processes or attempts."""
+        first = self.environment(UnitId(role.name, 0), 0, 0, "", inherited, role.env)
+        last = self.environment(UnitId(role.name, role.count - 1), 1, 1, "other", inherited, role.env)
+        return {name for name in first if first[name] != last[name]}
+
     def rehearse(self, inherited: Mapping[str, str]) -> None:
         """Raise now the PlanError that the framework would raise when the processes start."""
         for role in filter(self.in_world, self._plan.roles):

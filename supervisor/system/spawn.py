@@ -20,6 +20,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     #: False gives it /dev/null.
     shares_stdin: bool = True
+    #: Descriptors to pass on.
+    inherits: tuple[int, ...] = ()
     cpus: frozenset[int] | None = None
     #: Deaf to SIGTERM.
     shielded: bool = False
@@ -59,7 +61,10 @@ class Lifeline:
 def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Lifeline]:
     """Start the process in a session of its own. The caller reaps it, and closes the lifeline."""
     parent = os.getpid()
-    lifeline = Lifeline()
+    try:
+        lifeline = Lifeline()
+    except OSError as error:
+        raise explain(error, launch) from None
 
     def prepare_child() -> None:
         linux.signal_on_parent_death(signal.SIGKILL)
@@ -85,7 +90,7 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Life
             stdin=None if launch.shares_stdin else subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            pass_fds=[lifeline.far_end],
+            pass_fds=[lifeline.far_end, *launch.inherits],
             start_new_session=True,
             preexec_fn=prepare_child,
         )

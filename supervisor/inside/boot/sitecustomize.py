@@ -18,6 +18,14 @@ if sys.hexversion >= 0x03090000 and "_rankwarden_probe" not in sys.modules:
     except Exception as error:
         sys.stderr.write("rankwarden: warning: this process runs without the probe: " + repr(error) + "\n")
 
+if "RANKWARDEN_TEMPLATE" in os.environ:
+    try:
+        __import__("_rankwarden_probe.warm.template").warm.template.serve()
+    except BaseException:
+        # Only a fork that the supervisor has asked for may go on to the script.
+        __import__("traceback").print_exc()
+        os._exit(70)
+
 # If there is no other, `site` passes over the ImportError in silence. Python 2 needs us kept alive.
 this_module = sys.modules.pop("sitecustomize")
 __import__("sitecustomize")

@@ -76,11 +76,11 @@ class Router:
             stream.listeners.append(copier.feed)
         return stream
 
-    def open_for_hook(self, descriptor: int) -> Stream:
-        path = self._folder.logs / ".on_finish" / f"{_NAMES[descriptor]}.log"
+    def open_for_helper(self, name: str, descriptor: int) -> Stream:
+        path = self._folder.logs / f".{name}" / f"{_NAMES[descriptor]}.log"
         log = LogFile(self._disk, path, self._settings.log_max_size, self._settings.log_backups)
         console = self._consoles.stdout if descriptor == 1 else self._consoles.stderr
-        return Stream([log], self._disk.writer, console, b"[on_finish] " if self._settings.label else b"")
+        return Stream([log], self._disk.writer, console, f"[{name}] ".encode() if self._settings.label else b"")
 
     def _filters(self, descriptor: int) -> tuple[str, ...]:
         return self._settings.duplicate_stdout_filters if descriptor == 1 else self._settings.duplicate_stderr_filters

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import socket
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -9,10 +10,12 @@ from ...core import events as ev
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
+from ...system import family
 from ...system.oom import OomWitness
 from ..journal import Journal
 from ..member import Member
 from ..processes import Processes
+from ..warm.starter import Starter
 from . import messages as m
 from .agreement import StopAgreement
 from .endings import Endings
@@ -36,6 +39,7 @@ class Hub:
         processes: Processes,
         journal: Journal,
         job: Steering,
+        starter: Starter,
     ) -> None:
         self.switchboard = Switchboard(processes, self._on_message)
         self.inspector = Inspector()
@@ -45,6 +49,7 @@ class Hub:
         self._members = members
         self._journal = journal
         self._job = job
+        self._starter = starter
         self._endings = Endings(journal, self.inspector)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._new_watch: Callable[[], HangWatch] = lambda: HangWatch(
@@ -59,8 +64,12 @@ class Hub:
         self.oom.reset()
         self.hangs, self._agreement, self._group_is_stopping = self._new_watch(), StopAgreement(), False
 
-    def end_attempt(self) -> None:
+    def end_attempt(self, restarting: bool) -> None:
         """The group is about to be stopped."""
+        for member in self._members.values() if restarting and not self._group_is_stopping else ():
+            for caller in member.testimony.callers.values():
+                if member.role.in_group and "listening" in caller.said:
+                    caller.order("restarting")
         self._group_is_stopping = True
         self.hangs.close()
 
@@ -85,7 +94,7 @@ class Hub:
     def _tell_of_departure(self) -> None:
         for member in self._members.values():
             for caller in member.testimony.callers.values():
-                if "has_rpc" in caller.said and "told_of_departure" not in caller.said:
+                if "listening" in caller.said and "told_of_departure" not in caller.said:
                     caller.said.add("told_of_departure")
                     caller.order("peer_gone")
 
@@ -106,6 +115,9 @@ class Hub:
             self._agreement.take(caller, 0)
             self._endings.on_hang_up(caller)
             member.tree.disposable.discard(caller.process.identity)
+            for requester, worker in member.pool_workers.values():
+                if requester == caller.pid:
+                    family.send(worker, signal.SIGKILL)
             return
         counts_before = caller.counts
         member.testimony.take(caller, message)
@@ -124,6 +136,24 @@ class Hub:
                 self.hangs.on_counts(counts_before, caller.counts)
             case m.Worker():
                 member.tree.disposable.add(caller.process.identity)
+            case m.WorkerWanted() if len(caller.attached) == 2:
+                news, line = socket.socket(fileno=caller.attached.pop(0)), caller.attached.pop()
+                self._starter.start_worker(member, caller.pid, message.python, news, line)
+            case m.Healed():
+                self._journal.record(
+                    "worker_replaced", **member.identity, worker=message.index, worker_pid=message.pid, how=message.how
+                )
+            case m.Imported() if (
+                template := member.worker_template if caller.pid in member.pool_workers else member.template
+            ):
+                template.learn(message.names)
+            case m.Mismatch() if member.template and not member.template.cold:
+                self._journal.record(
+                    "warm_start_differs", **member.identity, what=message.what, library=message.library
+                )
+                member.template.distrust(
+                    message.library, f"the script changes {message.what} before importing {message.library}"
+                )
             case m.Segment():
                 segments.note(message.name, message.inode)
             case m.Holding():

@@ -1,5 +1,7 @@
 """What a probe can say. `inside/` sends these; `at` is the node's monotonic clock."""
 
+import functools
+import operator
 import re
 
 import msgspec
@@ -61,6 +63,31 @@ class Segment(Message):
     inode: int | None
 
 
+class WorkerWanted(Message):
+    """It comes with two sockets; see `inside/pool/process.py`."""
+
+    python: str
+
+
+class Healed(Message):
+    index: int
+    pid: int
+    how: str
+
+
+class Imported(Message):
+    """Modules that the template could have had ready."""
+
+    names: tuple[str, ...]
+
+
+class Mismatch(Message):
+    """A preloaded library has missed a change that it would have seen in a cold process."""
+
+    what: str
+    library: str
+
+
 class Holding(Message):
     calls: int
 
@@ -71,6 +98,4 @@ class Stacks(Message):
     left_group: bool = False
 
 
-decode = msgspec.json.Decoder(
-    Hello | Notice | Raised | Exiting | Finalizing | Progress | LeftGroup | Worker | Segment | Holding | Stacks
-).decode
+decode = msgspec.json.Decoder(functools.reduce(operator.or_, Message.__subclasses__())).decode

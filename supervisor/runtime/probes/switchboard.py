@@ -39,6 +39,8 @@ class Caller:
         self.counts = Counts()
         #: The notices that it has sent, with `exiting` and `finalizing`.
         self.said: set[str] = set()
+        #: The descriptors that came with the message in hand. Those that nobody takes are closed.
+        self.attached: list[int] = []
         self.dump_file: int | None = None
         self._dump_read = 0
 
@@ -104,15 +106,19 @@ class Switchboard:
 
     def _read(self, caller: Caller) -> None:
         try:
-            data, attached, _, _ = socket.recv_fds(caller.connection, LONGEST_MESSAGE, 1)
+            data, attached, _, _ = socket.recv_fds(caller.connection, LONGEST_MESSAGE, 2)
         except (BlockingIOError, ConnectionResetError):
             return  # After a reset, which only says that an order went unread, its messages are still there.
         for descriptor in attached:
-            if caller.dump_file is None:
-                os.set_inheritable(descriptor, False)
-                caller.dump_file = descriptor
-            else:
-                os.close(descriptor)
+            os.set_inheritable(descriptor, False)
+        caller.attached = attached
+        try:
+            self._deliver(caller, data)
+        finally:
+            while caller.attached:
+                os.close(caller.attached.pop())
+
+    def _deliver(self, caller: Caller, data: bytes) -> None:
         if not data:
             self._hang_up(caller)
         elif data == bytes([signal.SIGTERM]):
@@ -123,6 +129,8 @@ class Switchboard:
                 message = messages.decode(data)
             except (msgspec.DecodeError, RecursionError):
                 return
+            if isinstance(message, messages.Hello) and caller.attached and caller.dump_file is None:
+                caller.dump_file = caller.attached.pop()
             self._on_message(caller, message)
 
     def _hang_up(self, caller: Caller) -> None:

@@ -1,0 +1,1 @@
+"""DataLoader workers that the supervisor launches, and that are replaced when they die."""

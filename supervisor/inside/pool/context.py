@@ -1,0 +1,303 @@
+"""The multiprocessing context that a DataLoader is given under `--loader-start pool`.
+
+torch asks it for queues, an event and processes. What it gets keeps track of the batches that each
+worker owes, so that when one dies another can take its place and torch need never know.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import queue
+import signal
+import sys
+import threading
+import time
+from collections import Counter, deque
+from multiprocessing import connection, context, reduction
+from typing import Any
+
+from .. import channel
+from .process import PoolProcess
+from .wires import IDLE, Board, Inbox, Outbox
+
+#: Healing leans on the details of torch's protocol with its workers.
+_HEALS_WITH_TORCH = ("2.13.",)
+_MAP_STYLE = 0
+_MOST_DEATHS = 3
+#: From a broken connection to the news that its worker has died.
+_NEWS_LIMIT = 5.0
+
+
+class PoolContext(context.SpawnContext):
+    """One for each iterator."""
+
+    def __init__(self) -> None:
+        self._results: Results | None = None
+        self._done = Done()
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        # torch makes the queue for results first, and then one of tasks for each worker.
+        if self._results is None:
+            self._results = Results()
+            return self._results
+        return Worker(self._results, self._done)
+
+    def Event(self) -> Any:
+        return self._done
+
+    def Process(self, target: Any, args: tuple[Any, ...]) -> Worker:  # type: ignore[override]
+        arguments = dict(zip(inspect.signature(target).parameters, args))
+        worker: Worker = arguments["index_queue"]
+        worker.assign(target, arguments)
+        return worker
+
+
+class Done:
+    def __init__(self) -> None:
+        self.boards: list[Board] = []
+        self._is_set = False
+
+    def set(self) -> None:
+        self._is_set = True
+        for board in self.boards:
+            board.set()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+
+class Results:
+    """Read by the script's thread, or by torch's thread that pins memory."""
+
+    def __init__(self) -> None:
+        self.workers: list[Worker] = []
+        self.ready: deque[Any] = deque()
+        self._bell, self._bell_pull = connection.Pipe(duplex=False)
+
+    def put(self, result: Any) -> None:
+        self.ready.append(result)
+        if len(self.ready) == 1:
+            self._bell_pull.send_bytes(b"")
+
+    def get(self, timeout: float) -> Any:
+        deadline = time.monotonic() + timeout
+        while not self.ready:
+            sources = {worker.results: worker for worker in self.workers if worker.results}
+            deaths = {worker.sentinel: worker for worker in sources.values()}
+            woken = connection.wait([self._bell, *sources, *deaths], deadline - time.monotonic())
+            if not woken:
+                raise queue.Empty
+            if self._bell in woken:
+                self._bell.recv_bytes()
+            # The one that has waited longest, and one only: torch may not want the others' batches yet.
+            if answering := [each for source, each in sources.items() if source in woken]:
+                min(answering, key=Worker.next_due).collect()
+            else:
+                for worker in (each for sentinel, each in deaths.items() if sentinel in woken):
+                    worker.on_death()
+        return self.ready.popleft()
+
+    def cancel_join_thread(self) -> None:
+        """There is no thread."""
+
+    def close(self) -> None:
+        """Its pipes close with the iterator."""
+
+
+class Worker:
+    """To torch, both a worker's queue of tasks and its process, through any number of real ones."""
+
+    daemon = True
+
+    def __init__(self, results: Results, done: Done) -> None:
+        self.results: connection.Connection | None = None
+        self._all_results = results
+        self._done = done
+        self._lock = threading.RLock()
+        self._owed: deque[Any] = deque()
+        self._deaths: Counter[int] = Counter()
+        self._dismissed = False
+        self._failure: str | None = None
+
+    def assign(self, target: Any, arguments: dict[str, Any]) -> None:
+        self._target = target
+        ours = ("index_queue", "data_queue", "done_event")
+        self._arguments = {name: None if name in ours else value for name, value in arguments.items()}
+
+    # As a process
+
+    def start(self) -> None:
+        self._launch()
+        self._all_results.workers.append(self)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    @property
+    def sentinel(self) -> int:
+        assert self.pid
+        return self._process.sentinel
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._process.exitcode
+
+    def is_alive(self) -> bool:
+        """Its death reaches torch as an error in a batch, or not at all."""
+        return not (self._dismissed or self._done.is_set()) or self._process.is_alive()
+
+    def join(self, timeout: float | None = None) -> None:
+        self._process.join(timeout)
+
+    def terminate(self) -> None:
+        self._dismissed = True
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._dismissed = True
+        self._process.kill()
+
+    # As a queue
+
+    def put(self, task: Any) -> None:
+        with self._lock:
+            if task is None:
+                self._dismissed = True
+            else:
+                self._owed.append(task)
+            if self._failure:
+                self._fail_what_is_owed(self._failure)
+            else:
+                self._send(task)
+
+    def cancel_join_thread(self) -> None:
+        """There is no thread."""
+
+    def close(self) -> None:
+        self._tasks.close()
+
+    # For Results
+
+    def next_due(self) -> int:
+        with self._lock:
+            return _number(self._owed[0]) if self._owed else sys.maxsize
+
+    def collect(self) -> None:
+        assert self.results
+        try:
+            # A tensor's memory is fetched from the worker as the batch is unpickled.
+            result = reduction.ForkingPickler.loads(self.results.recv_bytes())
+        except Exception as error:
+            self._process.join(
+                _NEWS_LIMIT if isinstance(error, (OSError, EOFError, RuntimeError, AssertionError)) else 0.2
+            )
+            if self._process.is_alive():
+                raise
+            self.on_death()
+            return
+        with self._lock:
+            # Past the end of an iterable dataset, a worker passes over tasks without a word.
+            answered = result[0] if isinstance(result[0], int) else IDLE
+            while self._owed and _number(self._owed.popleft()) != answered:
+                pass
+            self._deaths.pop(IDLE, None)
+            self._deaths.pop(answered, None)
+        self._all_results.ready.append(result)
+
+    def on_death(self) -> None:
+        with self._lock:
+            pid, code, task = self.pid, self._process.exitcode or 0, self._board.task
+            self.results = None
+            if self._dismissed or self._done.is_set():
+                return
+            how = (
+                f"was killed by {signal.Signals(-code).name}"
+                if -code in set(signal.Signals)
+                else f"exited with code {code}"
+            )
+            death = f"DataLoader worker (pid {pid}) {how}"
+            self._deaths[task] += 1
+            if obstacle := self._obstacle_to_healing(task, code):
+                self._failure = f"{death}, and {obstacle}"
+                self._fail_what_is_owed(self._failure)
+                return
+            if self._deaths[task] >= _MOST_DEATHS:
+                poison = next(each for each in reversed(self._owed) if _number(each) == task)
+                self._owed.remove(poison)
+                self._fail(
+                    poison, f"{death}, as were {_MOST_DEATHS - 1} before it, while fetching indices {poison[1]!r:.500}"
+                )
+            self._launch()
+            channel.send("healed", index=self._arguments["worker_id"], pid=pid, how=how)
+            for owed in self._owed:
+                self._send(owed)
+
+    def _obstacle_to_healing(self, task: int, code: int) -> str | None:
+        if self._arguments["dataset_kind"] != _MAP_STYLE:
+            return "its place in an iterable dataset cannot be recovered"
+        if not (version := sys.modules["torch"].__version__).startswith(_HEALS_WITH_TORCH):
+            return f"workers are not replaced under torch {version}"
+        if task == IDLE and (code > 0 or self._deaths[IDLE] >= _MOST_DEATHS):
+            return "it had not begun to fetch"
+        return None
+
+    def _launch(self) -> None:
+        their_tasks, self._tasks = connection.Pipe(duplex=False)
+        results, their_results = connection.Pipe(duplex=False)
+        board = Board()
+        wires = {"index_queue": Inbox(their_tasks, board), "data_queue": Outbox(their_results), "done_event": board}
+        self._process = PoolProcess(target=self._target, args=tuple({**self._arguments, **wires}.values()), daemon=True)
+        try:
+            self._process.start()
+        except Exception as error:
+            raise self._explain(error) from error
+        finally:
+            for end in (their_tasks, their_results, board):
+                end.close()
+        self._done.boards[:] = [
+            *(each for each in self._done.boards if each is not getattr(self, "_board", None)),
+            board,
+        ]
+        self.results, self._board = results, board
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, OSError) or "bootstrapping phase" in str(error):
+            return RuntimeError(f"cannot start a DataLoader worker: {error}")
+        functions = {"collate_fn": self._arguments["collate_fn"], "worker_init_fn": self._arguments["init_fn"]}
+        dataset = self._arguments["dataset"]
+        role, culprit = next((each for each in functions.items() if not _can_be_pickled(each[1])), ("dataset", dataset))
+        name = getattr(culprit, "__qualname__", None) or type(culprit).__qualname__
+        return RuntimeError(f"--loader-start pool cannot pickle the DataLoader's {role}, {name}: {error}")
+
+    def _send(self, task: Any) -> None:
+        # If it has died, the task is still owed, and `Results` will hear of the death.
+        with contextlib.suppress(OSError):
+            self._tasks.send(task)
+
+    def _fail_what_is_owed(self, message: str) -> None:
+        while self._owed:
+            self._fail(self._owed.popleft(), message)
+
+    def _fail(self, task: Any, message: str) -> None:
+        if _number(task) == IDLE:
+            self._all_results.put((task, None))
+            return
+        failure = sys.modules["torch._utils"].ExceptionWrapper(
+            (RuntimeError, RuntimeError(message), None), "in a loader pool"
+        )
+        self._all_results.put((task[0], failure))
+
+
+def _number(task: Any) -> int:
+    """A batch's number. The other kind of task begins a new epoch of persistent workers."""
+    return int(task[0]) if type(task) is tuple else IDLE
+
+
+def _can_be_pickled(value: object) -> bool:
+    try:
+        reduction.ForkingPickler.dumps(value)
+    except Exception:
+        return False
+    return True

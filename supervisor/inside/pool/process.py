@@ -1,0 +1,109 @@
+"""A multiprocessing.Process that the supervisor starts. It is pickled and prepared exactly as under `spawn`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+from multiprocessing import connection, context, reduction, resource_tracker, spawn
+from typing import Any
+
+from .. import channel
+from .wires import anonymous_file
+
+#: The kernel passes at most 253 descriptors in one message.
+DESCRIPTORS_A_MESSAGE = 200
+#: In a worker: the descriptors that came with its pickle.
+inherited: list[int] = []
+
+
+class InheritedFd:
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def detach(self) -> int:
+        return inherited[self._index]
+
+
+class Popen:
+    DupFd = InheritedFd
+
+    def __init__(self, process: PoolProcess) -> None:
+        self.returncode: int | None = None
+        self._pid: int | None = None
+        self._descriptors: list[int] = []
+        with open(anonymous_file(), "w+b") as parcel:
+            context.set_spawning_popen(self)  # type: ignore[arg-type]
+            try:
+                pickle.dump({"env": dict(os.environ), "cpus": os.sched_getaffinity(0)}, parcel)
+                reduction.dump(spawn.get_preparation_data(process.name), parcel)
+                reduction.dump(process, parcel)
+            finally:
+                context.set_spawning_popen(None)
+            parcel.seek(0)
+            self._launch([parcel.fileno(), 1, 2, resource_tracker.getfd() or 0, *self._descriptors])
+
+    def _launch(self, descriptors: list[int]) -> None:
+        # The supervisor tells us the pid on one socket, and later the status. The other goes to the worker.
+        self._news, supervisors_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._line, workers_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._news.setblocking(True)
+        self.sentinel = self._news.fileno()
+        with supervisors_end, workers_end:
+            for first in range(0, len(descriptors), DESCRIPTORS_A_MESSAGE):
+                more = first + DESCRIPTORS_A_MESSAGE < len(descriptors)
+                socket.send_fds(
+                    self._line, [b"+" if more else b"."], descriptors[first : first + DESCRIPTORS_A_MESSAGE]
+                )
+            channel.send("worker_wanted", (supervisors_end.fileno(), workers_end.fileno()), python=sys.executable)
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self._descriptors.append(descriptor)
+        return len(self._descriptors) - 1
+
+    @property
+    def pid(self) -> int:
+        """Asked for only when it is needed, so that all of a loader's workers start side by side."""
+        if self._pid is None:
+            self._pid = int(self._news.recv(32) or 0)
+            if not self._pid:
+                self.returncode = 1
+                raise RuntimeError("rankwarden could not start a DataLoader worker")
+        return self._pid
+
+    def poll(self, timeout: float | None = 0) -> int | None:
+        if self.returncode is None and self.pid and connection.wait([self._news], timeout):
+            # Another thread may be asking too, so the status is left in the socket.
+            self.returncode = int(self._news.recv(32, socket.MSG_PEEK) or 1)
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        return self.poll(timeout)
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        self._news.close()
+        self._line.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_line"):
+            self.close()
+
+    def _signal(self, signum: int) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signum)
+
+
+class PoolProcess(context.SpawnProcess):
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        return Popen(process)

@@ -1,0 +1,121 @@
+"""Turning a fork of the template into the process that the supervisor would have started."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ..disguise import quietly
+from ..native import set_handler
+
+_PR_SET_PDEATHSIG, _PR_SET_MM, _PR_SET_MM_MAP = 1, 35, 14
+_RLIMIT_LOCKS = 10
+_libc = ctypes.CDLL(None)
+_libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
+_libc.sbrk.restype = ctypes.c_size_t
+_titles: list[object] = []
+
+
+def be_adopted(request: dict[str, Any], descriptors: Sequence[int], supervisor: int) -> None:
+    """Returns once the supervisor has taken us on. Until then nothing of the user's has run."""
+    greeting, lifeline, stdout, stderr, *extra = descriptors
+    go_between = os.getpid()
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    while os.getppid() == go_between:
+        time.sleep(0.0003)
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != supervisor:
+        os._exit(1)
+    # As `system/spawn.py` does for a cold process.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(_RLIMIT_LOCKS, (request["tag"], resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    if request["cpus"]:
+        os.sched_setaffinity(0, request["cpus"])
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
+    for name, value in request["env"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    quietly(retitle, request["argv"])
+    with socket.socket(fileno=greeting) as supervisor_end:
+        supervisor_end.send(b"%d" % os.getpid())
+        if not supervisor_end.recv(1):
+            os._exit(0)
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, lifeline, *extra}:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+
+
+def take_signals(shielded: bool, stop_signal: int | None) -> None:
+    if stop_signal and signal.getsignal(stop_signal) == signal.SIG_IGN:
+        signal.signal(stop_signal, signal.SIG_DFL)
+    if shielded:
+        set_handler(signal.SIGTERM, int(signal.SIG_IGN))
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * shielded)
+
+
+def refresh_state() -> None:
+    """Redo what a library does once for each process. `random` sees to itself."""
+    modules = sys.modules
+    if "torch" in modules:
+        modules["torch"].default_generator.seed()
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed()
+    if "sympy.core.random" in modules:
+        modules["sympy.core.random"].seed()
+    if "multiprocessing" in modules:
+        modules["multiprocessing"].current_process().authkey = os.urandom(32)
+    if "threading" in modules:
+        # Before 3.13, a fork keeps its parent's number here.
+        modules["threading"].main_thread()._native_id = os.getpid()
+    if "tempfile" in modules:
+        vars(modules["tempfile"])["tempdir"] = None
+    if logging := modules.get("logging"):
+        vars(logging)["_startTime"] = time.time_ns() if isinstance(logging._startTime, int) else time.time()
+    stdout: Any = sys.stdout
+    if stdout and not stdout.write_through:
+        stdout.reconfigure(line_buffering=stdout.isatty())
+
+
+def retitle(argv: Sequence[str]) -> None:
+    """Set what `ps` and /proc show as our command line and environment."""
+    arguments = b"".join(os.fsencode(word) + b"\0" for word in argv)
+    environment = b"".join(b"%s=%s\0" % pair for pair in os.environb.items())
+    with open("/proc/self/stat", "rb") as stat:
+        field = [b""] * 3 + stat.read().rpartition(b") ")[2].split()
+    code, stack, data, heap, shown = field[26:28], field[28], field[45:47], field[47], field[48:50]
+    _titles.append(title := ctypes.create_string_buffer(arguments + environment))
+    start, middle = ctypes.addressof(title), ctypes.addressof(title) + len(arguments)
+    layout = ctypes.create_string_buffer(104)
+    places = [
+        *map(int, [*code, *data, heap]),
+        _libc.sbrk(0),
+        int(stack),
+        start,
+        middle,
+        middle,
+        middle + len(environment),
+    ]
+    struct.pack_into("12Q2I", layout, 0, *places, 0, 0, 0xFFFFFFFF)
+    if _libc.prctl(_PR_SET_MM, _PR_SET_MM_MAP, ctypes.addressof(layout), len(layout), 0):
+        # Not every kernel lets us move them, so write over the old arguments as far as they go.
+        room = int(shown[1]) - int(shown[0])
+        ctypes.memmove(int(shown[0]), arguments[: room - 1].ljust(room, b"\0"), room)

@@ -1,0 +1,1 @@
+"""Starting processes from a template: the supervisor's side of `inside/warm`."""

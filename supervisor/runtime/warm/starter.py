@@ -1,0 +1,133 @@
+"""Starts a process warm where that is safe, and cold where it is not."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from ...inside.channel import PROBE_VARIABLE, WORKER_COMMAND
+from ...plan.settings import Settings
+from ...system import family, procfs
+from ...system.spawn import Launch, Lifeline, SpawnError, spawn
+from ..journal import Journal
+from ..member import Member
+from ..output.routing import Router
+from ..processes import Processes
+from .eligibility import Cold, PythonCommand, python_command
+from .template import Template
+
+
+class Starter:
+    def __init__(self, settings: Settings, processes: Processes, router: Router, journal: Journal) -> None:
+        self._settings = settings
+        self._processes = processes
+        self._router = router
+        self._journal = journal
+        self._templates: dict[object, Template] = {}
+        self._explained: set[str] = set()
+        self._errands: set[asyncio.Task[None]] = set()
+
+    def template_for(self, launch: Launch, varying: Collection[str]) -> Template | None:
+        """None if the process is to start cold at once."""
+        if self._settings.start == "cold":
+            return None
+        try:
+            if not self._settings.probe:
+                raise Cold("--no-probe loads nothing into the job's processes", quiet=True)
+            template = self._template(python_command(launch), launch, varying, self._settings.preload)
+            if template.cold:
+                raise template.cold
+        except Cold as cold:
+            self._fall_back(cold, may_insist=not cold.quiet)
+            return None
+        return template
+
+    async def start_warm(self, template: Template, member: Member, launch: Launch) -> bool:
+        """False if it has to start cold after all."""
+        tag = self._processes.new_tag()
+        try:
+            newborn = await template.fork(launch, tag, [stream.process_end for stream in member.streams])
+            if not newborn.release():
+                raise Cold("the template died")
+        except Cold as cold:
+            self._fall_back(cold, may_insist=template.cold is not None and not cold.quiet)
+            return False
+        self._processes.adopt(member.tree, newborn.pid, tag, newborn.lifeline)
+        return True
+
+    def start_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
+        """A DataLoader worker for a process of this member. Its pid, and later its status, go to `news`."""
+        errand = asyncio.ensure_future(self._run_worker(member, requester, python, news, line))
+        self._errands.add(errand)
+        errand.add_done_callback(self._errands.discard)
+
+    def close(self) -> None:
+        for template in self._templates.values():
+            template.close(Cold("the job is over", quiet=True))
+
+    async def _run_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
+        with news, contextlib.suppress(OSError, SpawnError):
+            try:
+                pid, lifeline = await self._launch_worker(member, python, line)
+            finally:
+                os.close(line)
+            exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+            self._processes.when_reaped(pid, exited.set_result)
+            try:
+                # It bears the member's tag, so it stops with what the member leaves, after the member.
+                if seen := procfs.sight(pid):
+                    member.tree.disposable.add(seen.identity)
+                    member.pool_workers[pid] = requester, seen
+                    if requester not in member.testimony.callers:
+                        family.send(seen, signal.SIGKILL)
+                with contextlib.suppress(OSError):
+                    news.send(b"%d" % pid, socket.MSG_NOSIGNAL)
+                status = await exited
+            finally:
+                lifeline.close()
+                member.pool_workers.pop(pid, None)
+            if seen:
+                member.tree.disposable.discard(seen.identity)
+            news.send(b"%d" % status, socket.MSG_NOSIGNAL)
+
+    async def _launch_worker(self, member: Member, python: str, line: int) -> tuple[int, Lifeline]:
+        assert member.launch
+        env = {**member.launch.env, PROBE_VARIABLE: f"{member.role.kind.value}:0"}
+        launch = replace(member.launch, env=env, shares_stdin=False, shielded=True, stop_signal=None, cpus=None)
+        template = member.template
+        if template is None or template.cold:
+            command = PythonCommand((python, "-u", "-c", "pass"))
+            template = self._template(command, launch, member.varying, [*self._settings.preload, "torch"])
+        member.worker_template = template
+        with contextlib.suppress(Cold), open(os.devnull, "wb") as nowhere:
+            title = replace(launch, argv=[python, "-u", "-c", "pass", "rankwarden-loader-worker", member.role.name])
+            newborn = await template.fork(
+                title, member.tree.tag, [nowhere.fileno(), nowhere.fileno(), line], pool_worker=True
+            )
+            if newborn.release():
+                return newborn.pid, newborn.lifeline
+        cold = replace(launch, argv=[python, "-u", "-c", WORKER_COMMAND.format(line)], inherits=(line,))
+        return spawn(cold, subprocess.DEVNULL, subprocess.DEVNULL, member.tree.tag)
+
+    def _template(
+        self, command: PythonCommand, launch: Launch, varying: Collection[str], preload: Sequence[str]
+    ) -> Template:
+        shared = sorted(item for item in launch.env.items() if item[0] not in varying)
+        key = (command, launch.cwd, launch.shares_stdin, tuple(shared))
+        if key not in self._templates:
+            self._templates[key] = Template(
+                command, launch, varying, preload, self._settings, self._processes, self._router, self._journal
+            )
+        return self._templates[key]
+
+    def _fall_back(self, cold: Cold, may_insist: bool) -> None:
+        if self._settings.start == "warm" and may_insist:
+            raise SpawnError(f"cannot start warm: {cold}", 126)
+        if str(cold) not in self._explained:
+            self._explained.add(str(cold))
+            self._journal.record("starting_cold", reason=str(cold), quiet=cold.quiet)
