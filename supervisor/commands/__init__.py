@@ -20,6 +20,7 @@ _COMMANDS = {
     "stop": "steering",
     "restart": "steering",
     "signal": "steering",
+    "slurm": "slurm",
     "systemd-unit": "jobfiles",
     "schema": "jobfiles",
 }

@@ -4,7 +4,6 @@ import json
 import os
 import pwd
 import sys
-from pathlib import Path
 
 import click
 
@@ -15,7 +14,7 @@ from ..plan.model import Plan
 from ..plan.settings import read_flags
 from ..runtime import availability
 from .options import JobCommand
-from .starting import count_devices, start
+from .starting import count_devices, own_command, placed, start
 
 job_file = click.argument("job_file", metavar="JOB.toml", type=click.Path(readable=False))
 
@@ -27,7 +26,7 @@ def up(job_file: str, **flags: object) -> None:
 
     Options override the file.
     """
-    plan = plan_file(job_file, read_flags(flags, os.environ), count_devices)
+    plan = plan_file(job_file, read_flags(flags, os.environ), count_devices, placed)
     try:
         start(plan)
     except PlanError as error:
@@ -60,7 +59,7 @@ def systemd_unit(job_file: str, user_manager: bool) -> None:
         # A unit can be read by everyone, and the value may be a secret.
         click.echo(f"rankwarden: warning: the job uses ${{env.{name}}}; give it to the unit yourself", err=True)
     user = None if user_manager or os.geteuid() == 0 else _user_name()
-    command = [*_own_command(), "up", os.path.abspath(job_file)]
+    command = [*own_command(), "up", os.path.abspath(job_file)]
     click.echo(unit_file(plan, command, environment, user, user_manager), nl=False)
 
 
@@ -90,13 +89,6 @@ def _plan_for_elsewhere(job_file: str) -> Plan:
     for warning in dict.fromkeys([*warnings, *availability.missing_files(plan, os.environ)]):
         click.echo(f"rankwarden: warning: {job_file}: {warning}", err=True)
     return plan
-
-
-def _own_command() -> list[str]:
-    if __name__.startswith("rankwarden."):
-        script = Path(sys.executable).with_name("rankwarden")
-        return [str(script)] if script.exists() else [sys.executable, "-m", "rankwarden"]
-    return [sys.executable, str(Path(__file__).parents[2] / "cli.py")]
 
 
 def _user_name() -> str:

@@ -2,13 +2,15 @@
 
 import os
 import sys
+from collections.abc import Callable, Mapping, Sequence
 
 import click
 
 from ..plan.build import plan_script
+from ..plan.model import Plan
 from ..plan.settings import Settings, read_flags
 from .options import JobCommand
-from .starting import count_devices, start
+from .starting import count_devices, placed, start
 
 
 @click.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
@@ -20,15 +22,15 @@ def run(script: str, arguments: tuple[str, ...], **flags: object) -> None:
     Everything after SCRIPT is passed to it. torchrun's options may be shortened, spelt with
     underscores, or set by their PET_ variables.
     """
+    start(plan_of(script, arguments, flags, placed))
+
+
+def plan_of(
+    script: str, arguments: Sequence[str], flags: Mapping[str, object], place: Callable[[Settings], Settings]
+) -> Plan:
     # As under torchrun, a `--` right after the script only marks where its arguments begin.
     arguments = arguments[1:] if arguments[:1] == ("--",) else arguments
-    settings = Settings(**read_flags(flags, os.environ))
-    plan = plan_script(
-        settings,
-        script,
-        arguments,
-        own_python=sys.executable,
-        environ=os.environ,
-        count_devices=count_devices,
+    settings = place(Settings(**read_flags(flags, os.environ)))
+    return plan_script(
+        settings, script, arguments, own_python=sys.executable, environ=os.environ, count_devices=count_devices
     )
-    start(plan)

@@ -1,10 +1,13 @@
-"""What `run` and `up` share."""
+"""What the commands that start a job share."""
 
 import os
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NoReturn
 
 from ..plan.model import Plan
+from ..plan.settings import Settings
 from ..runtime.guardian import guard
 from ..runtime.prepare import prepare
 
@@ -22,3 +25,20 @@ def start(plan: Plan) -> NoReturn:
 
         detach(run)
     guard(run)
+
+
+def placed(settings: Settings, environ: Mapping[str, str] = os.environ) -> Settings:
+    """With what Slurm knows about the nodes."""
+    if "SLURM_STEP_NUM_NODES" not in environ:
+        return settings
+    from ..hosts import slurm
+
+    return slurm.place(settings, environ)
+
+
+def own_command() -> list[str]:
+    """How to start this installation again."""
+    if __name__.startswith("rankwarden."):
+        script = Path(sys.executable).with_name("rankwarden")
+        return [str(script)] if script.exists() else [sys.executable, "-m", "rankwarden"]
+    return [sys.executable, str(Path(__file__).parents[2] / "cli.py")]

@@ -104,5 +104,5 @@ def stacks(job: str | None, native: bool) -> None:
     if not snapshots:
         raise ControlError("no process of this job runs the probe: it has no Python, or was started with --no-probe")
     if py_spy := native and find_py_spy():
-        snapshots = [with_native_frames(snapshot, py_spy) for snapshot in snapshots]
+        snapshots = [each if each.host else with_native_frames(each, py_spy) for each in snapshots]
     click.echo(plain(show(fold(snapshots), found.header.roles)))

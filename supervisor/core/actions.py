@@ -49,7 +49,8 @@ class Abandon(Struct, frozen=True):
 class Examine(Struct, frozen=True):
     """A failure is noticed. Gather what stopping the group would destroy, then answer with Examined."""
 
-    suspect: UnitId
+    #: None if it was on another node.
+    suspect: UnitId | None
 
 
 class Judge(Struct, frozen=True):

@@ -45,7 +45,13 @@ def judge(
     )
     if accused := charge.accused:
         culprit = replace(
-            culprit, role=accused.unit.role, rank=accused.rank, pid=accused.pid, last_lines=accused.last_lines
+            culprit,
+            role=accused.unit.role,
+            rank=accused.rank,
+            node=accused.node,
+            host=accused.host or host,
+            pid=accused.pid,
+            last_lines=accused.last_lines,
         )
     victims = (each for each in evidence if each is not accused and _is_victim(each))
     return Verdict(culprit, tuple(Victim(each.unit.role, each.rank) for each in victims))
@@ -89,7 +95,10 @@ def _is_victim(evidence: Evidence) -> bool:
 
 def _early_exit(evidence: Sequence[Evidence], proven_only: bool) -> Charge | None:
     complained_at = min((each.failed_at for each in evidence if each.complaint), default=float("inf"))
-    leavers = [each for each in evidence if each.left_cleanly and (each.missed_collective or not proven_only)]
+    tallies = {each.tally for each in evidence if each.is_rank}
+    leavers = [
+        each for each in evidence if each.left_cleanly and (not proven_only or each.tally.missed_one_of(tallies))
+    ]
     leavers = [each for each in leavers if each.is_rank and (each.failed_at < complained_at or each.status == 0)]
     if not leavers:
         return None

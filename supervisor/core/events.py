@@ -1,17 +1,10 @@
 """What can happen to a job. The runtime queues these, and the lifecycle takes them one at a time."""
 
-from typing import NamedTuple
-
 from msgspec import Struct
 
-from .outcome import Verdict
-
-
-class UnitId(NamedTuple):
-    """A unit is one launched process together with everything that it starts."""
-
-    role: str
-    position: int
+from .identity import UnitId as UnitId
+from .orders import Orders
+from .outcome import Culprit, Verdict
 
 
 class Begin(Struct, frozen=True):
@@ -65,6 +58,9 @@ class WindingDown(Struct, frozen=True):
 class Examined(Struct, frozen=True):
     """Answers Examine."""
 
+    #: False if all that was found only echoes some other failure.
+    explained: bool = True
+
 
 class Judged(Struct, frozen=True):
     """Answers Judge."""
@@ -76,6 +72,34 @@ class StopRequested(Struct, frozen=True):
     signal: int
     #: By `rankwarden stop`, and not by a signal.
     by_command: bool = False
+    #: On the scheduler's early warning.
+    preempted: bool = False
+
+
+class HostDeadline(Struct, frozen=True):
+    """Whatever is still running at this moment will be killed from outside."""
+
+    at: float
+
+
+class Ordered(Struct, frozen=True):
+    orders: Orders
+
+
+class CutOff(Struct, frozen=True):
+    """The store is silent. The group has to go, though the node may yet rejoin."""
+
+    culprit: Culprit
+
+
+class Fenced(Struct, frozen=True):
+    """The other nodes may be about to go on without this one, so its group is killed now."""
+
+
+class Stranded(Struct, frozen=True):
+    """No orders will come any more."""
+
+    culprit: Culprit
 
 
 class RestartRequested(Struct, frozen=True):
@@ -103,6 +127,11 @@ Event = (
     | Examined
     | Judged
     | StopRequested
+    | HostDeadline
+    | Ordered
+    | CutOff
+    | Fenced
+    | Stranded
     | RestartRequested
     | Aborted
     | TimePassed

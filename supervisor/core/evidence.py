@@ -2,8 +2,10 @@
 
 import enum
 import math
+from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .events import UnitId
 from .hang import Standing
@@ -34,11 +36,27 @@ class Complaint(enum.Enum):
     PEER_LATE = enum.auto()
 
 
+class Tally(Struct, frozen=True):
+    """A rank's collectives of the whole world."""
+
+    groups_joined: int = 0
+    begun: int = 0
+    #: How many it had begun when it left the group.
+    left_after: int | None = None
+
+    def missed_one_of(self, peers: Iterable["Tally"]) -> bool:
+        """Whether another rank has begun a collective that this one left without."""
+        alike = (peer for peer in peers if peer.groups_joined == self.groups_joined)
+        return self.left_after is not None and any(peer.begun > self.left_after for peer in alike)
+
+
 class Evidence(Struct, frozen=True, kw_only=True):
-    """All times are on this node's monotonic clock, and infinite for what has not happened."""
+    """All times are on one monotonic clock, and infinite for what has not happened."""
 
     unit: UnitId
     rank: int
+    node: int = 0
+    host: str = ""
     pid: int | None = None
     is_rank: bool = True
     #: The exit code, or minus the signal that ended it or the program under its shell.
@@ -59,14 +77,23 @@ class Evidence(Struct, frozen=True, kw_only=True):
     lost_worker: str | None = None
     stuck_exiting: bool = False
     left_group: bool = False
-    #: Another rank has begun a collective of the whole world that this one left without.
-    missed_collective: bool = False
+    tally: Tally = Tally()
     #: Where it stood before we signalled it, if we looked.
     standing: Standing | None = None
     was_ready: bool = True
     #: What its readiness check found last.
     obstacle: str | None = None
     last_lines: tuple[str, ...] = ()
+
+    def shifted(self, seconds: float) -> "Evidence":
+        """On another node's clock."""
+        return replace(
+            self,
+            exited_at=self.exited_at + seconds,
+            leaving_at=self.leaving_at + seconds,
+            signalled_at=self.signalled_at + seconds,
+            raised=self.raised and replace(self.raised, at=self.raised.at + seconds),
+        )
 
     @property
     def failed_at(self) -> float:

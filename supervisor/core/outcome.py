@@ -15,6 +15,7 @@ class Cause(str, enum.Enum):
     HANG = "hang"
     LOADER = "loader"
     NOT_READY = "not_ready"
+    NODE_LOST = "node_lost"
     SPAWN = "spawn"
     PREFLIGHT = "preflight"
     UNKNOWN = "unknown"
@@ -51,6 +52,7 @@ class Outcome(str, enum.Enum):
     COMPLETED = "completed"
     FAILED = "failed"
     STOPPED = "stopped"
+    PREEMPTED = "preempted"
 
 
 class Ending(Struct, frozen=True):
@@ -68,9 +70,11 @@ def failed(verdict: Verdict) -> Ending:
     return Ending(Outcome.FAILED, verdict.culprit.exit_code, verdict)
 
 
-def stopped(signum: int, by_command: bool = False) -> Ending:
+def stopped(signum: int, by_command: bool = False, preempted: bool = False) -> Ending:
     reraised = signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) and not by_command
-    return Ending(Outcome.STOPPED, 128 + signum, die_by=signum if reraised else None)
+    return Ending(
+        Outcome.PREEMPTED if preempted else Outcome.STOPPED, 128 + signum, die_by=signum if reraised else None
+    )
 
 
 def shell_code(status: int) -> int:

@@ -1,6 +1,7 @@
 """Whether to start again after a failure, and how soon."""
 
 from ..plan.settings import Settings
+from .orders import Ruling
 from .outcome import Cause, Verdict
 
 #: A life shorter than this, with no progress in it, counts towards the back-off.
@@ -27,7 +28,27 @@ class RestartBudget:
         self._young_deaths = 0
         self._ports_lost = 0
 
-    def refusal(self, verdict: Verdict) -> str | None:
+    def rule(
+        self,
+        attempt: int,
+        verdict: Verdict,
+        *,
+        final: str | None,
+        stuck: bool,
+        ending: bool,
+        life: float,
+        progressed: bool,
+    ) -> Ruling:
+        """`final` says why no restart may follow. `ending`: the job has been told to stop meanwhile."""
+        if not (ending or final or stuck) and self._excuses(verdict):
+            return Ruling(attempt=attempt, verdict=verdict, excused=True)
+        refusal = final or self._refusal(verdict) or ("a process is stuck in the kernel" if stuck else None)
+        if refusal or ending:
+            return Ruling(attempt=attempt, verdict=verdict, refusal=refusal)
+        delay = self._spend(life, progressed)
+        return Ruling(attempt=attempt, verdict=verdict, restart=self.used, delay=delay)
+
+    def _refusal(self, verdict: Verdict) -> str | None:
         """Why this failure ends the job, or None if it may be retried."""
         culprit = verdict.culprit
         if culprit.cause in (Cause.SPAWN, Cause.PREFLIGHT):
@@ -38,13 +59,13 @@ class RestartBudget:
             return "no restarts are left"
         return None
 
-    def excuses(self, verdict: Verdict) -> bool:
+    def _excuses(self, verdict: Verdict) -> bool:
         """Whether the attempt is run again for free."""
         is_fatal = verdict.culprit.exit_code in self._settings.fatal_exit_codes
         self._ports_lost = self._ports_lost + 1 if verdict.lost_port and not is_fatal else 0
         return 0 < self._ports_lost <= PORT_RETRIES
 
-    def spend(self, lifetime: float, progressed: bool) -> float:
+    def _spend(self, lifetime: float, progressed: bool) -> float:
         """Use one restart, and return the wait before it."""
         self.used += 1
         young = lifetime < YOUNG and not progressed

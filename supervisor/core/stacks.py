@@ -25,6 +25,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     unit: UnitId
     rank: int
     pid: int
+    #: Set for a process on another node.
+    host: str | None = None
     #: The unit's own program, and not a helper or a worker of it.
     is_program: bool
     #: Its index, if it is a DataLoader worker.

@@ -10,6 +10,17 @@ from ..core.stacks import Frame
 from ..plan.model import Kind, Plan, Role
 
 
+class Endpoint(Struct, frozen=True):
+    """Where one member of the world is to listen."""
+
+    role: Role
+    address: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
+
+
 class Seat(Struct, frozen=True, kw_only=True):
     """One member's place in the framework's world, for one attempt."""
 
@@ -25,12 +36,18 @@ class Seat(Struct, frozen=True, kw_only=True):
     nodes: int = 1
     master_address: str
     master_port: int
+    #: The network interface that leads to the other nodes, where the host's name does not tell.
+    interface: str | None = None
+    #: By rank, if the framework's members listen.
+    world: tuple[Endpoint, ...] = ()
     error_file: str
 
 
 class Framework(Struct, frozen=True, kw_only=True):
     #: The kinds of role that share one RANK and WORLD_SIZE.
     world: tuple[Kind, ...] = (Kind.RANK,)
+    #: Each member needs a port of its own, which all the others know.
+    members_listen: bool = False
     #: The variables of one member, given what it would inherit.
     environment: Callable[[Plan, Seat, Mapping[str, str]], dict[str, str]]
     #: These would make a process outside the world think that it is in one, so it does not inherit them.

@@ -33,6 +33,8 @@ def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[st
     }
     if seat.local_world_size > 1:
         variables["OMP_NUM_THREADS"] = inherited.get("OMP_NUM_THREADS", 1)
+    for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if seat.interface else ():
+        variables[name] = inherited.get(name, seat.interface)
     if settings.virtual_local_rank:
         variables["LOCAL_RANK"] = 0
         variables["CUDA_VISIBLE_DEVICES"] = _own_gpu(seat.local_rank, inherited.get("CUDA_VISIBLE_DEVICES"))

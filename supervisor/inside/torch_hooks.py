@@ -45,14 +45,26 @@ def wait_for_the_store(rendezvous: Any) -> None:
     create_store = rendezvous._create_c10d_store
 
     def create_when_listening(host: str, port: int, rank: int, *arguments: object, **keywords: object) -> object:
-        if rank != 0 and os.environ.get("GROUP_RANK") == "0" and os.environ.get("MASTER_PORT") == str(port):
-            quietly(_await_listener, port)
+        if rank != 0 and os.environ.get("MASTER_PORT") == str(port):
+            quietly(_await_listener if os.environ.get("GROUP_RANK") == "0" else _await_other_node, host, port)
         return create_store(host, port, rank, *arguments, **keywords)
 
     replace(rendezvous, "_create_c10d_store", create_when_listening)
 
 
-def _await_listener(port: int) -> None:
+def _await_other_node(host: str, port: int) -> None:
+    import socket
+
+    deadline, pause = time.monotonic() + _STEP_LIMIT, 0.002
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection((host, port), _STEP_LIMIT).close()
+            return
+        except ConnectionRefusedError:
+            time.sleep(pause := min(pause * 1.2, 0.05))
+
+
+def _await_listener(host: str, port: int) -> None:
     import socket
 
     deadline = time.monotonic() + _STEP_LIMIT

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from . import placeholders
 from .errors import PlanError
 from .model import Meeting, Plan, Role
+from .rendezvous import rendezvous_of
 from .settings import Settings
 from .stages import order_stages
 from .values import MAX_PROCESSES, signal_number
@@ -74,6 +75,7 @@ def make_plan(
         raise PlanError(f"the job has {total} processes on one node; the limit is {MAX_PROCESSES}")
     if settings.event_log_handler == "console":
         settings = replace(settings, log_format="json")
+    rendezvous, rendezvous_notes = rendezvous_of(settings)
     stop_signals, signal_notes = _stop_signals(settings.signals_to_handle)
     plan = Plan(
         folder=folder,
@@ -81,9 +83,15 @@ def make_plan(
         settings=settings,
         roles=tuple(roles),
         stages=order_stages(roles),
-        meeting=_meeting(settings),
+        meeting=Meeting(settings.rdzv_id or "none", _LOOPBACK, None) if rendezvous else _meeting(settings),
+        rendezvous=rendezvous,
         stop_signals=stop_signals,
-        notes=(*notes, *signal_notes, *_without_effect(settings)),
+        notes=(
+            *notes,
+            *signal_notes,
+            *_without_effect(settings),
+            *(rendezvous_notes if rendezvous else _idle_on_one_node(settings)),
+        ),
     )
     for where, template in plan.templates():
         try:
@@ -108,10 +116,8 @@ def _refuse_what_cannot_apply(settings: Settings) -> None:
             )
     if not settings.probe and (settings.start == "warm" or settings.loader_start != "script"):
         raise PlanError(f"--no-probe rules out {'--start warm' if settings.start == 'warm' else '--loader-start'}")
-    if settings.nnodes != (1, 1):
-        raise PlanError("--nnodes: this release runs a job on one node only")
-    if settings.node_rank and _is_static(settings):
-        raise PlanError(f"--node-rank: a job on one node has no node {settings.node_rank}")
+    if settings.node_rank and settings.nnodes in (None, (1, 1)) and _is_static(settings):
+        raise PlanError(f"--node-rank: a job on one node has no node {settings.node_rank}; give --nnodes too")
 
 
 def _is_static(settings: Settings) -> bool:
@@ -155,26 +161,29 @@ def _stop_signals(names: Sequence[str]) -> tuple[frozenset[int], list[str]]:
 
 
 def _without_effect(settings: Settings) -> list[str]:
-    static = _is_static(settings)
-    placed_by_master = static and settings.rdzv_endpoint is None
-    one_node = "one node needs no rendezvous"
-    free_port = "the ranks meet on a free port of this node"
-    overridden = "--rdzv-endpoint overrides it" if static else free_port
     filters = settings.duplicate_stdout_filters or settings.duplicate_stderr_filters
     teed = settings.tee.for_all or settings.tee.by_local_rank
+    cold = settings.start == "cold" and settings.loader_start != "pool"
     reasons = {
         "--monitor-interval": settings.monitor_interval is not None and "exits are noticed as they happen",
         "--start-method": settings.start_method and "each rank is a program of its own",
-        "--preload": settings.preload
-        and settings.start == "cold"
-        and settings.loader_start != "pool"
-        and "the start is cold",
+        "--preload": settings.preload and cold and "the start is cold",
+        "a --duplicate-*-filters flag": filters and not teed and "only lines chosen by --tee are copied",
+    }
+    return [f"{flag} has no effect: {reason}" for flag, reason in reasons.items() if reason]
+
+
+def _idle_on_one_node(settings: Settings) -> list[str]:
+    static = _is_static(settings)
+    placed_by_master = static and settings.rdzv_endpoint is None
+    one_node = "one node needs no rendezvous"
+    overridden = "--rdzv-endpoint overrides it" if static else "the ranks meet on a free port of this node"
+    reasons = {
         "--rdzv-conf": settings.rdzv_conf and one_node,
         "--rdzv-backend": settings.rdzv_backend.startswith("etcd") and one_node,
         "--node-rank": settings.node_rank and one_node,
         "--master-addr": settings.master_addr not in (None, _LOOPBACK) and not placed_by_master and overridden,
         "--master-port": settings.master_port and not placed_by_master and overridden,
         "--local-addr": settings.local_addr and static and "the static back end sets the address",
-        "a --duplicate-*-filters flag": filters and not teed and "only lines chosen by --tee are copied",
     }
     return [f"{flag} has no effect: {reason}" for flag, reason in reasons.items() if reason]

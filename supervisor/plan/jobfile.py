@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -17,22 +17,27 @@ from .model import Kind, OnFailure, Plan, Readiness, Role
 from .settings import Settings
 from .tables import JOB_KEYS, VERSION, ReadyTable, RoleTable, key_name, read_table
 
+#: Fills in what a scheduler knows about the nodes.
+Placer = Callable[[Settings], Settings]
+
 MAX_ROLES = 256
 _ROLE_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 
 
-def plan_file(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter) -> Plan:
+def plan_file(
+    path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter, place: Placer = lambda settings: settings
+) -> Plan:
     """`overrides` are the settings from the command line, which beat the file's."""
     for name in overrides:
         if keys_of(Settings)[name].script_only:
             raise PlanError(f"{flag_of(name)} is about the script of `run`; a job file gives each role's command")
     try:
-        return _plan(path, overrides, count_devices)
+        return _plan(path, overrides, count_devices, place)
     except PlanError as error:
         raise PlanError(f"{path}: {error}") from None
 
 
-def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter) -> Plan:
+def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter, place: Placer) -> Plan:
     content = document.load(path)
     _check_version(content)
     given = read_table(content, JOB_KEYS, "")
@@ -46,7 +51,7 @@ def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter)
                     f"{name}: placeholders are not expanded here. Give {flag_of(name)} on the command line."
                 )
             given[name] = os.path.join(folder, os.path.expanduser(given[name]))
-    settings = Settings(**{"label": True, **given, **overrides})
+    settings = place(Settings(**{"label": True, **given, **overrides}))
 
     ranked = [name for name, table in tables.items() if table.kind == Kind.RANK]
     if not ranked:

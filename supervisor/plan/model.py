@@ -65,6 +65,30 @@ class Meeting(Struct, frozen=True):
     port: int | None
 
 
+class Rendezvous(Struct, frozen=True, kw_only=True):
+    """Where the nodes of a job find each other, and on what terms."""
+
+    #: `tcp` or `etcd`.
+    store: str
+    host: str
+    port: int
+    fewest: int
+    most: int
+    #: Whether this node serves the TCPStore; None if whichever node at that address comes first does.
+    is_host: bool | None = None
+    join_timeout: float = 600.0
+    #: The same, once the job has run and has lost nodes.
+    rejoin_timeout: float = 600.0
+    #: Once the fewest nodes have come, how long to wait for more.
+    last_call: float = 30.0
+    #: For the store's own client: TLS files and the like.
+    options: Mapping[str, str] = {}
+
+    @property
+    def endpoint(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     name: str
     settings: Settings
@@ -73,6 +97,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     #: In start order. The roles of one stage start and stop together.
     stages: tuple[tuple[Role, ...], ...]
     meeting: Meeting
+    #: None for a job on one node.
+    rendezvous: Rendezvous | None = None
     stop_signals: frozenset[int]
     #: The job file's folder; None for `run`.
     folder: str | None = None
@@ -86,6 +112,13 @@ class Plan(Struct, frozen=True, kw_only=True):
     def size(self) -> int:
         """The processes that are launched on this node."""
         return sum(role.count for role in self.roles)
+
+    def counts(self, first_node: bool = True) -> dict[str, int]:
+        """Each role's processes on the first node, or on any other."""
+        here = [role for role in self.roles if first_node or not role.first_node_only]
+        ranks = sum(role.count for role in here if role.kind is Kind.RANK)
+        counts = {role.name: role.per_rank * ranks if role.per_rank else role.count for role in here}
+        return {role.name: counts.get(role.name, 0) for role in self.roles}
 
     def templates(self) -> Iterator[tuple[str, str]]:
         """Each text that may hold placeholders, after the key that it stands under."""

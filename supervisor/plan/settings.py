@@ -1,5 +1,6 @@
 """The job-wide settings: each is a flag of `run` and `up`, and a key of the job file."""
 
+import signal
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -66,6 +67,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     log_backups: Annotated[int, Key(v.integer_in(0, 1000), "Rotated files to keep for each stream. Default: 3.")] = 3
     cgroup: Annotated[bool, Key(v.SWITCH, "Put the job in a cgroup where one can be made. Default: on.")] = True
 
+    node_timeout: Annotated[
+        float, Key(v.POSITIVE_DURATION, "A node that is silent for this long is lost. Default: 15s.")
+    ] = 15.0
+    warning_signal: Annotated[
+        int, Key(v.SIGNAL, "Under `rankwarden slurm`: the early warning that --signal sends. Default: USR1.")
+    ] = int(signal.SIGUSR1)
+    max_requeues: Annotated[
+        int, Key(v.INTEGER, "Under `rankwarden slurm`: requeues after that warning. Default: 100.")
+    ] = 100
     nproc_per_node: Annotated[int | str | None, _torchrun(v.COUNT, "Ranks on this node. Default: 1.")] = None
     max_restarts: Annotated[int, _torchrun(v.INTEGER, "Restarts of the group after a failure. Default: 0.")] = 0
     shutdown_timeout: Annotated[None, Key(v.DURATION, "The same as --grace.", torchrun=True, alias_of="grace")] = None
@@ -96,12 +106,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         _torchrun(v.one_of("node", "socket", "exclusive", "core-complex"), "Bind each rank near its GPU."),
     ] = None
     virtual_local_rank: Annotated[bool, _torchrun(v.SWITCH, "Give each rank LOCAL_RANK=0 and one visible GPU.")] = False
-    nnodes: Annotated[tuple[int, int], _torchrun(v.NODE_RANGE, "Nodes in the job. Default: 1.")] = (1, 1)
-    node_rank: Annotated[int, _torchrun(v.INTEGER, "This node's index, for the static back end.")] = 0
+    nnodes: Annotated[tuple[int, int] | None, _torchrun(v.NODE_RANGE, "Nodes in the job. Default: 1.")] = None
+    node_rank: Annotated[int | None, _torchrun(v.INTEGER, "This node's place among the nodes, from 0.")] = None
     standalone: Annotated[bool, _torchrun(v.SWITCH, "One node, a free port and a random run id.")] = False
-    master_addr: Annotated[str | None, _torchrun(v.TEXT, "MASTER_ADDR, for the static back end.")] = None
+    master_addr: Annotated[str | None, _torchrun(v.TEXT, "The first node, for the static back end.")] = None
     master_port: Annotated[
-        int | None, _torchrun(v.integer_in(0, 65535, "PORT"), "MASTER_PORT. Default: a free one per attempt.")
+        int | None, _torchrun(v.integer_in(0, 65535, "PORT"), "Where the nodes meet; on one node, MASTER_PORT.")
     ] = None
     local_addr: Annotated[str | None, _torchrun(v.TEXT, "The address that this node advertises.")] = None
     rdzv_backend: Annotated[str, _torchrun(v.WORD, "static, c10d, etcd or etcd-v2. Default: static.")] = "static"

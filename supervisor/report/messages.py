@@ -6,9 +6,18 @@ from ..core.advice import GRPC_CURE
 from ..plan.values import signal_name
 from .record import Entry, JobRecord
 from .stacks import show
-from .wording import accusation, commands, plain, plural, span, who
+from .wording import accusation, commands, plain, plural, ranges, span, who
 
-_ERRORS = {"attempt_failed", "group_hung", "guardian_lost", "internal_error", "process_stuck"}
+_ERRORS = {
+    "attempt_failed",
+    "group_hung",
+    "guardian_lost",
+    "internal_error",
+    "node_cut_off",
+    "node_lost",
+    "node_stranded",
+    "process_stuck",
+}
 _WARNINGS = {
     "console_closed",
     "console_stalled",
@@ -45,7 +54,28 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             return str(entry["text"])
         case "process_started" if job.processes_started == 1:
             size = plural(sum(role["count"] for role in job.roles), "process")
-            return f"starting {job.id} with {size}; logs in {job.run_dir}"
+            where = f" as node {job.node} of {len(job.nodes)}" if job.nodes else f" with {size}"
+            return f"starting {job.id}{where}; logs in {job.run_dir}"
+        case "store_awaited":
+            return f"waiting for the store at {entry['endpoint']} ({entry['reason']})"
+        case "nodes_awaited":
+            return _waiting(entry)
+        case "nodes_agreed" if entry["node"] is None:
+            return f"the job has its {plural(len(entry['hosts']), 'node')}; this one stands by as a spare"
+        case "nodes_agreed" if job.processes_started:
+            return f"attempt {entry['attempt']} begins; this is node {entry['node']} of {len(entry['hosts'])}"
+        case "group_changing":
+            return f"stopping the group, at no cost in restarts: {entry['reason']}"
+        case "node_lost":
+            return f"node {entry['node']} ({entry['host']}) is lost"
+        case "node_cut_off":
+            return f"this node is cut off, so its ranks are being stopped: {entry['reason']}"
+        case "node_back":
+            return "this node has reached the store again"
+        case "node_stranded":
+            return f"stopping: {entry['reason']}"
+        case "host_deadline":
+            return f"Slurm will kill the job {span(entry['seconds'])} after its SIGTERM; the stages share that time"
         case "restart_planned":
             last = job.history[-1]
             when = f"in {span(entry['delay'])}" if entry["delay"] else "now"
@@ -124,3 +154,12 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
         case "internal_error":
             return f"internal error, {entry['error']}; details are in {job.run_dir}/events.jsonl"
     return None
+
+
+def _waiting(entry: Entry) -> str:
+    arrived, fewest, most = entry["arrived"], entry["fewest"], entry["most"]
+    here = ", ".join(arrived[:16]) + ", ..." * (len(arrived) > 16)
+    text = f"waiting for nodes: {len(arrived)} of {most if fewest == most else f'{fewest} to {most}'} are here ({here})"
+    if entry["missing"]:
+        text += f"; not yet node {ranges(entry['missing'])}"
+    return text if len(arrived) < fewest else f"{text}; starting without more within {span(entry['last_call'])}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..plan.model import Kind
 from .wording import Entry as Entry
 from .wording import accusation
 
@@ -55,6 +56,8 @@ _JOB_STATES = {
     "stop_requested": "stopping",
     "restart_requested": "restarting",
     "restart_planned": "restarting",
+    "group_changing": "restarting",
+    "nodes_awaited": "waiting",
 }
 
 
@@ -64,6 +67,10 @@ class JobRecord:
         self.supervisor_pid: int | None = None
         self.roles: list[Entry] = []
         self.max_restarts = 0
+        #: For a job on several nodes: where they meet, the latest attempt's hosts, and this one's place among them.
+        self.cluster: str | None = None
+        self.nodes: list[str] = []
+        self.node: int | None = None
         self.started = self.updated = 0.0
         self.state = "starting"
         self.ports: Mapping[str, int] = {}
@@ -105,6 +112,11 @@ class JobRecord:
                 self.run_dir, self.containment = entry["run_dir"], entry["containment"]
                 self.supervisor_pid, self.roles = entry["supervisor_pid"], entry["roles"]
                 self.max_restarts = entry["max_restarts"]
+                self.cluster = entry.get("cluster")
+                self.state = "waiting" if self.cluster else self.state
+            case "nodes_agreed":
+                self.attempts, self.nodes, self.node = entry["attempt"] + 1, entry["hosts"], entry["node"]
+                self.state = "spare" if self.node is None else self.state
             case "attempt_started":
                 self.attempts = entry["attempt"] + 1
                 self.leftovers, self.ports = {}, entry.get("ports", {})
@@ -174,12 +186,19 @@ class JobRecord:
             "finished": self.updated if over else None,
             "supervisor_pid": self.supervisor_pid,
             "ports": self.ports,
+            "node": self.node,
+            "nodes": self.nodes,
             "last_failure": accusation(self.history[-1]["culprit"], self.roles) if self.history else None,
             "processes": [
                 each | (lost if each["state"] in ("starting", "running", "stopping") else {})
-                for each in self.processes.values()
+                for each in sorted(self.processes.values(), key=self._start_order)
             ],
         }
+
+    def _start_order(self, process: Entry) -> tuple[int, int, int]:
+        names, kinds = [role["name"] for role in self.roles], [kind.value for kind in Kind]
+        position = names.index(process["role"]) if process["role"] in names else 0
+        return kinds.index(self.roles[position]["kind"]) if self.roles else 0, position, process["index"]
 
     def _follow_process(self, entry: Entry) -> None:
         key = entry["role"], entry["index"]

@@ -40,12 +40,19 @@ def status_view(status: Entry) -> RenderableType:
     notes = [f"port {name}: {number}" for name, number in status["ports"].items()]
     if status["last_failure"]:
         notes.append(f"last failure: {status['last_failure']}")
-    table = _table("ROLE", "RANK", "PID", "STATE", "STEP", "CPU", "MEMORY")
+    hosts = status.get("nodes", [])
+    if status.get("silent_nodes"):
+        notes.append(f"no answer from {plural(status['silent_nodes'], 'node')}")
+    table = _table("ROLE", "RANK", "PID", "STATE", "STEP", "CPU", "MEMORY", *["NODE"] * bool(hosts))
     for process in status["processes"]:
         state = process["state"] + (f" ({process['status']})" if process["status"] else "")
         state += ", straggler" * process["straggler"]
+        node = [f"{process.get('node', status['node'])} {process.get('host', status['host'])}"] if hosts else []
         table.add_row(
-            *map(_cell, (process["role"], process["rank"], process["pid"], state, process["step"], *_usage(process)))
+            *map(
+                _cell,
+                (process["role"], process["rank"], process["pid"], state, process["step"], *_usage(process), *node),
+            )
         )
         for depth, child in _with_depth(process):
             name = "  " * depth + "\u2514 " + child["command"][:50]

@@ -12,7 +12,7 @@ _EVIDENCE_LINES = 20
 
 def summary(job: JobRecord) -> str:
     culprit = job.verdict["culprit"] if job.verdict else None
-    if culprit and not job.processes_started:
+    if culprit and not job.processes_started and not job.nodes:
         return plain(f"rankwarden: error: {culprit['message']}")
     lines = [f"rankwarden: {_headline(job)}"]
     if culprit and job.verdict:
@@ -48,6 +48,7 @@ def _headline(job: JobRecord) -> str:
         not_retried = f"; {job.refusal}" if job.refusal and job.max_restarts else ""
         return f"{name} failed after {took} (exit {job.exit_code}{not_retried})"
     cause = "on request" if job.stop and job.stop["by_command"] else f"by {signal_name((job.exit_code or 0) - 128)}"
+    cause = "on Slurm's warning" if job.outcome == "preempted" else cause
     return f"{name} {job.outcome} {cause} after {took} (exit {job.exit_code})"
 
 

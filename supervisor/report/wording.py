@@ -45,11 +45,11 @@ def several(processes: Iterable[Entry], roles: Sequence[Entry]) -> str:
         words = [] if role == "default" or (role == "rank" == kinds.get(role)) else [role]
         if kinds.get(role, "rank") == "rank":
             words.append("rank" if len(ranks) == 1 else "ranks")
-        phrases.append(" ".join([*words, _ranges(sorted(ranks))]))
+        phrases.append(" ".join([*words, ranges(sorted(ranks))]))
     return "; ".join(phrases)
 
 
-def _ranges(numbers: Sequence[int]) -> str:
+def ranges(numbers: Sequence[int]) -> str:
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
 

@@ -1,6 +1,7 @@
 """The job's members: carries out the core's actions on units, and reports what happens to them."""
 
 import asyncio
+import contextlib
 import functools
 import signal
 import time
@@ -15,14 +16,13 @@ from ..plan.model import Kind
 from ..system.procfs import Sighting
 from ..system.spawn import Launch, SpawnError
 from .journal import Journal
-from .launching import Launcher
+from .launching import Launcher, Venue
 from .member import Member, named
 from .output.routing import Router
 from .probes.hub import Hub, Steering
 from .processes import Processes, Tree
 from .readiness import ReadinessCheck
 from .run import Run
-from .seating import Seating
 from .warm.starter import Starter
 from .warm.template import Template
 
@@ -38,9 +38,7 @@ class Crew:
         self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
         self.starter = Starter(run.plan.settings, processes, self.router, journal)
         self.probes = Hub(run.plan.settings, framework, self.members, processes, journal, job, self.starter)
-        self._seating = Seating(run.plan, framework)
-        self.launcher = Launcher(run, self._seating, self.probes.switchboard.address)
-        self._varying = {role.name: self.launcher.varying(role) for role in run.plan.roles}
+        self.launcher = Launcher(run, framework, self.probes.switchboard.address)
         self._plan = run.plan
         self._journal = journal
         self._processes = processes
@@ -48,14 +46,26 @@ class Crew:
         self._present: set[UnitId] = set()
         processes.before_reaping.append(self.probes.switchboard.drain)
 
-    def begin_attempt(self, attempt: int) -> str | None:
+    def begin_attempt(self, attempt: int, venue: Venue | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
-        self.probes.begin_attempt()
+        refusal = self.launcher.begin_attempt(venue)
+        self.probes.begin_attempt(self.launcher.seating.placement)
         for unit in self.members.keys() - self._present:
             del self.members[unit]
         self._journal.consoles.take_back_room()
         self.router.begin_attempt(attempt)
-        return self.launcher.begin_attempt()
+        return refusal
+
+    def warm_up(self) -> None:
+        """Have the templates do their importing while the nodes gather."""
+        for role in self._plan.roles:
+            with contextlib.suppress(SpawnError):
+                launch = self.launcher.launch_of(UnitId(role.name, 0), 0, "")
+                if template := self.starter.template_for(launch, self.launcher.varying(role)):
+                    template.warm_up()
+
+    def has(self, kind: Kind) -> bool:
+        return any(self.members[unit].role.kind is kind for unit in self._present)
 
     def spawn(self, unit: UnitId, attempt: int) -> None:
         role = self._plan.role(unit.role)
@@ -66,7 +76,7 @@ class Crew:
             unit=unit,
         )
         tree.on_leftovers = functools.partial(self._on_leftovers, unit)
-        member = self.members[unit] = Member(unit, role, attempt, self._seating.rank(unit), tree)
+        member = self.members[unit] = Member(unit, role, attempt, self.launcher.seating.rank(unit), tree)
         self._present.add(unit)
         try:
             launch = self._prepare(member)
@@ -79,11 +89,11 @@ class Crew:
             self._not_started(member, error)
 
     def _prepare(self, member: Member) -> Launch:
-        unit, attempt, local_rank = member.unit, member.attempt, self._seating.local_rank(member.unit)
-        if self._seating.in_world(member.role):
+        unit, attempt, local_rank = member.unit, member.attempt, self.launcher.seating.local_rank(member.unit)
+        if self.launcher.seating.in_world(member.role):
             member.error_file = self.router.error_file(unit, attempt, local_rank)
         member.launch = launch = self.launcher.launch_of(unit, attempt, member.error_file)
-        member.varying = self._varying[member.role.name]
+        member.varying = self.launcher.varying(member.role)
         if ready := member.role.ready:
             target = list(map(self.launcher.expander(unit, attempt), ready.target))
             on_ready = functools.partial(self._on_ready, member)

@@ -5,14 +5,19 @@ import os
 import select
 import signal
 import sys
+import time
 from typing import Any, NoReturn
 
-from ..system import family, linux
+from ..system import family, linux, procfs
 from ..system.cgroup import Cgroup
 from ..system.signals import SignalQueue
 from ..system.terminal import TerminalModes
 from .link import Link
 from .run import Run, signals_to_take
+
+_THAW = 2.0
+#: What forks during one pass is found by the next.
+_FENCE_PASSES = 3
 
 
 def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
@@ -80,22 +85,35 @@ def _relay(
 ) -> tuple[int, dict[str, Any] | None]:
     """Until the supervisor exits. Returns its status, and the job's ending if it sent one."""
     status, ending = None, None
+    fence: float | None = None
     while status is None:
-        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [], [])
+        patience = None if fence is None else max(0, fence - time.monotonic())
+        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [], [], patience)
         for received in signals.take():
             if received.signum != signal.SIGCHLD:
                 link.send(signal=received)
             elif (found := _reap(supervisor)) is not None:
                 status = found
         while message := link.receive():
-            ending = message.get("ending", ending)
+            ending, fence = message.get("ending", ending), message.get("fence", fence)
             # systemd listens to the main process alone, which is this one.
             if "notify" in message and run.service:
                 run.service.notify(message["notify"])
             if "ready" in message and ready_pipe is not None:
                 with contextlib.suppress(BrokenPipeError):
                     os.write(ready_pipe, b".")
+        if fence is not None and status is None and (late := time.monotonic() - fence) >= 0:
+            # If we were suspended too, the supervisor gets its chance to renew the lease first.
+            fence = time.monotonic() + _THAW if late > _THAW / 4 else None
+            if fence is None:
+                _fence_off(supervisor)
     return status, ending
+
+
+def _fence_off(supervisor: int) -> None:
+    """The supervisor is frozen, and the other nodes are about to go on without this one."""
+    for _ in range(_FENCE_PASSES):
+        family.kill_trees(procfs.child_lister()(supervisor))
 
 
 def _reap(supervisor: int) -> int | None:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -19,9 +19,8 @@ from ..plan.model import Kind, OnFailure
 from ..report.stacks import with_source
 from ..system.ports import is_taken
 from . import traces
+from .crew import Crew
 from .member import Member
-from .probes.hangs import missed_a_collective
-from .probes.hub import Hub
 from .probes.inspector import standing_of
 from .run import host_name
 
@@ -32,60 +31,68 @@ _BROKEN_CONNECTION = re.compile(r"\b(Connection\w*Error|BrokenPipeError|EOFError
 
 
 class Inquest:
-    def __init__(self, members: Mapping[UnitId, Member], framework: Framework, hub: Hub) -> None:
-        self._members = members
+    def __init__(self, crew: Crew, framework: Framework) -> None:
+        self._members = crew.members
+        self._launcher = crew.launcher
         self._framework = framework
-        self._hub = hub
-        self._examination: asyncio.Task[None] | None = None
+        self._hub = crew.probes
+        self._examination: asyncio.Task[bool] | None = None
 
-    def examine(self, suspect: UnitId, done: Callable[[], None]) -> None:
+    def examine(self, suspect: UnitId | None, done: Callable[[bool], None]) -> None:
         """Most failures explain themselves, and then the group is stopped with no delay."""
         self.close()
-        member = self._members[suspect]
-        if self._complaint(member, self._raised(member)) is None:
-            done()
+        if suspect and self._complaint(self._members[suspect], self._raised(self._members[suspect])) is None:
+            done(True)
             return
         self._examination = asyncio.ensure_future(self._look_for_the_cause())
-        self._examination.add_done_callback(lambda task: None if task.cancelled() else done())
+        self._examination.add_done_callback(
+            lambda task: None if task.cancelled() else done(task.exception() is None and task.result())
+        )
 
     def close(self) -> None:
         if self._examination:
             self._examination.cancel()
 
-    async def _look_for_the_cause(self) -> None:
+    async def _look_for_the_cause(self) -> bool:
         for _ in range(_ECHO_LOOKS):
             gone = [each for each in self._witnesses(None) if each.tree.status or each.has_raised]
             if any(self._complaint(each, self._raised(each)) is None for each in gone):
-                return
+                return True
             await asyncio.sleep(_ECHO_WAIT)
         ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
         snapshots = await self._hub.inspector.snapshots(each for each in ranks if not each.has_raised)
         for member in ranks:
             if member.tree.status != 0:
                 member.standing = standing_of(member, snapshots, self._framework)
+        return False
 
-    def judge(self, request: Judge, free_port: int | None) -> Verdict:
+    def judge(self, request: Judge) -> Verdict:
+        evidence, suspect = self.evidence(request.suspect), request.suspect
+        verdict = blame.judge(evidence, suspect, host_name(), request.timed_out, self.still_for(suspect))
+        culprit = replace(verdict.culprit, advice=advise(verdict.culprit, self._hub.forked_with_grpc))
+        return with_code(Verdict(culprit, verdict.victims, self.lost_port()))
+
+    def evidence(self, suspect: UnitId | None) -> list[Evidence]:
         self.close()
         self._hub.switchboard.drain()
-        members = self._witnesses(request.suspect)
-        ranks = [each for each in members if each.role.kind is Kind.RANK]
-        evidence = [self._evidence(member, ranks) for member in members]
+        return [self._evidence(member) for member in self._witnesses(suspect)]
+
+    def still_for(self, suspect: UnitId | None) -> float | None:
         alarm = self._hub.hangs.alarm
-        still_for = alarm[1] if alarm and alarm[0] == request.suspect else None
-        verdict = blame.judge(evidence, request.suspect, host_name(), request.timed_out, still_for)
-        culprit = replace(verdict.culprit, advice=advise(verdict.culprit, self._hub.forked_with_grpc))
-        if culprit.traceback and not culprit.traceback.startswith("Traceback"):
-            culprit = replace(culprit, traceback=with_source(culprit.traceback))
-        # All of the job's processes are gone, so whoever has the port now is a stranger.
-        refused = any(_ADDRESS_IN_USE.search(member.tail(2)) for member in members)
-        return Verdict(culprit, verdict.victims, lost_port=refused and free_port is not None and is_taken(free_port))
+        return alarm[1] if alarm and alarm[0] == suspect else None
+
+    def lost_port(self) -> bool:
+        # All of the group's processes are gone, so whoever has the port now is a stranger.
+        refused = any(_ADDRESS_IN_USE.search(member.tail(2)) for member in self._members.values())
+        return refused and any(map(is_taken, self._launcher.free_ports))
 
     def _witnesses(self, suspect: UnitId | None) -> list[Member]:
         """One that comes back by itself, or whose failures are ignored, did not bring the group down."""
         harmless = (OnFailure.IGNORE, OnFailure.RESTART_SELF)
         return [each for each in self._members.values() if each.unit == suspect or each.role.on_failure not in harmless]
 
-    def _evidence(self, member: Member, ranks: list[Member]) -> Evidence:
+    def _evidence(self, member: Member) -> Evidence:
+        placement = self._launcher.seating.placement
         tree, told, stderr = member.tree, member.testimony, member.tail(2)
         raised, (status, ended_by_us) = self._raised(member), _real_ending(member)
         lost_worker, worker_pid = self._lost_worker(member, raised)
@@ -94,8 +101,10 @@ class Inquest:
         missing = traces.missing_module(stderr) if "-m" in member.role.command[1:3] and status == 1 else None
         outside_sigterm = told.sigterm_at if told.sigterm_at < tree.signalled_at else math.inf
         return Evidence(
-            unit=member.unit,
+            unit=placement.in_job(member.unit),
             rank=member.rank,
+            node=placement.node,
+            host=placement.here.host,
             pid=tree.pid or None,
             is_rank=member.role.kind is Kind.RANK,
             status=status,
@@ -111,8 +120,8 @@ class Inquest:
             lost_worker=lost_worker,
             stuck_exiting=told.is_exiting and member.was_killed,
             left_group=told.left_after is not None and not told.exit_code,
-            missed_collective=missed_a_collective(member, ranks) if told.left_after is not None else False,
-            standing=member.standing,
+            tally=told.tally,
+            standing=member.standing and replace(member.standing, unit=placement.in_job(member.unit)),
             was_ready=member.ready,
             obstacle=member.readiness.obstacle if member.readiness else None,
             last_lines=traces.last_lines(stderr if stderr and member.ready else f"{member.tail(1)}\n{stderr}"),
@@ -148,6 +157,14 @@ class Inquest:
             index = member.testimony.workers.get(pid)
             return f"its DataLoader worker {'' if index is None else f'{index} '}(pid {pid}) {how}", pid
         return None, None
+
+
+def with_code(verdict: Verdict) -> Verdict:
+    """A traceback has its lines of code already. A stack gets them here, if its files can be read."""
+    stack = verdict.culprit.traceback
+    if not stack or stack.startswith("Traceback"):
+        return verdict
+    return replace(verdict, culprit=replace(verdict.culprit, traceback=with_source(stack)))
 
 
 def _real_ending(member: Member) -> tuple[int | None, bool]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import collections
+import os
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from .. import frameworks
 from ..core import actions as act
@@ -17,8 +19,13 @@ from .inquest import Inquest
 from .intake import Intake
 from .journal import Journal
 from .link import Link
+from .nodes.peers import Peers
 from .processes import Processes
 from .run import FORWARDED, Run, host_name
+
+if TYPE_CHECKING:
+    from .nodes.cluster import Cluster
+    from .scheduler import Scheduler
 
 
 class Job:
@@ -36,7 +43,8 @@ class Job:
         self._plan = run.plan
         self._journal = journal
         framework = frameworks.load(run.plan.settings.framework)
-        self.lifecycle = Lifecycle(run.plan)
+        self._warning_signal = run.plan.settings.warning_signal if run.batch else None
+        self.peers = Peers()
         self._queue: collections.deque[ev.Event] = collections.deque()
         self._dispatching = False
         self._timer: asyncio.TimerHandle | None = None
@@ -45,11 +53,28 @@ class Job:
         self.processes = Processes()
         self.processes.before_reaping.append(self._intake.take)
         self.crew = Crew(run, framework, journal, self.processes, self)
-        self._inquest = Inquest(self.crew.members, framework, self.crew.probes)
+        self.inquest = Inquest(self.crew, framework)
+        self.lifecycle = Lifecycle(run.plan)
+        # These two are imported only where they are needed, which keeps the usual start quick.
+        self.cluster: Cluster | None = None
+        self._scheduler: Scheduler | None = None
+        if run.plan.rendezvous:
+            from ..core.node_lifecycle import NodeLifecycle
+            from .nodes import cluster
+
+            self.lifecycle = lifecycle = NodeLifecycle(run.plan)
+            self.cluster = cluster.Cluster(run, run.plan.rendezvous, self, lifecycle, journal, link)
+        if "SLURM_JOB_ID" in os.environ:
+            from . import scheduler
+
+            self._scheduler = scheduler.Scheduler(run, self.processes, journal, self._on_signal, self.post)
 
     def begin(self) -> None:
         self._intake.take()
         self.post(ev.Begin())
+        if self.cluster and not self.ending.done():
+            self.cluster.start()
+            self.crew.warm_up()
 
     def stop(self, signum: int, by_command: bool = False) -> None:
         if self.ending.done() and signum == signal.SIGINT:
@@ -57,7 +82,7 @@ class Job:
         if self.ending.done() and (signum == signal.SIGINT or signum not in self._stop_signals):
             self.impatient.set()
         self._stop_signals.add(signum)
-        self.post(ev.StopRequested(signum, by_command))
+        self.post(ev.StopRequested(signum, by_command, preempted=signum == self._warning_signal and not by_command))
 
     def abort(self) -> None:
         self.impatient.set()
@@ -78,6 +103,8 @@ class Job:
             while self._queue:
                 for action in self.lifecycle.step(self._queue.popleft(), time.monotonic()):
                     self._carry_out(action)
+                if self.cluster and not self._queue:
+                    self.cluster.report()
             self._set_timer()
         except Exception as error:
             # An action left half done could leave the job waiting for ever.
@@ -102,12 +129,12 @@ class Job:
                 self.crew.abandon(unit)
             case act.Examine(suspect):
                 self.crew.probes.end_attempt(self.lifecycle.may_restart)
-                self._inquest.examine(suspect, done=lambda: self.post(ev.Examined()))
+                self.inquest.examine(suspect, done=lambda explained: self.post(ev.Examined(explained)))
             case act.Judge():
-                port = self.crew.launcher.free_port
-                self._queue.appendleft(ev.Judged(self._inquest.judge(action, port.number if port else None)))
+                self._queue.appendleft(ev.Judged(self.inquest.judge(action)))
             case act.Announce(event, fields, unit):
                 if event == "stage_stopping":
+                    self.inquest.close()
                     self.crew.probes.end_attempt(self.lifecycle.may_restart)
                 self._journal.record(event, **(self.crew.members[unit].identity if unit else {}), **fields)
             case act.Finish(ending):
@@ -116,7 +143,7 @@ class Job:
                 self.ending.set_result(ending)
 
     def _open_attempt(self, attempt: int) -> ev.Event:
-        if refusal := self.crew.begin_attempt(attempt):
+        if refusal := self.crew.begin_attempt(attempt, self.cluster.venue if self.cluster else None):
             return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
         self._journal.record("attempt_started", attempt=attempt, ports=self.crew.launcher.ports)
         return ev.AttemptOpened()
@@ -142,8 +169,10 @@ class Job:
     def _on_signal(self, signum: int) -> None:
         if signum == signal.SIGCHLD:
             self.processes.reap()
-        elif signum in self._plan.stop_signals:
+        elif signum in self._plan.stop_signals or signum == self._warning_signal:
             self.stop(signum)
+            if self._scheduler and signum == signal.SIGTERM:
+                self._scheduler.on_sigterm()
         elif signum in FORWARDED:
             self.forward(signum, only_if_caught=True)
         elif signum == signal.SIGWINCH:

@@ -3,8 +3,12 @@
 import os
 from collections.abc import Callable, Mapping
 
+from msgspec import Struct
+
 from ..core.events import UnitId
 from ..core.outcome import Ending
+from ..core.placement import Placement
+from ..frameworks.base import Framework
 from ..inside.channel import ADDRESS_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE
 from ..inside.disguise import OUR_FOLDER
 from ..plan import placeholders
@@ -16,43 +20,72 @@ from .run import Run
 from .seating import Seating
 
 
+class Venue(Struct, frozen=True):
+    """What the nodes have agreed on for an attempt."""
+
+    placement: Placement
+    named_ports: Mapping[str, int]
+    job_id: str
+    interface: str | None
+
+
 class Launcher:
     """Owns the ports that the job is told about."""
 
-    def __init__(self, run: Run, seating: Seating, switchboard_address: str) -> None:
+    def __init__(self, run: Run, framework: Framework, switchboard_address: str) -> None:
+        self.seating = Seating.alone(run.plan, framework)
+        self.ports: Mapping[str, int] = {}
         self._run = run
-        self._seating = seating
-        self._needs_port = any(map(seating.in_world, run.plan.roles))
+        self._framework = framework
+        self._job_id = run.job_id
         self._address = switchboard_address
         self._own_environment = dict(os.environ)
+        self._ports_needed = self.seating.ports_needed
+        self._varying = {role.name: self._varying_in(role) for role in run.plan.roles}
         self._named_ports: dict[str, Port] = {}
-        #: The ranks' meeting port, if we chose it.
-        self.free_port: Port | None = None
-
-    def begin_attempt(self) -> str | None:
-        """Returns why the attempt cannot start, if it cannot."""
-        fixed, last = self._run.plan.meeting.port, self.free_port
-        if self._needs_port and fixed is not None and is_taken(fixed):
-            return f"port {fixed} is already in use; choose another, or leave the port out to get a free one"
-        try:
-            # Named ports last for the whole job, because sinks do.
-            self._named_ports = self._named_ports or {name: Port() for name in self._run.plan.port_names}
-            if self._needs_port and fixed is None:
-                self.free_port = Port()
-        except OSError as error:
-            return f"cannot find a free port: {error.strerror}"
-        if last:
-            last.release()
-        return None
+        self._in_use: list[Port] = []
+        self._on_offer: list[Port] = []
 
     @property
-    def ports(self) -> dict[str, int]:
+    def free_ports(self) -> list[int]:
+        """Those of this attempt that we chose, and that the job may have lost to another program."""
+        fixed = self._run.plan.meeting.port is not None
+        return [port.number for port in self._in_use[fixed:]]
+
+    @property
+    def own_named_ports(self) -> dict[str, int]:
+        # They last for the whole job, because sinks do.
+        self._named_ports = self._named_ports or {name: Port() for name in self._run.plan.port_names}
         return {name: port.number for name, port in self._named_ports.items()}
+
+    @property
+    def ports_on_offer(self) -> tuple[int, ...]:
+        """For the next attempt. They are chosen ahead, so that agreeing on them takes no turn of its own."""
+        self._on_offer = self._on_offer or [Port() for _ in range(self._ports_needed)]
+        return tuple(port.number for port in self._on_offer)
+
+    def begin_attempt(self, venue: Venue | None) -> str | None:
+        """Returns why the attempt cannot start, if it cannot."""
+        plan, fixed = self._run.plan, self._run.plan.meeting.port
+        if self._ports_needed and fixed is not None and is_taken(fixed):
+            return f"port {fixed} is already in use; choose another, or leave the port out to get a free one"
+        try:
+            ports, self.ports = self.ports_on_offer, venue.named_ports if venue else self.own_named_ports
+        except OSError as error:
+            return f"cannot find a free port: {error.strerror}"
+        for port in self._in_use:
+            port.release()
+        self._in_use, self._on_offer = self._on_offer, []
+        if venue:
+            self.seating, self._job_id = Seating(plan, self._framework, venue.placement, venue.interface), venue.job_id
+        else:
+            self.seating = Seating.alone(plan, self._framework, (fixed, *ports[1:]) if fixed else ports)
+        return None
 
     def expander(self, unit: UnitId, attempt: int) -> Callable[[str], str]:
         # A pool that serves one rank goes by that rank's numbers.
-        numbered = self._seating.owner(unit) or unit
-        rank, local_rank = self._seating.rank(numbered), self._seating.local_rank(numbered)
+        numbered = self.seating.owner(unit) or unit
+        rank, local_rank = self.seating.rank(numbered), self.seating.local_rank(numbered)
         return self._expander(attempt, rank=rank, local_rank=local_rank, index=unit.position)
 
     def launch_of(self, unit: UnitId, attempt: int, error_file: str) -> Launch:
@@ -62,23 +95,22 @@ class Launcher:
         if role.script is not None and not role.script.startswith("-") and os.path.isdir(cwd or "."):
             _require_script(os.path.join(cwd or "", expand(role.script)))
         wanted = {name: expand(value) for name, value in role.env.items()}
-        port = self.free_port.number if self.free_port else run.plan.meeting.port or 0
-        env = self._seating.environment(unit, attempt, port, error_file, self._inherited(attempt), wanted)
+        env = self.seating.environment(unit, attempt, error_file, self._inherited(attempt), wanted)
         env |= {"RANKWARDEN_ROLE": role.name, "RANKWARDEN_INDEX": str(unit.position), ADDRESS_VARIABLE: self._address}
         if run.plan.settings.probe:
             env[PROBE_VARIABLE] = role.kind.value
             if run.plan.settings.loader_start != "script":
                 env[LOADER_VARIABLE] = run.plan.settings.loader_start
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
-        if owner := self._seating.owner(unit):
-            env["RANKWARDEN_OWNER_RANK"] = str(self._seating.rank(owner))
+        if owner := self.seating.owner(unit):
+            env["RANKWARDEN_OWNER_RANK"] = str(self.seating.rank(owner))
         is_rank = role.kind is Kind.RANK
         return Launch(
             argv=[expand(argument) for argument in role.command],
             env=env,
             cwd=cwd,
             shares_stdin=is_rank,
-            cpus=run.cpus[self._seating.local_rank(unit)] if run.cpus and is_rank else None,
+            cpus=run.cpus[self.seating.local_rank(unit)] if run.cpus and is_rank else None,
             shielded=role.shield,
             stop_signal=role.stop_signal,
             file_limit=run.file_limit,
@@ -86,10 +118,16 @@ class Launcher:
 
     def varying(self, role: Role) -> frozenset[str]:
         """The variables that may differ between a role's processes, or between its attempts."""
-        per_process = {"rank", "local_rank", "index", "attempt"}
-        own = {name for name, value in role.env.items() if per_process & set(placeholders.names_in(value))}
+        return self._varying[role.name]
+
+    def _varying_in(self, role: Role) -> frozenset[str]:
+        unsettled = {"rank", "local_rank", "index", "attempt"}
+        if self._run.plan.rendezvous:
+            unsettled |= {"master_addr", *(f"port.{name}" for name in self._run.plan.port_names)}
+        own = {name for name, value in role.env.items() if unsettled & set(placeholders.names_in(value))}
+        own |= {"RANKWARDEN_JOB"} if self._run.plan.rendezvous else set()
         ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE}
-        return frozenset(own | ours | self._seating.varying(role, self._own_environment))
+        return frozenset(own | ours | self.seating.varying(role, self._own_environment))
 
     def launch_of_hook(self, hook: Hook, ending: Ending, attempt: int) -> Launch:
         expand = self._expander(attempt, outcome=ending.outcome.value, exit_code=ending.exit_code)
@@ -113,13 +151,18 @@ class Launcher:
             # `run` passes -u. Without this, a line that a readiness check waits for could sit in a buffer.
             env.setdefault("PYTHONUNBUFFERED", "1")
         return env | {
-            "RANKWARDEN_JOB": self._run.job_id,
+            "RANKWARDEN_JOB": self._job_id,
             "RANKWARDEN_ATTEMPT": str(attempt),
-            "RANKWARDEN_RUN_DIR": str(self._run.folder.path),
+            "RANKWARDEN_RUN_DIR": str(self._run.shared_folder),
         }
 
     def _expander(self, attempt: int, **particular: object) -> Callable[[str], str]:
-        values: Mapping[str, object] = {"attempt": attempt, "run_dir": self._run.folder.path, **particular}
+        values: Mapping[str, object] = {
+            "attempt": attempt,
+            "run_dir": self._run.shared_folder,
+            "master_addr": self.seating.placement.sites[0].address,
+            **particular,
+        }
 
         def value_of(name: str) -> str:
             family, _, member = name.partition(".")

@@ -1,5 +1,6 @@
 """From a Plan to a Run: the last things that can refuse a job before anything starts."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -8,10 +9,11 @@ from .. import frameworks
 from ..hosts.systemd import Service
 from ..plan.errors import PlanError
 from ..plan.model import Kind, Plan
+from ..plan.rendezvous import MAX_NODES
 from ..system import linux
 from .availability import missing_variables
-from .run import Run
-from .runfolder import open_run
+from .run import Batch, Run
+from .runfolder import FolderInUse, RunFolder, jobs_folder, open_run
 from .seating import Seating
 
 # Two pipes, two logs, a pidfd, a lifeline and two for its probe.
@@ -32,21 +34,56 @@ def prepare(plan: Plan) -> Run:
         )
     for problem in missing_variables(plan, os.environ):
         raise PlanError(problem)
-    seating = Seating(plan, frameworks.load(plan.settings.framework))
+    seating = Seating.alone(plan, frameworks.load(plan.settings.framework))
     seating.rehearse(os.environ)
     cpus, notes = _numa_binding(plan, seating.local_size)
     torchrun_folder = _make_torchrun_folder(plan)
-    job_id, folder = open_run(plan.name, plan.settings.run_dir)
+    job_id, folder, node = _open_own_run(plan)
     return Run(
         plan=plan,
         job_id=job_id,
         folder=folder,
+        shared_folder=folder.path.parent if node else folder.path,
+        node_hint=node,
+        secret=_claim_secret(plan),
+        batch=_claim_batch(),
         torchrun_folder=torchrun_folder,
         cpus=cpus,
         file_limit=file_limit,
         service=Service.claim(),
         notes=[*plan.notes, *notes, *_unused_variables(), *_exposed_sinks(plan)],
     )
+
+
+def _open_own_run(plan: Plan) -> tuple[str, RunFolder, int]:
+    """Also returns N, if the folder is `node-N`. A node without a rank takes the first that is free."""
+    root, rank = plan.settings.run_dir, plan.settings.node_rank
+    if root is None or plan.rendezvous is None:
+        return *open_run(plan.name, root), 0
+    for node in range(MAX_NODES) if rank is None else [rank]:
+        with contextlib.suppress(*[FolderInUse] * (rank is None)):
+            return *open_run(plan.name, os.path.join(root, f"node-{node}") if node else root), node
+    raise PlanError(f"--run-dir: {MAX_NODES} nodes are using {root} already")
+
+
+def _claim_secret(plan: Plan) -> str | None:
+    """The job's own processes do not inherit it."""
+    secret = os.environ.pop("RANKWARDEN_SECRET", None)
+    if secret or plan.rendezvous is None or "SLURM_JOB_ID" not in os.environ:
+        return secret
+    from ..hosts import slurm
+
+    return slurm.step_secret(os.environ, jobs_folder().parent)
+
+
+def _claim_batch() -> Batch | None:
+    os.environ.pop("RANKWARDEN_SLURM_PORT", None)
+    if not (ending_file := os.environ.pop("RANKWARDEN_SLURM_ENDING", None)):
+        return None
+    orders = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return Batch(orders, ending_file)
 
 
 def _make_torchrun_folder(plan: Plan) -> Path | None:

@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+from ..report.record import read_journal
 from .runfolder import RunFolder, is_our_log
 
 KEPT_RUNS = 100
@@ -22,9 +23,17 @@ def prune(jobs: Path) -> None:
                 finished.append((ended, entry))
             elif (_changed(folder.journal) or _changed(entry, follow=False) or 0) < oldest_kept:
                 _remove(entry)
-        for newer, (ended, entry) in enumerate(sorted(finished, reverse=True)):
-            if newer >= KEPT_RUNS or ended < oldest_kept:
+        runs: set[object] = set()
+        for ended, entry in sorted(finished, reverse=True):
+            # The nodes of one job may share this folder, and count as one run.
+            runs.add(_cluster_of(entry, ended) if len(finished) > KEPT_RUNS else None)
+            if len(runs) > KEPT_RUNS or ended < oldest_kept:
                 _remove(entry)
+
+
+def _cluster_of(entry: Path, ended: float) -> object:
+    cluster = next(read_journal(RunFolder(entry).journal), {}).get("cluster")
+    return (str(cluster), ended // 600) if cluster else entry
 
 
 def _changed(path: Path, follow: bool = True) -> float | None:

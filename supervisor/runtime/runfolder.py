@@ -16,6 +16,10 @@ from ..plan.errors import PlanError
 _RESERVED = 128 * 1024
 
 
+class FolderInUse(PlanError):
+    pass
+
+
 def jobs_folder() -> Path:
     """Holds, under each job's id, its run folder or a link to the one that the user named."""
     import platformdirs
@@ -104,7 +108,7 @@ class RunFolder:
                 # This succeeds if the holder was only looking, and then the wait is a short one.
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise PlanError(f"--run-dir: a running job is using {self.path}") from None
+                raise FolderInUse(f"--run-dir: a running job is using {self.path}") from None
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError:
             pass  # Some cluster file systems have no locks.

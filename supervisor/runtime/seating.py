@@ -2,37 +2,53 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from ..core.events import UnitId
-from ..frameworks.base import Framework, Seat
+from ..core.placement import Placement, Site
+from ..frameworks.base import Endpoint, Framework, Seat
 from ..plan.model import Kind, Plan, Role
+from .run import host_name
 
 
 class Seating:
-    def __init__(self, plan: Plan, framework: Framework) -> None:
+    """For one attempt. Ranks are numbered role by role, and within a role node by node."""
+
+    def __init__(self, plan: Plan, framework: Framework, placement: Placement, interface: str | None = None) -> None:
+        self.placement = placement
         self._plan = plan
         self._framework = framework
-        self._first_rank: dict[str, int] = {}
-        self._ranks = [
-            UnitId(role.name, position)
-            for role in plan.roles
-            if role.kind is Kind.RANK
-            for position in range(role.count)
-        ]
-        self.local_size = 0
-        for kind in framework.world or (Kind.RANK,):
-            for role in plan.roles:
-                if role.kind is kind:
-                    self._first_rank[role.name] = self.local_size
-                    self.local_size += role.count
+        self._interface = interface
+        counts = placement.here.counts
+        self._ranks = [UnitId(r.name, n) for r in plan.roles if r.kind is Kind.RANK for n in range(counts[r.name])]
+        self._numbered = [role for kind in framework.world or (Kind.RANK,) for role in plan.roles if role.kind is kind]
+        self._first_rank = {role.name: placement.in_job(UnitId(role.name, 0)).position for role in plan.roles}
+        self._first_local_rank: dict[str, int] = {}
+        self.local_size = self._world_size = 0
+        for role in self._numbered:
+            self._first_local_rank[role.name] = self.local_size
+            self._first_rank[role.name] += self._world_size
+            self.local_size += counts[role.name]
+            self._world_size += placement.total(role.name)
+        self._endpoints = self._list_endpoints() if framework.members_listen else ()
+
+    @classmethod
+    def alone(cls, plan: Plan, framework: Framework, ports: tuple[int, ...] = ()) -> "Seating":
+        site = Site(host=host_name(), address=plan.meeting.address, counts=plan.counts(), ports=ports)
+        return cls(plan, framework, Placement((site,)))
+
+    @property
+    def ports_needed(self) -> int:
+        return any(map(self.in_world, self._plan.roles)) + self.local_size * self._framework.members_listen
 
     def in_world(self, role: Role) -> bool:
         return role.kind in self._framework.world
 
     def local_rank(self, unit: UnitId) -> int:
-        return self._first_rank.get(unit.role, 0) + unit.position
+        return self._first_local_rank.get(unit.role, 0) + unit.position
 
     def rank(self, unit: UnitId) -> int:
-        return self.local_rank(unit)
+        return self._first_rank[unit.role] + unit.position
 
     def owner(self, unit: UnitId) -> UnitId | None:
         """The rank that a per-rank pool's process serves."""
@@ -40,31 +56,30 @@ class Seating:
         return self._ranks[unit.position // per_rank] if per_rank else None
 
     def environment(
-        self,
-        unit: UnitId,
-        attempt: int,
-        port: int,
-        error_file: str,
-        inherited: Mapping[str, str],
-        wanted: Mapping[str, str],
+        self, unit: UnitId, attempt: int, error_file: str, inherited: Mapping[str, str], wanted: Mapping[str, str]
     ) -> dict[str, str]:
         """What a process inherits, what the framework adds, and what its role's `env` wants."""
-        role, framework = self._plan.role(unit.role), self._framework
+        role, framework, placement = self._plan.role(unit.role), self._framework, self.placement
         if not self.in_world(role):
-            return {name: value for name, value in inherited.items() if name not in framework.member_variables} | {
-                **wanted
-            }
+            kept = {name: value for name, value in inherited.items() if name not in framework.member_variables}
+            return {**kept, **wanted}
+        # Rank 0 serves the others, and is on the first node whatever its role.
+        first = placement.sites[0]
         seat = Seat(
             role=role,
             attempt=attempt,
             rank=self.rank(unit),
-            world_size=self.local_size,
+            world_size=self._world_size,
             local_rank=self.local_rank(unit),
             local_world_size=self.local_size,
-            role_rank=unit.position,
-            role_world_size=role.count,
-            master_address=self._plan.meeting.address,
-            master_port=port,
+            role_rank=placement.in_job(unit).position,
+            role_world_size=placement.total(role.name),
+            node=placement.node,
+            nodes=len(placement.sites),
+            master_address=first.address,
+            master_port=_port(first, 0),
+            interface=self._interface,
+            world=self._endpoints,
             error_file=error_file,
         )
         added = framework.environment(self._plan, seat, {**inherited, **wanted})
@@ -72,12 +87,31 @@ class Seating:
         return {**inherited, **added, **wanted, **fixed}
 
     def varying(self, role: Role, inherited: Mapping[str, str]) -> set[str]:
-        """Those of the framework's variables that differ between a role's processes or attempts."""
-        first = self.environment(UnitId(role.name, 0), 0, 0, "", inherited, role.env)
-        last = self.environment(UnitId(role.name, role.count - 1), 1, 1, "other", inherited, role.env)
-        return {name for name in first if first[name] != last[name]}
+        """Those of the framework's variables that differ between a role's processes, attempts or placements."""
+        site = replace(self.placement.here, ports=tuple(range(1, self.ports_needed + 1)))
+        other = Seating(self._plan, self._framework, Placement((site,)))
+        if self._plan.rendezvous:
+            elsewhere = replace(site, address="elsewhere")
+            other = Seating(self._plan, self._framework, Placement((elsewhere, elsewhere), 1), "other")
+        first = self.environment(UnitId(role.name, 0), 0, "", inherited, role.env)
+        last = other.environment(UnitId(role.name, role.count - 1), 1, "other", inherited, role.env)
+        return {name for name in last if first.get(name) != last[name]}
 
     def rehearse(self, inherited: Mapping[str, str]) -> None:
         """Raise now the PlanError that the framework would raise when the processes start."""
         for role in filter(self.in_world, self._plan.roles):
-            self.environment(UnitId(role.name, role.count - 1), 0, 0, "", inherited, role.env)
+            self.environment(UnitId(role.name, role.count - 1), 0, "", inherited, role.env)
+
+    def _list_endpoints(self) -> tuple[Endpoint, ...]:
+        endpoints, used = [], [0] * len(self.placement.sites)
+        for role in self._numbered:
+            for node, site in enumerate(self.placement.sites):
+                for _ in range(site.counts[role.name]):
+                    used[node] += 1
+                    endpoints.append(Endpoint(role, site.address, _port(site, used[node])))
+        return tuple(endpoints)
+
+
+def _port(site: Site, index: int) -> int:
+    """0 in a rehearsal, where none has been chosen."""
+    return site.ports[index] if index < len(site.ports) else 0

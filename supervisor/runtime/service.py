@@ -28,7 +28,8 @@ class ServiceReporter:
             self._feed_watchdog(run.service.watchdog / 4)
 
     def _on_entry(self, entry: Entry) -> None:
-        if entry["event"] == "group_ready" and not self._ready:
+        is_spare = entry["event"] == "nodes_agreed" and entry["node"] is None
+        if (entry["event"] == "group_ready" or is_spare) and not self._ready:
             self._ready = True
             # Whoever gets the id will look it up in the journal, so this queues behind the journal's lines.
             self._disk.put(lambda _: self._link.send(ready=True))

@@ -55,6 +55,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
         supervisor_pid=os.getpid(),
         containment="cgroup" if greeting["cgroup"] else "subreaper" if adopts else "process-group",
         cgroup=greeting["cgroup"],
+        cluster=run.plan.rendezvous and f"{run.plan.rendezvous.endpoint}/{run.plan.meeting.run_id}",
         max_restarts=run.plan.settings.max_restarts,
         roles=[
             {"name": role.name, "kind": role.kind, "count": role.count, "command": role.command}
@@ -70,17 +71,23 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
 
     ending = await job.ending
     await _conclude(run, journal, ending)
-    if (hook := run.plan.settings.on_finish) and not job.interrupted.is_set():
+    if job.cluster:
+        await job.cluster.close(job.impatient)
+    is_our_turn = job.cluster is None or job.cluster.speaks_for_the_job
+    if (hook := run.plan.settings.on_finish) and is_our_turn and not job.interrupted.is_set():
         from .finish_hook import run_finish_hook
 
         service.on_deadline(time.monotonic() + hook.timeout)
         await run_finish_hook(hook, ending, job, journal)
     journal.show_last_screen()
     link.send(ending=_exit_of(run, ending))
+    if run.batch:
+        from .scheduler import tell_the_batch_script
+
+        tell_the_batch_script(run, ending.outcome.value, _exit_of(run, ending)["exit_code"])
     # Someone is waiting for a stopped job to go, so its console gets one more grace and no longer.
-    await _flush_consoles(
-        journal, job.impatient, run.plan.settings.grace if ending.outcome is Outcome.STOPPED else None
-    )
+    was_stopped = ending.outcome in (Outcome.STOPPED, Outcome.PREEMPTED)
+    await _flush_consoles(journal, job.impatient, run.plan.settings.grace if was_stopped else None)
     await journal.flush()
     control.close()
     if os.getppid() == greeting["guardian"]:

@@ -49,7 +49,7 @@ def status_of(job: KnownJob) -> dict[str, Any]:
     """From the supervisor if it answers, and otherwise from the journal."""
     if job.is_running():
         with contextlib.suppress(ControlError):
-            return ask(job, "status", patience=5) | {"live": True}
+            return ask(job, "status", patience=6) | {"live": True}
     return recorded_status(job)
 
 

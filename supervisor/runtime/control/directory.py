@@ -50,7 +50,9 @@ def find(word: str | None, to_control: bool = False) -> KnownJob:
     """The job that a name, id or folder means. With no word, the one that is running, or to read, the latest."""
     candidates = known_jobs() if word is None else _meant_by(word)
     running = [job for job in candidates if job.is_running()]
-    if to_control and len(running) > 1:
+    # The nodes of one job count as one, and the one on this host is the one to talk to.
+    running.sort(key=lambda job: bool(job.header.cluster) and job.header.host == host_name())
+    if to_control and len({job.header.cluster or job.header.id for job in running}) > 1:
         raise ControlError(f"more than one job could be meant; name one of: {', '.join(j.header.id for j in running)}")
     if running or (candidates and not (to_control and word is None)):
         return (running or candidates)[-1]
@@ -72,5 +74,9 @@ def _meant_by(word: str) -> list[KnownJob]:
         pass
     else:
         there = KnownJob(folder)
+        nodes = [KnownJob(RunFolder(path)) for path in folder.path.glob("node-*") if there.header.cluster]
+        # Only a node on this host can be reached, and the first one may have been lost.
+        usable = [each for each in (there, *nodes) if each.header.host == host_name() and each.is_running()]
+        there = usable[0] if usable else there
         meant = [*(job for job in meant if job.header.id != there.header.id), there]
     return meant

@@ -1,13 +1,16 @@
 """What the control commands do in the supervisor."""
 
+import asyncio
 import signal
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ...core import events as ev
 from ...core.lifecycle import State
+from ...core.stacks import Snapshot
 from ..job import Job
 from ..journal import Journal
 from ..run import FORWARDED, Run
@@ -15,15 +18,39 @@ from .server import Handler, Refusal
 
 
 def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
-    async def status(_: Mapping[str, Any]) -> Mapping[str, object]:
-        found = journal.job.status()
+    def own_processes() -> list[dict[str, Any]]:
         live = job.crew.live_details()
-        found["processes"] = [each | live.get((each["role"], each["index"]), {}) for each in found["processes"]]
-        return found
+        return [each | live.get((each["role"], each["index"]), {}) for each in journal.job.status()["processes"]]
+
+    async def own_stacks() -> list[Snapshot]:
+        return await job.crew.probes.inspector.snapshots(list(job.crew.members.values()))
+
+    async def status_for_a_peer(_: Mapping[str, Any]) -> object:
+        from .usage import Meter
+
+        found = {"live": True, "processes": own_processes()}
+        await asyncio.to_thread(Meter().add_usage, found)
+        return {"node": journal.job.node, "host": journal.job.host, "processes": found["processes"]}
+
+    async def stacks_for_a_peer(_: Mapping[str, Any]) -> object:
+        return [replace(each, host=journal.job.host) for each in await own_stacks()]
+
+    async def signal_from_a_peer(details: Mapping[str, Any]) -> object:
+        return job.forward(details["signal"], only_if_caught=details["signal"] in FORWARDED)
+
+    job.peers.handlers.update(status=status_for_a_peer, stacks=stacks_for_a_peer, signal=signal_from_a_peer)
+
+    async def status(_: Mapping[str, Any]) -> Mapping[str, object]:
+        answers = [each for each in (await job.peers.ask("status")).values() if each]
+        processes = [each | {"node": journal.job.node or 0} for each in own_processes()]
+        for answer in answers:
+            processes += [each | {"node": answer["node"], "host": answer["host"]} for each in answer["processes"]]
+        processes.sort(key=lambda each: each["node"] or 0)
+        return journal.job.status() | {"processes": processes, "silent_nodes": len(job.peers.others) - len(answers)}
 
     async def stacks(_: Mapping[str, Any]) -> Mapping[str, object]:
-        snapshots = await job.crew.probes.inspector.snapshots(list(job.crew.members.values()))
-        return {"snapshots": msgspec.to_builtins(snapshots)}
+        own, answers = await asyncio.gather(own_stacks(), job.peers.ask("stacks"))
+        return {"snapshots": [*msgspec.to_builtins(own), *(each for found in answers.values() for each in found or ())]}
 
     async def stop(_: Mapping[str, Any]) -> Mapping[str, object]:
         job.stop(signal.SIGTERM, by_command=True)
@@ -45,7 +72,7 @@ def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
             job.stop(signum)
         elif signum == signal.SIGKILL:
             job.abort()
-        elif not job.forward(signum, only_if_caught=signum in FORWARDED):
+        elif not any([await signal_from_a_peer(request), *(await job.peers.ask("signal", signal=signum)).values()]):
             raise Refusal("no rank catches that signal" if signum in FORWARDED else "no rank is running")
         return {}
 

@@ -18,8 +18,10 @@ class Meter:
     def add_usage(self, status: dict[str, Any]) -> None:
         if not status["live"]:
             return
-        launched = [each for each in status["processes"] if each["status"] is None and each["pid"]]
-        rows = [*launched, *(child for each in status["processes"] for child in each["children"])]
+        # Those with a host are on other nodes, and have been measured there.
+        here = [each for each in status["processes"] if "host" not in each]
+        launched = [each for each in here if each["status"] is None and each["pid"]]
+        rows = [*launched, *(child for each in here for child in each["children"])]
         known, self._seen = self._seen, {}
         for row in rows:
             with contextlib.suppress(psutil.Error):

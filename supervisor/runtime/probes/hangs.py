@@ -1,11 +1,19 @@
-"""Watching one attempt for stillness: a warning by default, a failure with the user's limit or with proof."""
+"""Watching the group for stillness: a warning by default, a failure with the user's limit or with proof."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ...core import events as ev
-from ...core.hang import Finding, Standing, find_holdout
+from ...core.evidence import Tally
+from ...core.hang import Standing, find_holdout
+from ...core.placement import Placement
 from ...core.progress import Counts, Stillness
 from ...frameworks.base import Framework
 from ...plan.model import Kind
@@ -13,12 +21,36 @@ from ...plan.settings import Settings
 from ...report.stacks import fold
 from ..journal import Journal
 from ..member import Member
+from ..nodes.peers import Details, Peers
 from .inspector import Inspector, standing_of
 
 #: How long all remaining ranks must wait in a collective that a departed rank never joined.
 _DESERTED = 5.0
 #: A timer this late means that we were suspended, and the job with us.
 _OVERSLEPT = 2.0
+_MOST_STACKS = 64
+
+
+#: The first node looks first, and tells the others what it finds.
+_STAGGER, _STAGGER_EACH = 1.5, 0.02
+
+
+class Glimpse(Struct, frozen=True, kw_only=True):
+    """One node's ranks at one moment."""
+
+    still_for: float
+    #: Its output is not being taken, or it is already being stopped.
+    held_back: bool
+    all_exiting: bool
+    someone_is_done: bool
+    tallies: tuple[Tally, ...]
+    #: Of the ranks that have exited 0.
+    leavers: tuple[Tally, ...]
+    # The rest only if stacks were taken.
+    debugging: bool = False
+    #: With units numbered across the job.
+    standings: tuple[Standing, ...] = ()
+    identities: tuple[dict[str, Any], ...] = ()
 
 
 class HangWatch:
@@ -30,23 +62,31 @@ class HangWatch:
         inspector: Inspector,
         journal: Journal,
         post: Callable[[ev.Event], None],
+        peers: Peers,
     ) -> None:
-        self.stillness = Stillness(time.monotonic(), settings.hang_timeout, settings.hang_warning)
-        #: Set when this watch fails a unit: that unit, and how long the group had been still.
-        self.alarm: tuple[ev.UnitId, float] | None = None
+        self._settings = settings
         self._framework = framework
         self._members = members
         self._inspector = inspector
         self._journal = journal
         self._post = post
+        self._peers = peers
         self._timer: asyncio.TimerHandle | None = None
-        self._due = 0.0
         self._check: asyncio.Task[None] | None = None
-        self._closed = False
-        self._progressed = False
-        self._debugging = False
-        self._someone_left = False
+        self._due = 0.0
+        self.begin(Placement(()))
+        self._closed = True
+        peers.handlers.update(glimpse=self._on_glimpse_wanted, stillness=self._on_finding)
+
+    def begin(self, placement: Placement) -> None:
+        self.close()
+        self.stillness = Stillness(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
+        #: Set when this watch fails a unit: that unit, and how long the group had been still.
+        self.alarm: tuple[ev.UnitId, float] | None = None
+        self._placement = placement
+        self._closed = self._progressed = self._debugging = self._someone_left = False
         self._desertion_ruled_out_at = 0.0
+        self._standings: dict[ev.UnitId, Standing] = {}
 
     def on_counts(self, before: Counts, after: Counts) -> None:
         self.stillness.on_counts(time.monotonic(), before, after)
@@ -75,12 +115,14 @@ class HangWatch:
         for pending in (self._timer, self._check):
             if pending:
                 pending.cancel()
+        self._timer = self._check = None
 
     def _deadline(self) -> float | None:
         deadlines = [self.stillness.fails_at, self.stillness.warns_at]
-        if self._someone_left and self._is_deserted():
+        if self._someone_left and self._may_be_deserted():
             deadlines.append(max(self.stillness.since, self._desertion_ruled_out_at) + _DESERTED)
-        return min(filter(None, deadlines), default=None)
+        node, deadline = self._placement.node, min(filter(None, deadlines), default=None)
+        return deadline and deadline + bool(node) * _STAGGER + node * _STAGGER_EACH
 
     def _set_timer(self) -> None:
         """A timer that is too early is left alone: it finds that out when it fires."""
@@ -106,73 +148,114 @@ class HangWatch:
         except Exception:
             self._closed = True
             raise
-        finally:
-            self._check = None
+        self._check = None
         self._set_timer()
 
     async def _examine(self) -> None:
-        stillness, since = self.stillness, self.stillness.since
-        running = [member for member in self._ranks() if member.tree.status is None]
-        held_back = any(stream.paused for member in running for stream in member.streams)
-        if held_back or all(member.testimony.is_exiting for member in running):
-            stillness.excuse(time.monotonic())
+        stillness = self.stillness
+        glimpses = await self._survey(stacks=False)
+        now = self._desertion_ruled_out_at = time.monotonic()
+        if not glimpses or any(each.held_back for each in glimpses) or all(each.all_exiting for each in glimpses):
+            stillness.excuse(now)
             return
+        # Progress anywhere is progress.
+        stillness.excuse(max([stillness.since, *(now - each.still_for for each in glimpses[1:])]))
+        since = stillness.since
         # Settled now, since the signal that takes a stack can jog a process that is held in native code.
-        timed_out = stillness.fails_at is not None and stillness.fails_at <= time.monotonic()
-        snapshots = await self._inspector.snapshots(each for each in self._members.values() if each.role.in_group)
-        now = time.monotonic()
-        was_debugging, self._debugging = self._debugging, any(each.is_in_debugger for each in snapshots)
-        if (stillness.since != since and not timed_out) or was_debugging or self._debugging:
+        timed_out = stillness.fails_at is not None and stillness.fails_at <= now
+        warns = stillness.warns_at is not None and stillness.warns_at <= now
+        if not (timed_out or warns or (now - since >= _DESERTED and _is_deserted(glimpses))):
+            return
+        glimpses = await self._survey(stacks=True)
+        now = self._desertion_ruled_out_at = time.monotonic()
+        was_debugging, self._debugging = self._debugging, any(each.debugging for each in glimpses)
+        waiting = [standing.in_collective for each in glimpses for standing in each.standings]
+        # A rank that only works longer than its peers is left alone.
+        outlasts = any(each.someone_is_done for each in glimpses) and not any(waiting)
+        if not waiting or outlasts or (stillness.since != since and not timed_out) or was_debugging or self._debugging:
             stillness.excuse(now)
             return
+        deserted = now - since >= _DESERTED and all(waiting) and _is_deserted(glimpses)
+        if timed_out or deserted or warns:
+            news = self._describe(glimpses, now - since, hung=timed_out or deserted, deserted=deserted)
+            self._peers.tell("stillness", **news)
+            await self._on_finding(msgspec.to_builtins(news))
 
-        standings = [standing_of(member, snapshots, self._framework) for member in running]
-        waiting = [each.in_collective for each in standings]
-        finding = find_holdout(standings)
-        deserted = now - since >= _DESERTED and all(waiting) and self._is_deserted()
-        someone_is_done = any(each.tree.status == 0 or each.testimony.is_exiting for each in self._ranks())
-        self._desertion_ruled_out_at = now
-        if someone_is_done and not any(waiting):
-            # A rank that only works longer than its peers is left alone.
-            stillness.excuse(now)
-        elif timed_out or deserted or (stillness.warns_at is not None and stillness.warns_at <= now):
-            self._record(
-                "group_hung" if timed_out or deserted else "group_still",
-                standings,
-                None if deserted else finding,
-                now - since,
-            )
-            stillness.note_warning()
-            if timed_out or deserted:
-                for member, standing in zip(running, standings, strict=True):
-                    member.standing = standing
-                self.alarm = (finding.unit if finding else running[0].unit), now - since
-                stillness.excuse(now)
-                self._post(ev.Faulted(self.alarm[0]))
+    async def _survey(self, stacks: bool) -> list[Glimpse]:
+        """This node's first. Empty if some node is silent, which is for the node timeout to judge."""
+        own, answers = await asyncio.gather(self._glimpse(stacks), self._peers.ask("glimpse", stacks=stacks))
+        others = [msgspec.convert(answer, Glimpse) for answer in answers.values() if answer]
+        return [own, *others] if len(answers) >= len(self._peers.others) else []
 
-    def _record(self, event: str, standings: list[Standing], finding: Finding | None, seconds: float) -> None:
+    async def _on_glimpse_wanted(self, details: Details) -> Glimpse:
+        self._desertion_ruled_out_at = time.monotonic() + _STAGGER
+        return await self._glimpse(bool(details.get("stacks")))
+
+    async def _glimpse(self, stacks: bool) -> Glimpse:
+        ranks = self._ranks()
+        running = [member for member in ranks if member.tree.status is None]
+        glimpse = Glimpse(
+            still_for=time.monotonic() - self.stillness.since if running else math.inf,
+            held_back=self._closed or any(stream.paused for member in running for stream in member.streams),
+            all_exiting=all(member.testimony.is_exiting for member in running),
+            someone_is_done=any(each.tree.status == 0 or each.testimony.is_exiting for each in ranks),
+            tallies=tuple({each.testimony.tally for each in ranks}),
+            leavers=tuple({each.testimony.tally for each in ranks if each.tree.status == 0}),
+        )
+        if not stacks:
+            return glimpse
+        snapshots = await self._inspector.snapshots(each for each in self._members.values() if each.role.in_group)
+        self._standings = {member.unit: standing_of(member, snapshots, self._framework) for member in running}
+        return replace(
+            glimpse,
+            debugging=any(each.is_in_debugger for each in snapshots),
+            standings=tuple(replace(each, unit=self._placement.in_job(each.unit)) for each in self._standings.values()),
+            identities=tuple(member.identity for member in running),
+        )
+
+    def _describe(self, glimpses: list[Glimpse], seconds: float, hung: bool, deserted: bool) -> dict[str, object]:
+        standings = [standing for each in glimpses for standing in each.standings]
+        identities = [identity for each in glimpses for identity in each.identities]
+        finding = None if deserted else find_holdout(standings)
         shown = [each.snapshots[0] for each in standings if each.snapshots]
         if finding and finding.in_loader and finding.snapshot:
             shown.append(finding.snapshot)
-        self._journal.record(
-            event,
-            **(self._members[finding.unit].identity if finding else {}),
-            seconds=seconds,
-            usual_step=self.stillness.usual_gap,
-            reason=finding.reason if finding else None,
-            stacks=fold(shown, main_only=True),
-        )
+        entry = {
+            **(identities[[each.unit for each in standings].index(finding.unit)] if finding else {}),
+            "seconds": seconds,
+            "usual_step": self.stillness.usual_gap,
+            "reason": finding.reason if finding else None,
+            "stacks": fold(shown, main_only=True)[:_MOST_STACKS],
+        }
+        return {"entry": entry, "to_fail": (finding or standings[0]).unit if hung else None}
+
+    async def _on_finding(self, news: Details) -> None:
+        """From this node's own look, or from another's."""
+        if self._closed and not news["to_fail"]:
+            return
+        self._journal.record("group_hung" if news["to_fail"] else "group_still", **news["entry"])
+        self.stillness.note_warning()
+        if not news["to_fail"]:
+            return
+        self.stillness.excuse(time.monotonic())
+        for unit, standing in self._standings.items():
+            self._members[unit].standing = standing
+        for unit in self._standings:
+            if list(self._placement.in_job(unit)) == list(news["to_fail"]) and not self._closed:
+                self.alarm = unit, news["entry"]["seconds"]
+                self._post(ev.Faulted(unit))
 
     def _ranks(self) -> list[Member]:
         return [member for member in self._members.values() if member.role.kind is Kind.RANK]
 
-    def _is_deserted(self) -> bool:
-        ranks = self._ranks()
-        return any(member.tree.status == 0 and missed_a_collective(member, ranks) for member in ranks)
+    def _may_be_deserted(self) -> bool:
+        tallies = {each.testimony.tally for each in self._ranks()}
+        leavers = {each.testimony.tally for each in self._ranks() if each.tree.status == 0}
+        return any(
+            each.missed_one_of(tallies) or (self._peers.others and each.left_after is not None) for each in leavers
+        )
 
 
-def missed_a_collective(leaver: Member, ranks: list[Member]) -> bool:
-    """Whether another rank has begun more collectives of the whole world than this one had when it left."""
-    told = leaver.testimony
-    peers = (each.testimony for each in ranks if each.testimony.groups_joined == told.groups_joined)
-    return told.left_after is not None and any(peer.counts.world_collectives > told.left_after for peer in peers)
+def _is_deserted(glimpses: list[Glimpse]) -> bool:
+    tallies = {tally for each in glimpses for tally in each.tallies}
+    return any(leaver.missed_one_of(tallies) for each in glimpses for leaver in each.leavers)

@@ -1,5 +1,6 @@
 """Passes each probe's message to whatever has to act on it."""
 
+import asyncio
 import math
 import signal
 import socket
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from ...core import events as ev
+from ...core.placement import Placement
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
@@ -14,18 +16,23 @@ from ...system import family
 from ...system.oom import OomWitness
 from ..journal import Journal
 from ..member import Member
+from ..nodes.peers import Peers
 from ..processes import Processes
 from ..warm.starter import Starter
 from . import messages as m
 from .agreement import StopAgreement
 from .endings import Endings
 from .hangs import HangWatch
-from .inspector import Inspector
+from .inspector import Inspector, standing_of
 from .segments import Segments
 from .switchboard import Caller, Switchboard
 
+_STUCK_LOOK = 0.5
+
 
 class Steering(Protocol):
+    peers: Peers
+
     def post(self, event: ev.Event) -> None: ...
     def stop(self, signum: int) -> None: ...
 
@@ -52,17 +59,29 @@ class Hub:
         self._starter = starter
         self._endings = Endings(journal, self.inspector)
         self._segments = {"group": Segments(), "sinks": Segments()}
-        self._new_watch: Callable[[], HangWatch] = lambda: HangWatch(
-            settings, framework, members, self.inspector, journal, job.post
-        )
-        self.hangs = self._new_watch()
-        self._agreement = StopAgreement()
+        self._framework = framework
+        self.hangs = HangWatch(settings, framework, members, self.inspector, journal, job.post, job.peers)
+        self.agreement = StopAgreement(job.peers)
         self._group_is_stopping = False
 
-    def begin_attempt(self) -> None:
+    def begin_attempt(self, placement: Placement) -> None:
         self._reclaim("group")
         self.oom.reset()
-        self.hangs, self._agreement, self._group_is_stopping = self._new_watch(), StopAgreement(), False
+        self.hangs.begin(placement)
+        self.agreement, self._group_is_stopping = StopAgreement(self._job.peers), False
+
+    async def release_the_stuck(self, kill: Callable[[ev.UnitId], None]) -> None:
+        """A node is lost. A rank that waits for it in a collective will never get to save, whatever its grace."""
+        ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
+        waiting: set[ev.UnitId] = set()
+        while running := [each for each in ranks if each.tree.status is None and not each.was_killed]:
+            await asyncio.sleep(_STUCK_LOOK)
+            snapshots = await self.inspector.snapshots(running)
+            before = waiting
+            waiting = {each.unit for each in running if standing_of(each, snapshots, self._framework).in_collective}
+            for member in running:
+                if member.unit in waiting & before and member.tree.status is None:
+                    kill(member.unit)
 
     def end_attempt(self, restarting: bool) -> None:
         """The group is about to be stopped."""
@@ -80,7 +99,7 @@ class Hub:
     def on_terminate(self, member: Member) -> None:
         if member.role.kind is Kind.RANK and self._group_is_stopping:
             ranks = (each for each in self._members.values() if each.role.kind is Kind.RANK)
-            self._agreement.begin((caller for each in ranks for caller in _cooperating(each)), member.role.grace)
+            self.agreement.begin((caller for each in ranks for caller in _cooperating(each)), member.role.grace)
         else:
             for caller in _cooperating(member):
                 caller.order("stop_at", 0)
@@ -112,7 +131,7 @@ class Hub:
             member.testimony.hang_up(caller)
             segments.note_end(caller.pid)
             self.inspector.take(caller, None)
-            self._agreement.take(caller, 0)
+            self.agreement.take(caller, 0)
             self._endings.on_hang_up(caller)
             member.tree.disposable.discard(caller.process.identity)
             for requester, worker in member.pool_workers.values():
@@ -157,7 +176,7 @@ class Hub:
             case m.Segment():
                 segments.note(message.name, message.inode)
             case m.Holding():
-                self._agreement.take(caller, message.calls)
+                self.agreement.take(caller, message.calls)
             case m.Stacks():
                 self.inspector.take(caller, message)
 
@@ -173,7 +192,7 @@ class Hub:
             case "sigterm_pending":
                 self._endings.on_sigterm(member, caller)
             case "cooperating" if is_rank:
-                self._agreement.join(caller)
+                self.agreement.join(caller)
             case "asked_to_stop" if not is_rank:
                 caller.order("stop_at", 0)
             case "asked_to_stop" if member.tree.signalled_at == math.inf:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from ...core.evidence import Raised
+from ...core.evidence import Raised, Tally
 from ...core.progress import Counts
 from ...inside.listener import TICK
 from . import messages as m
@@ -46,6 +46,10 @@ class Testimony:
     def step(self) -> int | None:
         counts = self.counts
         return counts.step if counts.step is not None else counts.steps or counts.heartbeats or None
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.groups_joined, self.counts.world_collectives, self.left_after)
 
     def take(self, caller: Caller, message: m.Message) -> None:
         match message:

@@ -73,6 +73,10 @@ class Template:
         self._deaths = 0
         self._noted: set[str] = set()
 
+    def warm_up(self) -> None:
+        if self._socket is None and self.cold is None:
+            self._start()
+
     async def fork(self, launch: Launch, tag: int, descriptors: Sequence[int], pool_worker: bool = False) -> "Newborn":
         """`descriptors` are its stdout, its stderr and any more. Raises Cold if the template cannot do it."""
         changed: dict[str, str | None] = {

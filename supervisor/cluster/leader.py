@@ -1,0 +1,319 @@
+"""The one node that decides: from the latest report of each node to the next board.
+
+Nothing here depends on the order or the number of reports, only on the latest of each. So a report
+may be repeated or skipped, and a new leader needs only the last board.
+"""
+
+import copy
+import math
+import signal
+from collections.abc import Collection, Iterable
+
+from ..core.lifecycle import ECHO, STUCK
+from ..core.orders import Halt, Position, Stop
+from ..core.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
+from ..core.restart import RestartBudget
+from ..plan.model import Plan, Rendezvous
+from . import roster, tribunal
+from .messages import Arrival, Board, Offer, Question, Report
+
+#: Every node reads every board, so arrivals are announced in batches.
+_ARRIVALS_PAUSE = 2.0
+#: Nodes that are started together get this long to turn up, before a spare is seated or the group is grown.
+_GATHERING = 5.0
+_QUESTION_LIFE = 5.0
+_REMEMBERED = 64
+
+
+class Leader:
+    def __init__(
+        self, plan: Plan, terms: Rendezvous, own: Offer, board: Board, present: Collection[str], now: float
+    ) -> None:
+        self._plan = plan
+        self._terms = terms
+        self._own = own
+        self._published = board
+        self._board = copy.copy(board)
+        self._board.term += 1
+        self._board.questions = ()
+        self._budget = RestartBudget(plan.settings)
+        self._budget.used = board.restarts_used
+        self._reports: dict[str, Report] = {}
+        self._offsets: dict[str, float] = {}
+        self._gone = {site.id for site in board.sites if site.id not in present}
+        self._asked_at: dict[tuple[str, int], float] = {}
+        self._now = self._began_at = self._halted_at = self._not_before = now
+        self._listed_at = -math.inf
+        #: When each thing that we are waiting out was first seen.
+        self._since: dict[str, float] = {}
+        #: When `decide` has to be called again, if no news comes first.
+        self.deadline: float | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether some other node has still to hear from us before it can end."""
+        others = {*self._reports, *(site.id for site in self._board.sites)} - {self._own.id} - self._gone
+        return any(node not in self._reports or not self._reports[node].position.finished for node in others)
+
+    def take(self, report: Report, now: float) -> None:
+        node, board = report.node, self._board
+        if node.id in self._gone or (node.id in self._reports and report.serial <= self._reports[node.id].serial):
+            return
+        if objection := self._objection(node):
+            board.refused = dict([*board.refused.items(), (node.id, objection)][-_REMEMBERED:])
+            return
+        self._reports[node.id] = report
+        self._offsets[node.id] = min(now - report.sent_at, self._offsets.get(node.id, math.inf))
+
+    def post(self, question: Question, now: float) -> None:
+        self._asked_at[question.asker, question.number] = now
+        self._board.questions = (*self._board.questions, question)[-_REMEMBERED:]
+
+    def lose(self, node_id: str) -> None:
+        self._gone.add(node_id)
+
+    def decide(self, now: float) -> Board | None:
+        """The board to publish, if anything has changed."""
+        self._now, self.deadline, board = now, None, self._board
+        self._hear_stops()
+        self._count_losses()
+        if board.round and board.halt is None:
+            self._watch_round()
+        if board.halt:
+            self._wind_down()
+        if board.ending is None and self._is_between_rounds():
+            self._form_round()
+        self._list_arrivals()
+        if board == self._published:
+            return None
+        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _QUESTION_LIFE}
+        board.questions = tuple(each for each in board.questions if (each.asker, each.number) in self._asked_at)
+        board.version += 1
+        self._published = copy.copy(board)
+        return self._published
+
+    def _objection(self, node: Offer) -> str | None:
+        for name, ours in self._own.terms.items():
+            if (theirs := node.terms.get(name)) != ours:
+                return f"{name} is {theirs} here, but {ours} on {self._own.host}; it must be the same on every node"
+        if not node.counts.keys() == node.counts_if_first.keys() == self._own.counts.keys():
+            return f"its roles are not those on {self._own.host}"
+        return None
+
+    # Who is here
+
+    def _members(self) -> list[Report | None]:
+        """The round's nodes that are still with us. None for one that has not reported to this leader yet."""
+        return [self._reports.get(site.id) for site in self._board.sites if site.id not in self._gone]
+
+    def _positions(self) -> list[Position]:
+        """As `_members`. One that has not begun this round is at its start."""
+        waiting = Position(round=self._board.round)
+        return [each.position if each and each.position.round == waiting.round else waiting for each in self._members()]
+
+    def _taking_part(self) -> list[Report]:
+        return [each for each in self._members() if each and each.position.round == self._board.round]
+
+    def _candidates(self) -> list[Report]:
+        out = {*self._gone, *self._board.dismissed}
+        willing = (each for node, each in self._reports.items() if node not in out)
+        return [each for each in willing if not (each.position.stop or each.position.finished)]
+
+    def _hear_stops(self) -> None:
+        board = self._board
+        for node, report in self._reports.items():
+            stop = report.position.stop
+            if stop is None or node in board.dismissed or board.stop or board.ending:
+                continue
+            is_member = board.index_of(node) is not None
+            if self._may_leave(report, stop, is_member):
+                self._dismiss(node)
+                if is_member and self._is_open_to_a_stop():
+                    self._halt(Halt.CHANGE, f"node {board.index_of(node)} ({report.node.host}) is leaving")
+                continue
+            board.stop = stop
+            if self._is_open_to_a_stop() or board.halt is Halt.CHANGE:
+                self._halt(Halt.STOP)
+            if board.halt is not Halt.FAILURE or board.ruled_round == board.round:
+                board.ending = stopped(stop.signal, stop.by_command, stop.preempted)
+
+    def _may_leave(self, report: Report, stop: Stop, is_member: bool) -> bool:
+        if stop.by_command or stop.preempted or report.node.is_vital:
+            return False
+        is_elastic = self._terms.fewest < self._terms.most and stop.signal == signal.SIGTERM
+        return not is_member or (is_elastic and len(self._candidates()) >= self._terms.fewest)
+
+    def _is_open_to_a_stop(self) -> bool:
+        """A failure just before a stop is taken for its echo."""
+        board = self._board
+        unruled = board.halt is Halt.FAILURE and board.ruled_round < board.round and not board.lost
+        return board.halt is None or (unruled and self._now - self._halted_at <= ECHO)
+
+    def _dismiss(self, node: str) -> None:
+        board = self._board
+        remembered = [each for each in board.dismissed if each not in self._gone or board.index_of(each) is not None]
+        board.dismissed = (*remembered, node)
+
+    def _count_losses(self) -> None:
+        board = self._board
+        for site in board.sites:
+            if site.id not in self._gone or site.id in board.lost or site.id in board.dismissed:
+                continue
+            last = self._reports[site.id].position if site.id in self._reports else Position(idle=False)
+            had_nothing_left = last.round == board.round and last.ranks_done and last.gone_from == 0
+            if (
+                had_nothing_left
+                or board.ending
+                or board.ruled_round == board.round
+                or (board.halt is Halt.CHANGE and last.idle)
+            ):
+                self._dismiss(site.id)
+                continue
+            board.lost = (*board.lost, site.id)
+            if board.halt is not Halt.FAILURE:
+                self._halt(Halt.FAILURE)
+        for node in self._gone & self._reports.keys():
+            del self._reports[node], self._offsets[node]
+
+    # A round
+
+    def _watch_round(self) -> None:
+        board, positions = self._board, self._positions()
+        unfit = [each for each in self._taking_part() if each.position.mishap]
+        if unfit and self._can_do_without(unfit):
+            for each in unfit:
+                self._dismiss(each.node.id)
+            self._halt(Halt.CHANGE, f"{', '.join(each.node.host for each in unfit)} did not pass the preflight")
+        elif any(each.failure or each.mishap for each in positions):
+            self._halt(Halt.FAILURE)
+        elif all(each.ranks_done for each in positions):
+            self._halt(Halt.COMPLETION)
+            none = Culprit(cause=Cause.UNKNOWN, message="every rank failed, though its role ignores failures")
+            finished = board.dismissed or any(each.a_rank_completed for each in positions)
+            board.ending = COMPLETED if finished else failed(Verdict(none))
+        elif any(each.wants_restart for each in positions):
+            self._halt(Halt.CHANGE, "on request")
+        elif self._should_grow(positions):
+            self._halt(Halt.CHANGE, "more nodes have come")
+        else:
+            board.may_start = max(board.may_start, min(each.ready for each in positions) + 1)
+
+    def _can_do_without(self, unfit: list[Report]) -> bool:
+        refused = all(each.position.mishap and each.position.mishap.cause is Cause.PREFLIGHT for each in unfit)
+        enough = len(self._candidates()) - len(unfit) >= self._terms.fewest
+        return refused and enough and not any(each.node.is_vital for each in unfit)
+
+    def _should_grow(self, positions: list[Position]) -> bool:
+        board = self._board
+        has_room = len(board.sites) < self._terms.most and not any(each.ranks_done for each in positions)
+        if has_room and len(roster.seat(self._candidates(), board.sites, self._terms.most)) > len(board.sites):
+            return self._has_lasted("newcomer", min(_GATHERING, self._terms.last_call))
+        self._since.pop("newcomer", None)
+        return False
+
+    def _halt(self, halt: Halt, change: str | None = None) -> None:
+        self._board.halt, self._board.change, self._halted_at = halt, change, self._now
+
+    def _wind_down(self) -> None:
+        board, members, stages = self._board, self._members(), len(self._plan.stages)
+        heard = [each for each in members if each and each.saw_halt >= board.round]
+        all_heard = len(heard) == len(members)
+        board.may_stop = max((each.position.gone_from for each in heard), default=0) - 1 if all_heard else stages
+        if all_heard and board.stop_at is None and all(each.holding is not None for each in heard):
+            most_calls = max((each.holding or 0 for each in heard), default=0)
+            # With nobody waiting for it, the answer is not worth a board of its own.
+            board.stop_at = most_calls + 1 if most_calls or any(not each.position.idle for each in heard) else None
+        if board.halt is not Halt.FAILURE or board.ruled_round == board.round:
+            return
+        positions = [each.position for each in self._taking_part()]
+        failures = [each.failure for each in positions if each.failure]
+        is_explained = board.lost or any(each.mishap for each in positions) or any(each.explained for each in failures)
+        board.examined |= bool(is_explained) or (all_heard and all(each.examined for each in failures))
+        may_be_an_echo = any(each.echoes_a_stop for each in failures) and not self._has_come(self._halted_at + ECHO)
+        if self._is_cleared() and not may_be_an_echo:
+            self._rule(positions)
+
+    def _is_cleared(self) -> bool:
+        return all(each and each.saw_halt >= self._board.round and each.position.idle for each in self._members())
+
+    def _rule(self, positions: list[Position]) -> None:
+        board, reports = self._board, self._taking_part()
+        if not all(each.dossier for each in reports):
+            return
+        verdict = tribunal.verdict_of(board, reports, self._offsets, self._plan.settings.node_timeout)
+        ruling = self._budget.rule(
+            board.attempt,
+            verdict,
+            final=next((each.failure.final for each in positions if each.failure and each.failure.final), None),
+            stuck=any(each.stuck for each in positions),
+            ending=board.stop is not None,
+            life=self._halted_at - self._began_at,
+            progressed=any(each.progressed for each in positions),
+        )
+        board.ruling, board.ruled_round, board.restarts_used = ruling, board.round, self._budget.used
+        self._not_before = self._now + ruling.delay
+        if ruling.refusal:
+            board.ending = failed(verdict)
+        elif board.stop:
+            board.ending = stopped(board.stop.signal, board.stop.by_command, board.stop.preempted)
+
+    # The next round
+
+    def _is_between_rounds(self) -> bool:
+        board = self._board
+        is_settled = board.halt is Halt.CHANGE or (board.halt is Halt.FAILURE and board.ruled_round == board.round)
+        return board.round == 0 or (is_settled and self._is_cleared() and self._has_come(self._not_before))
+
+    def _form_round(self) -> None:
+        board, terms = self._board, self._terms
+        candidates = [each for each in self._candidates() if each.position.idle]
+        if any(each.position.stuck for each in candidates):
+            board.ending = failed(Verdict(STUCK))
+            return
+        seated = roster.seat(candidates, board.sites, terms.most)
+        if len(seated) < terms.fewest:
+            self._since.pop("enough", None)
+            if self._has_lasted("too few", patience := terms.rejoin_timeout if board.round else terms.join_timeout):
+                board.ending = failed(Verdict(self._shortfall(seated, patience)))
+            return
+        self._since.pop("too few", None)
+        if board.round == 0 and not self._has_lasted("enough", self._last_call(seated)):
+            return
+        excused = board.halt is Halt.FAILURE and board.ruling is not None and board.ruling.excused
+        board.attempt += bool(board.round) and not excused
+        board.round += 1
+        board.sites, board.named_ports = roster.sites_of(seated), board.named_ports or seated[0].node.named_ports
+        board.lost, board.may_start, board.may_stop, board.stop_at = (), 0, len(self._plan.stages), None
+        board.halt, board.change, board.examined = None, None, False
+        board.waiting = tuple(each for each in board.waiting if board.index_of(each.id) is None)
+        self._began_at, self._since = self._now, {}
+
+    def _last_call(self, seated: list[Report]) -> float:
+        if len(seated) < self._terms.most:
+            return self._terms.last_call
+        in_place = all(each.node.node_rank in (None, index) for index, each in enumerate(seated))
+        return 0.0 if in_place else min(_GATHERING, self._terms.last_call)
+
+    def _shortfall(self, seated: Iterable[Report], patience: float) -> Culprit:
+        hosts = [each.node.host for each in seated]
+        here = ", ".join(hosts[:8]) + ", ..." * (len(hosts) > 8)
+        message = f"the job needs {self._terms.fewest} nodes, and after {patience:g} s it has {len(hosts)}: {here}"
+        if self._board.ruling and self._board.ruling.verdict.culprit.cause is Cause.NODE_LOST:
+            lost = self._board.ruling.verdict.culprit
+            return Culprit(node=lost.node, host=lost.host, cause=lost.cause, message=f"{lost.message}; {message}")
+        return Culprit(host=self._own.host, cause=Cause.NOT_READY, message=message)
+
+    def _list_arrivals(self) -> None:
+        board, seated = self._board, {site.id for site in self._board.sites}
+        others = (each.node for node, each in self._reports.items() if node not in seated)
+        waiting = tuple(Arrival(each.id, each.host, each.node_rank) for each in others)
+        if waiting != board.waiting and (board != self._published or self._has_come(self._listed_at + _ARRIVALS_PAUSE)):
+            board.waiting, self._listed_at = waiting, self._now
+
+    def _has_lasted(self, what: str, seconds: float) -> bool:
+        return self._has_come(self._since.setdefault(what, self._now) + seconds)
+
+    def _has_come(self, moment: float) -> bool:
+        if moment > self._now:
+            self.deadline = min(moment, self.deadline or math.inf)
+        return moment <= self._now

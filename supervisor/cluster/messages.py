@@ -1,0 +1,122 @@
+"""What nodes say to each other. Each node sends the leader a Report; the leader publishes one Board for all."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ..core.evidence import Evidence
+from ..core.orders import Halt, Position, Ruling, Stop
+from ..core.outcome import Ending
+from ..core.placement import Site
+from ..plan.values import MAX_PROCESSES
+
+Name = Annotated[str, Meta(max_length=255)]
+Count = Annotated[int, Meta(ge=0, le=MAX_PROCESSES)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """A node, as it introduces itself. One that rejoins after being lost has a new id."""
+
+    id: Name
+    host: Name
+    address: Name
+    #: As the user or the scheduler gave it.
+    node_rank: int | None = None
+    #: Orders the nodes that have no rank.
+    hint: int = 0
+    #: It serves the store, so the job cannot go on without it.
+    is_vital: bool = False
+    #: The settings that all nodes must share.
+    terms: dict[str, str] = {}
+    #: Its processes by role, if it is the first node, and if it is not.
+    counts_if_first: dict[str, Count]
+    counts: dict[str, Count]
+    named_ports: dict[str, Port] = {}
+
+
+class Dossier(Struct, frozen=True, kw_only=True):
+    """A node's evidence about a failed attempt, with units numbered across the job, and times on its own clock."""
+
+    evidence: tuple[Evidence, ...]
+    #: Set if the failure that it noticed was a hang.
+    still_for: float | None = None
+    lost_port: bool = False
+    forked_with_grpc: bool = False
+
+
+class Report(Struct, frozen=True, kw_only=True, tag="report"):
+    node: Offer
+    serial: int = 0
+    sent_at: float = 0.0
+    position: Position = Position()
+    #: Held free for the next round.
+    ports: tuple[Port, ...] = ()
+    #: The latest round that it knows to be over.
+    saw_halt: int = 0
+    #: For `should_stop`: the most calls that any of its ranks has made. They wait for the answer.
+    holding: int | None = None
+    dossier: Dossier | None = None
+
+
+class Question(Struct, frozen=True, kw_only=True, tag="question"):
+    """For every node of the round, such as what its stacks are. The leader puts it on the board."""
+
+    asker: Name
+    number: int
+    what: Name
+    details: dict[str, Any] = {}
+
+
+class Answer(Struct, frozen=True, kw_only=True, tag="answer"):
+    sender: Name
+    number: int
+    content: Any = None
+
+
+class Arrival(Struct, frozen=True):
+    id: str
+    host: str
+    node_rank: int | None
+
+
+class Board(Struct, kw_only=True, tag="board"):
+    """All that the nodes have agreed on. A new leader carries on from this alone."""
+
+    job: Name
+    #: Goes up with each new leader, who then needs everyone's report again.
+    term: int = 0
+    version: int = 0
+    round: int = 0
+    attempt: int = 0
+    restarts_used: int = 0
+    sites: tuple[Site, ...] = ()
+    named_ports: dict[str, int] = {}
+    #: The nodes that are here, and not in the round.
+    waiting: tuple[Arrival, ...] = ()
+    lost: tuple[str, ...] = ()
+    dismissed: tuple[str, ...] = ()
+    #: Why a node may not join, by its id.
+    refused: dict[str, str] = {}
+    may_start: int = 0
+    halt: Halt | None = None
+    #: The reason for a halt that is a change.
+    change: str | None = None
+    examined: bool = False
+    may_stop: int = 0
+    stop: Stop | None = None
+    stop_at: int | None = None
+    ruling: Ruling | None = None
+    ruled_round: int = 0
+    ending: Ending | None = None
+    questions: tuple[Question, ...] = ()
+
+    def index_of(self, node_id: str) -> int | None:
+        return next((index for index, site in enumerate(self.sites) if site.id == node_id), None)
+
+    def knows(self, node_id: str) -> bool:
+        listed = [*self.refused, *self.dismissed, *(each.id for each in self.waiting)]
+        return node_id in listed or self.index_of(node_id) is not None
+
+
+Message = Report | Question | Answer | Board

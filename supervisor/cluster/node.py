@@ -1,0 +1,158 @@
+"""One node's side of the protocol. Text from the store goes in; boards, answers and text for the store come out."""
+
+from collections.abc import Collection, Iterator
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from ..core.evidence import Evidence
+from ..core.orders import Orders
+from ..plan.model import Plan, Rendezvous
+from .codec import BadMessage, Codec
+from .leader import Leader
+from .messages import Answer, Board, Question, Report
+
+LEADER = "leader"
+
+
+class Outbox(Protocol):
+    def send(self, to: str, text: str) -> None: ...
+
+    def publish(self, text: str) -> None: ...
+
+
+class JobIsOver(Exception):
+    """The store now holds another job, or none."""
+
+
+class Node:
+    def __init__(self, plan: Plan, terms: Rendezvous, job: str, codec: Codec, outbox: Outbox, report: Report) -> None:
+        #: None until a leader has listed this node. Before that, a board may be the remains of an earlier run.
+        self.board: Board | None = None
+        self.leader: Leader | None = None
+        self.report = report
+        self._plan = plan
+        self._terms = terms
+        self._job = job
+        self._codec = codec
+        self._outbox = outbox
+        self._serial = 0
+        self._leader_seen: tuple[str, int] | None = None
+
+    @property
+    def id(self) -> str:
+        return self.report.node.id
+
+    @property
+    def index(self) -> int | None:
+        """Its place in the current round."""
+        return self.board.index_of(self.id) if self.board else None
+
+    @property
+    def orders(self) -> Orders:
+        if (board := self.board) is None:
+            return Orders()
+        index, dismissed = self.index, self.id in board.dismissed
+        return Orders(
+            round=board.round,
+            attempt=board.attempt,
+            counts=None if index is None else dict(board.sites[index].counts),
+            may_start=board.may_start,
+            halt=board.halt,
+            examined=board.examined,
+            may_stop=board.may_stop,
+            stop=board.stop,
+            dismissed=dismissed,
+            ruling=board.ruling,
+            ruled_round=board.ruled_round,
+            ending=None if dismissed else board.ending,
+        )
+
+    def tell(self, report: Report, now: float, again: bool = False) -> None:
+        """Let the leader know how things stand here, unless it does already."""
+        if report == self.report and not again:
+            return
+        self.report, self._serial = report, self._serial + 1
+        stamped = replace(report, serial=self._serial, sent_at=now)
+        if self.leader:
+            self.leader.take(stamped, now)
+        elif self._leader_seen:
+            self._outbox.send(LEADER, self._codec.first_that_fits(_forms_of(stamped)))
+
+    def ask(self, question: Question, now: float) -> None:
+        if self.leader:
+            self.leader.post(question, now)
+        else:
+            self._outbox.send(LEADER, self._codec.encode(question))
+
+    def answer(self, question: Question, content: object) -> None:
+        forms = (Answer(sender=self.id, number=question.number, content=each) for each in (content, None))
+        self._outbox.send(question.asker, self._codec.first_that_fits(forms))
+
+    def decide(self, now: float) -> None:
+        """Call after each batch of news, and at the leader's deadline. The leader too obeys only what is published."""
+        if self.leader and (board := self.leader.decide(now)):
+            self._outbox.publish(self._codec.encode(board))
+
+    def on_board(self, text: str, now: float) -> bool:
+        """Returns whether it is news for this node."""
+        board, known = self._codec.decode(text), self.board
+        if not isinstance(board, Board):
+            raise BadMessage("it is not a board")
+        if known and board.job != known.job:
+            raise JobIsOver
+        if known and board.version <= known.version and self._leader_seen:
+            return False
+        if self._leader_seen != (board.job, board.term):
+            self._leader_seen = board.job, board.term
+            self.tell(self.report, now, again=True)
+        if known or board.knows(self.id):
+            self.board = board
+        return self.board is board
+
+    def on_mail(self, text: str, now: float) -> Answer | None:
+        message = self._codec.decode(text)
+        if self.leader and isinstance(message, Report):
+            self.leader.take(message, now)
+        elif self.leader and isinstance(message, Question):
+            self.leader.post(message, now)
+        return message if isinstance(message, Answer) else None
+
+    def on_lead(self, text: str | None, present: Collection[str], now: float) -> None:
+        try:
+            found = self._codec.decode(text or "")
+        except BadMessage:
+            found = None
+        board = found if isinstance(found, Board) else None
+        if self.board and (board is None or board.job != self.board.job):
+            raise JobIsOver
+        if board is None or not (self.board or any(map(board.knows, present))):
+            board = Board(job=self._job)
+        self.leader = Leader(self._plan, self._terms, self.report.node, board, present, now)
+        self.tell(self.report, now, again=True)
+
+    def on_gone(self, node_id: str) -> None:
+        if self.leader:
+            self.leader.lose(node_id)
+
+    def reconnect(self, node_id: str) -> None:
+        """Begin again with the store; under a new id, if the old one has been given up for lost."""
+        if node_id != self.id:
+            self.report, self.leader = replace(self.report, node=replace(self.report.node, id=node_id)), None
+        self._leader_seen = None
+
+
+def _forms_of(report: Report) -> Iterator[Report]:
+    """With many ranks, all but the first few to fail give up their text."""
+    yield report
+    if report.dossier:
+        evidence = sorted(report.dossier.evidence, key=lambda each: (each.complaint is not None, each.failed_at))
+        for kept, listed in ((8, len(evidence)), (1, 1000), (0, 1000)):
+            shorter = (*evidence[:kept], *map(_bare, evidence[kept:listed]))
+            yield replace(report, dossier=replace(report.dossier, evidence=shorter))
+
+
+def _bare(evidence: Evidence) -> Evidence:
+    raised = evidence.raised and replace(evidence.raised, message=evidence.raised.message[:200], traceback="")
+    standing = evidence.standing and replace(evidence.standing, snapshots=())
+    return replace(evidence, raised=raised, standing=standing, crash_stack=None, last_lines=())

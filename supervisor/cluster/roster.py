@@ -1,0 +1,43 @@
+"""Which nodes run the next round, and in what order."""
+
+from collections.abc import Sequence
+
+from ..core.placement import Site
+from .messages import Report
+
+
+def seat(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> list[Report]:
+    """Nodes keep their places, and a newcomer fills a gap before anyone has to move up."""
+    by_id = {each.node.id: each for each in candidates}
+    places = [by_id.pop(site.id, None) for site in earlier]
+    newcomers = []
+    taken = {each.node.node_rank for each in places if each}
+    for each in sorted(by_id.values(), key=_order):
+        # Two nodes with one rank are a mistake, or a supervisor whose last life has not been missed yet.
+        if each.node.node_rank is None or each.node.node_rank not in taken:
+            taken.add(each.node.node_rank)
+            newcomers.append(each)
+    for index in [index for index, each in enumerate(places) if each is None]:
+        if own := next((each for each in newcomers if each.node.node_rank == index), None):
+            places[index] = own
+            newcomers.remove(own)
+    filled = [each or (newcomers.pop(0) if newcomers else None) for each in places]
+    return [*filter(None, filled), *newcomers][:most]
+
+
+def sites_of(seated: Sequence[Report]) -> tuple[Site, ...]:
+    return tuple(
+        Site(
+            id=each.node.id,
+            host=each.node.host,
+            address=each.node.address,
+            counts=each.node.counts if index else each.node.counts_if_first,
+            ports=each.ports,
+        )
+        for index, each in enumerate(seated)
+    )
+
+
+def _order(report: Report) -> tuple[bool, int, int, bool, str]:
+    node = report.node
+    return node.node_rank is None, node.node_rank or 0, node.hint, not node.is_vital, node.host

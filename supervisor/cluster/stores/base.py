@@ -1,0 +1,74 @@
+"""What the protocol needs of a store."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+LEADER = "leader"
+#: Takes an event's name and its values:
+#:
+#:     connected ADDRESS IS_HOST   this node is a member; the address is its own, on the way to the store
+#:     board TEXT                  the latest board; earlier ones may be skipped
+#:     mail TEXT...                messages for this node, or for the leader if it leads
+#:     lead BOARD PRESENT          this node now leads; the last board or None, and the ids of the members
+#:     gone ID                     for the leader: a member has left, or has expired
+#:     waiting REASON              the store cannot be reached yet
+#:     broken REASON               the connection is of no more use; a new one may be
+Emit = Callable[..., None]
+
+
+class Refusal(Exception):
+    """The store is gone or is the wrong one, and trying again will not help."""
+
+
+class Store:
+    """Every method blocks. `config` has the endpoint, the run id, this node's id, and the node timeout."""
+
+    def __init__(self, config: Mapping[str, Any], emit: Emit) -> None:
+        self.config = config
+        self.id: str = config["id"]
+        self.emit = emit
+        #: Requests made so far, renewals aside.
+        self.operations = 0
+        self.closed = threading.Event()
+
+    def open(self) -> None:
+        """Become a member. With `resume` in the config this id is one already, unless it has expired."""
+        raise NotImplementedError
+
+    def renew(self) -> bool:
+        """False if this node has been given up for lost."""
+        raise NotImplementedError
+
+    def send(self, to: str, text: str) -> None:
+        raise NotImplementedError
+
+    def publish(self, text: str) -> None:
+        """Has no effect unless this node still leads."""
+        raise NotImplementedError
+
+    def leave(self) -> None:
+        raise NotImplementedError
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                if not self.closed.is_set():
+                    self.emit("broken", brief(error))
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def own_address(self) -> str:
+        """Raises OSError unless something listens at the endpoint."""
+        with socket.create_connection((self.config["host"], self.config["port"]), timeout=2.0) as probe:
+            return str(probe.getsockname()[0])
+
+
+def brief(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return (lines[0] if lines else type(error).__name__)[:300]

@@ -1,0 +1,79 @@
+"""The process that holds a node's store. It and the supervisor exchange JSON lists, one to a line, on a socket."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .base import Emit, Refusal, Store, brief
+from .etcd import EtcdStore
+from .tcp import TcpStore
+
+STORES: Mapping[str, Callable[[Mapping[str, Any], Emit], Store]] = {"tcp": TcpStore, "etcd": EtcdStore}
+
+
+def main() -> None:
+    # Signals that are sent to every process of the job must not take away what the nodes need to stop in order.
+    for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, signal.SIG_IGN)
+    line, turn = socket.socket(fileno=int(sys.argv[1])), threading.Lock()
+    requests = map(json.loads, line.makefile("rb"))
+
+    def emit(*event: object) -> None:
+        with turn:
+            line.sendall(json.dumps(event).encode() + b"\n")
+
+    try:
+        config = next(requests)
+        emit("host_name", _own_name_is_reachable())
+        store = STORES[config["store"]](config, emit)
+        store.open()
+        renewals: queue.SimpleQueue[float] = queue.SimpleQueue()
+        writes: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
+        # Apart, so that a long message never holds up a heartbeat.
+        store.in_background(lambda: _renew(store, renewals))
+        store.in_background(lambda: _write(store, writes))
+        for request in requests:
+            renewals.put(request[1]) if request[0] == "renew" else writes.put(request)
+    except Refusal as refusal:
+        emit("refused", str(refusal))
+    except Exception as error:
+        emit("broken", brief(error))
+    finally:
+        os._exit(0)
+
+
+def _renew(store: Store, renewals: queue.SimpleQueue[float]) -> None:
+    while True:
+        sent_at = renewals.get()
+        while not renewals.empty():
+            sent_at = renewals.get()
+        try:
+            store.emit("renewed" if store.renew() else "expired", sent_at)
+        except ConnectionError as error:
+            store.emit("waiting", str(error))
+
+
+def _write(store: Store, writes: queue.SimpleQueue[list[str]]) -> None:
+    while (request := writes.get())[0] != "leave":
+        store.send(*request[1:]) if request[0] == "send" else store.publish(*request[1:])
+    try:
+        store.leave()
+    finally:
+        os._exit(0)
+
+
+def _own_name_is_reachable() -> bool:
+    """Gloo offers its peers whatever the host's name resolves to."""
+    try:
+        address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+    except OSError:
+        return False
+    return not address.startswith("127.") and address != "::1"

@@ -1,0 +1,196 @@
+"""PyTorch's TCPStore. The node that serves it leads, and watches the others' heartbeats.
+
+The store has no watch, only a wait for a key to exist. So news is announced by making a `bell` key.
+"""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import socket
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from .base import LEADER, Emit, Refusal, Store, brief
+
+#: Silence is the supervisor's to judge. Torch counts in 32-bit milliseconds.
+_LONG = timedelta(days=20)
+#: A heartbeat counter that is this far below zero belongs to a node that has left or expired.
+_GONE = -(2**40)
+_BELLS_KEPT = 4096
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+
+
+class TcpStore(Store):
+    def __init__(self, config: Mapping[str, Any], emit: Emit) -> None:
+        super().__init__(config, emit)
+        self._server: Any = None
+        self._boards = 0
+        self._letters = 0
+        self._arrivals: list[str] = []
+
+    def open(self) -> None:
+        config = self.config
+        if config["resume"]:
+            self._await_server(must_be_there=True)
+        try:
+            self._torch = importlib.import_module("torch.distributed")
+        except ImportError as error:
+            raise Refusal(f"the {config['backend']} back end needs torch ({error}); etcd does not") from None
+        if not config["resume"] and (config["is_host"] or (config["is_host"] is None and _is_local(config["host"]))):
+            self._serve()
+        address = self._await_server(must_be_there=False)
+        self._writer, self._heart = self._connect(), self._connect()
+        owner = self._writer.compare_set("rankwarden/owner", "", config["run_id"]).decode(errors="replace")
+        if owner != config["run_id"]:
+            raise Refusal(f"it belongs to the job with --rdzv-id {owner[:80]!r}; give each job a port of its own")
+        if not self._server:
+            self._heart.add(f"rankwarden/beat/{self.id}", 1)
+            self._ring(LEADER, f"+{self.id}")
+        self.emit("connected", address, self._server is not None)
+        if self._server:
+            self.emit("lead", None, [self.id])
+            self.in_background(lambda: self._read_mail(LEADER))
+            self.in_background(self._watch_heartbeats)
+        self.in_background(lambda: self._read_mail(self.id))
+        self.in_background(self._read_boards)
+
+    def renew(self) -> bool:
+        return bool(self._heart.add(f"rankwarden/beat/{self.id}", 1) > 0)
+
+    def send(self, to: str, text: str) -> None:
+        self._letters += 1
+        key = f"rankwarden/letter/{self.id}/{time.time_ns()}.{self._letters}"
+        self._do(self._writer.set, key, text)
+        self._ring(to, key)
+
+    def publish(self, text: str) -> None:
+        self._boards += 1
+        self._do(self._writer.set, "rankwarden/board", f"{self._boards} {text}")
+        self._do(self._writer.set, f"rankwarden/bell/{self._boards}", "")
+        if self._boards > _BELLS_KEPT + 1:
+            self._do(self._writer.delete_key, f"rankwarden/bell/{self._boards - _BELLS_KEPT}")
+
+    def leave(self) -> None:
+        self.closed.set()
+        self._writer.add(f"rankwarden/beat/{self.id}", _GONE)
+        self._ring(LEADER, f"-{self.id}")
+        # Only an answer shows that the store has taken all that went before it.
+        self._writer.check(["rankwarden/owner"])
+
+    def _do(self, operation: Any, *arguments: object) -> Any:
+        self.operations += 1
+        return operation(*arguments)
+
+    def _serve(self) -> None:
+        config = self.config
+        try:
+            self._server = self._torch.TCPStore(
+                config["host"], config["port"], is_master=True, timeout=_LONG, wait_for_workers=False
+            )
+        except RuntimeError as error:
+            # Another node on this machine may have been quicker.
+            if config["is_host"]:
+                raise Refusal(f"cannot serve it here: {brief(error)}") from None
+        else:
+            self._server.set("rankwarden/owner", config["run_id"])
+
+    def _await_server(self, must_be_there: bool) -> str:
+        """Torch's own client would wait too, but in long pauses, and without saying why."""
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                return self.own_address()
+            except OSError as error:
+                if must_be_there and error.errno == errno.ECONNREFUSED:
+                    raise Refusal("the node that served it has gone") from None
+                self.emit("waiting", brief(error))
+            time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
+
+    def _connect(self) -> Any:
+        # A connection for each thread, since one that is waiting is of no use to the others.
+        return self._torch.TCPStore(self.config["host"], self.config["port"], is_master=False, timeout=_LONG)
+
+    def _ring(self, to: str, word: str) -> None:
+        self._do(self._writer.append, f"rankwarden/box/{to}", f"{word} ")
+        self._do(self._writer.set, f"rankwarden/bell-of/{to}", "")
+
+    def _wait(self, store: Any, key: str) -> None:
+        while True:
+            began = time.monotonic()
+            try:
+                self._do(store.wait, [key])
+                return
+            except RuntimeError:
+                if time.monotonic() - began < _LONG.total_seconds() / 2:
+                    raise
+
+    def _read_boards(self) -> None:
+        store, seen = self._connect(), 0
+        while True:
+            self._wait(store, f"rankwarden/bell/{seen + 1}")
+            number, _, text = self._do(store.get, "rankwarden/board").decode(errors="replace").partition(" ")
+            seen = max(seen + 1, int(number) if number.isdecimal() else 0)
+            self.emit("board", text)
+
+    def _read_mail(self, name: str) -> None:
+        store, box, taken = self._connect(), f"rankwarden/box/{name}", 0
+        while True:
+            self._wait(store, f"rankwarden/bell-of/{name}")
+            self._do(store.delete_key, f"rankwarden/bell-of/{name}")
+            listed = self._do(store.get, box)
+            words = listed[taken:].decode(errors="replace").split()
+            # If more has come meanwhile, the list is left to grow until next time.
+            taken = len(listed) if self._do(store.compare_set, box, listed, b"") else 0
+            self._arrivals += [word[1:] for word in words if word[0] == "+"]
+            keys = [word for word in words if word[0] not in "+-"]
+            # Asking for a key that is not there would block for good.
+            if keys and not self._do(store.check, keys):
+                keys = [key for key in keys if self._do(store.check, [key])]
+            if keys:
+                self.emit("mail", *(text.decode(errors="replace") for text in self._do(store.multi_get, keys)))
+            for word in words:
+                if word[0] == "-":
+                    self.emit("gone", word[1:])
+            for key in keys:
+                self._do(store.delete_key, key)
+
+    def _watch_heartbeats(self) -> None:
+        store, timeout = self._connect(), self.config["timeout"]
+        last: dict[str, tuple[bytes, float]] = {}
+        pause, looked_at = timeout / 30, time.monotonic()
+        while not self.closed.wait(pause):
+            now, before = time.monotonic(), looked_at
+            while self._arrivals:
+                node = self._arrivals.pop()
+                store.add(f"rankwarden/beat/{node}", 0)
+                last.setdefault(node, (b"", now))
+            counters = store.multi_get([f"rankwarden/beat/{node}" for node in last]) if last else []
+            looked_at = time.monotonic()
+            for node, counter in zip(list(last), counters):
+                # If we were suspended, the others may have been too.
+                if counter != last[node][0] or looked_at - before > timeout / 3:
+                    last[node] = counter, looked_at
+                elif now - last[node][1] >= timeout and self._expire(store, node, counter):
+                    del last[node]
+                    self.emit("gone", node)
+
+    def _expire(self, store: Any, node: str, counter: bytes) -> bool:
+        """In one step, so that a renewal comes either in time or with a refusal."""
+        return bool(store.compare_set(f"rankwarden/beat/{node}", counter, str(_GONE)).startswith(b"-"))
+
+
+def _is_local(host: str) -> bool:
+    try:
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            try:
+                with socket.socket(family, kind) as probe:
+                    probe.bind(address)
+                    return True
+            except OSError:
+                continue
+    except OSError:
+        pass
+    return False

@@ -1,0 +1,95 @@
+"""What a node tells the leader, and what it is told. Each is a whole state, and never a change."""
+
+import enum
+
+from msgspec import Struct
+
+from .identity import UnitId
+from .outcome import Culprit, Ending, Verdict
+
+
+class Halt(str, enum.Enum):
+    """Why a round is over."""
+
+    FAILURE = "failure"
+    #: A planned change of members, or a restart on request.
+    CHANGE = "change"
+    STOP = "stop"
+    COMPLETION = "completion"
+
+
+class Stop(Struct, frozen=True):
+    signal: int
+    by_command: bool = False
+    preempted: bool = False
+
+
+class Failure(Struct):
+    """The first failure that a node noticed in an attempt."""
+
+    #: None if it was on another node.
+    suspect: UnitId | None
+    at: float
+    timed_out: bool = False
+    #: It looks like a signal to every process, so a stop may be about to follow.
+    echoes_a_stop: bool = False
+    #: No restart may follow, for this reason.
+    final: str | None = None
+    examined: bool = False
+    #: Its cause has shown itself, so nobody need look further before stopping.
+    explained: bool = False
+
+
+class Ruling(Struct, frozen=True, kw_only=True):
+    """What follows from a failed attempt."""
+
+    attempt: int
+    verdict: Verdict
+    #: It is run again for free, under the same number.
+    excused: bool = False
+    refusal: str | None = None
+    #: Set if a restart is used: which, from 1, and the wait before it.
+    restart: int | None = None
+    delay: float = 0.0
+
+
+class Position(Struct, frozen=True, kw_only=True):
+    #: A round is one start of the group. Unlike attempts, rounds are never run twice. 0 before the first.
+    round: int = 0
+    #: How many stages are ready; -1 until the attempt has been opened.
+    ready: int = -1
+    ranks_done: bool = False
+    a_rank_completed: bool = False
+    progressed: bool = False
+    failure: Failure | None = None
+    #: Trouble of the node itself, and not of one of its processes.
+    mishap: Culprit | None = None
+    halted: bool = False
+    #: The stages from this one on have no process left.
+    gone_from: int = 0
+    #: The group is down here, and the node can begin another round.
+    idle: bool = True
+    stuck: bool = False
+    stop: Stop | None = None
+    wants_restart: bool = False
+    finished: bool = False
+
+
+class Orders(Struct, frozen=True, kw_only=True):
+    round: int = 0
+    attempt: int = 0
+    #: This node's processes in the round, by role; None for a spare.
+    counts: dict[str, int] | None = None
+    #: The stages before this one may start.
+    may_start: int = 0
+    halt: Halt | None = None
+    #: After a failure: there is nothing more to look at.
+    examined: bool = False
+    #: The stages from this one on may stop.
+    may_stop: int = 0
+    stop: Stop | None = None
+    #: This node has asked to stop, or is unfit, and the job goes on without it.
+    dismissed: bool = False
+    ruling: Ruling | None = None
+    ruled_round: int = 0
+    ending: Ending | None = None

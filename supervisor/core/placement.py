@@ -1,0 +1,44 @@
+"""Which nodes run an attempt, and how their processes are numbered across them."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from .events import UnitId
+
+
+class Site(Struct, frozen=True, kw_only=True):
+    """One node's part in an attempt."""
+
+    id: str = ""
+    host: str
+    address: str
+    #: Its processes, by role.
+    counts: Mapping[str, int]
+    #: Free there: first the framework's meeting port, then one for each member, if the framework wants those.
+    ports: tuple[int, ...] = ()
+
+
+class Placement(Struct, frozen=True):
+    sites: tuple[Site, ...]
+    #: This node's index among them.
+    node: int = 0
+
+    @property
+    def here(self) -> Site:
+        return self.sites[self.node]
+
+    def total(self, role: str) -> int:
+        return sum(site.counts[role] for site in self.sites)
+
+    def in_job(self, unit: UnitId) -> UnitId:
+        """A unit of this node, numbered among its role's processes on all nodes."""
+        return UnitId(unit.role, unit.position + sum(site.counts[unit.role] for site in self.sites[: self.node]))
+
+    def node_of(self, unit: UnitId) -> int:
+        """Where a unit that is numbered by `in_job` runs."""
+        position = unit.position
+        for node, site in enumerate(self.sites):
+            if (position := position - site.counts[unit.role]) < 0:
+                return node
+        return 0

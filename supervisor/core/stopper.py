@@ -1,0 +1,88 @@
+"""Stopping units: which signal each gets, and how long it has."""
+
+import math
+import signal
+from collections.abc import Callable
+
+from ..plan.model import Kind, Plan, Role
+from . import actions as act
+from .turn import Turn
+from .units import Phase, Unit, Units
+
+#: What the stages after the ranks get once the user has pressed Ctrl-C twice.
+HURRIED_GRACE = 3.0
+#: Under a host's deadline, the share that is kept for the stages after the first to stop.
+_RESERVED_SHARE = 0.4
+
+
+class Stopper:
+    def __init__(self, plan: Plan, units: Units, turn: Turn, forget: Callable[[Unit], None]) -> None:
+        self.hurried = False
+        #: What ranks get, unless their role names a signal.
+        self.rank_signal: int = signal.SIGTERM
+        self._plan = plan
+        self._units = units
+        self._turn = turn
+        self._forget = forget
+        self._limits: dict[str, float] = {}
+
+    def limit_of(self, role: Role) -> float:
+        """When the role has to be gone, whatever its grace."""
+        return self._limits.get(role.name, math.inf)
+
+    def stop_stage(self, stage: tuple[Role, ...], clean_finish: bool) -> None:
+        self._turn.announce("stage_stopping", roles=[role.name for role in stage], grace=max(map(self._grace, stage)))
+        for unit in self._units.of(stage):
+            if unit.phase is Phase.RESTING:
+                self._forget(unit)
+            elif unit.phase is Phase.RUNNING and clean_finish and (unit.role.kind is Kind.RANK or unit.winding_down):
+                self._turn.do(act.Linger(unit.id))
+                self._units.move(unit, Phase.LINGERING, self._turn.now + self._grace(unit.role))
+            else:
+                self.terminate(unit)
+
+    def terminate(self, unit: Unit) -> None:
+        if unit.phase in (Phase.STOPPING, Phase.KILLED):
+            return
+        is_rank = unit.role.kind is Kind.RANK
+        if unit.phase is Phase.RESTING or (is_rank and self.hurried):
+            self.kill(unit)
+            return
+        usual = self.rank_signal if is_rank else signal.SIGTERM
+        self._turn.do(act.Terminate(unit.id, unit.role.stop_signal or int(usual)))
+        self._units.move(unit, Phase.STOPPING, self._turn.now + self._grace(unit.role))
+
+    def kill(self, unit: Unit) -> None:
+        if unit.phase is Phase.RESTING:
+            self._forget(unit)
+        elif unit.phase is not Phase.KILLED:
+            self._turn.do(act.Kill(unit.id))
+            self._units.move(unit, Phase.KILLED, self._turn.now + self._plan.settings.kill_timeout)
+
+    def hurry(self) -> None:
+        if not self.hurried:
+            self._turn.announce("stop_hurried")
+        self.hurried = True
+        for unit in self._units.of(self._plan.roles):
+            if unit.phase is Phase.STOPPING and unit.role.kind is Kind.RANK:
+                self.kill(unit)
+        self._shorten()
+
+    def finish_by(self, deadline: float) -> None:
+        """The host will kill everything then. Each stage but the first to stop keeps a share of the time."""
+        stages = self._plan.stages
+        share = _RESERVED_SHARE * max(0.0, deadline - self._turn.now) / max(1, len(stages) - 1)
+        for stage in stages:
+            self._limits |= {role.name: min(deadline, self.limit_of(role)) for role in stage}
+            deadline -= min(share, max(role.grace for role in stage))
+        self._shorten()
+
+    def _shorten(self) -> None:
+        for unit in self._units.of(self._plan.roles):
+            soon = self._turn.now + self._grace(unit.role)
+            if unit.phase is Phase.STOPPING and unit.deadline is not None and unit.deadline > soon:
+                self._units.move(unit, Phase.STOPPING, soon)
+
+    def _grace(self, role: Role) -> float:
+        left = max(0.0, self.limit_of(role) - self._turn.now)
+        return min(role.grace, left, HURRIED_GRACE if self.hurried else math.inf)

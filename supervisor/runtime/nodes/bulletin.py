@@ -1,0 +1,58 @@
+"""Putting what the board says about the nodes into the journal."""
+
+import asyncio
+
+from ...cluster.messages import Board
+from ...core.orders import Halt
+from ...plan.model import Rendezvous
+from ..journal import Journal
+
+#: Nodes that are started together come within this, unremarked.
+_WORTH_A_MENTION = 2.0
+
+
+class Bulletin:
+    def __init__(self, journal: Journal, terms: Rendezvous) -> None:
+        self._journal = journal
+        self._terms = terms
+        self._timer: asyncio.TimerHandle | None = None
+        self._mentioned: object = None
+        self._complaints: set[str] = set()
+
+    def on_board(self, before: Board | None, board: Board, own_id: str) -> None:
+        record = self._journal.record
+        if board.round > (before.round if before else 0):
+            hosts = [site.host for site in board.sites]
+            record("nodes_agreed", attempt=board.attempt, node=board.index_of(own_id), hosts=hosts)
+        if board.halt is Halt.CHANGE and not (before and before.halt is Halt.CHANGE and before.round == board.round):
+            record("group_changing", reason=board.change)
+        for index, site in enumerate(board.sites):
+            if site.id in board.lost and not (before and site.id in before.lost):
+                record("node_lost", node=index, host=site.host)
+        if self._timer:
+            self._timer.cancel()
+        is_between_rounds = not board.round or board.halt is Halt.CHANGE or board.ruled_round == board.round
+        if is_between_rounds and not board.ending:
+            self._timer = asyncio.get_running_loop().call_later(_WORTH_A_MENTION, self._mention_waiting, board)
+
+    def on_bad_message(self, why: str) -> None:
+        if why[:20] not in self._complaints:
+            self._complaints.add(why[:20])
+            self._journal.record("note", text=f"a message in the store at {self._terms.endpoint} is ignored: {why}")
+
+    def _mention_waiting(self, board: Board) -> None:
+        away = {*board.lost, *board.dismissed}
+        staying = [(site.host, index) for index, site in enumerate(board.sites) if site.id not in away]
+        here = staying + [(each.host, each.node_rank) for each in board.waiting if each.id not in away]
+        enough = self._terms.fewest if board.round else self._terms.most
+        if len(here) >= enough or here == self._mentioned:
+            return
+        self._mentioned, ranks = here, {rank for _, rank in here}
+        self._journal.record(
+            "nodes_awaited",
+            arrived=[host for host, _ in here],
+            missing=[] if None in ranks else [rank for rank in range(enough) if rank not in ranks],
+            fewest=self._terms.fewest,
+            most=self._terms.most,
+            last_call=self._terms.last_call,
+        )

@@ -1,0 +1,308 @@
+"""Joins the protocol to this node's job: boards become events for the core, and the core's position becomes reports."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ...cluster.codec import BadMessage, Codec, Stranger
+from ...cluster.messages import Board, Dossier, Offer, Question, Report
+from ...cluster.node import JobIsOver, Node
+from ...core import events as ev
+from ...core.node_lifecycle import NodeLifecycle
+from ...core.orders import Halt
+from ...core.outcome import Cause, Culprit
+from ...core.placement import Placement
+from ...plan.model import Kind, Plan, Rendezvous
+from ...system import network
+from ..inquest import with_code
+from ..journal import Journal
+from ..launching import Venue
+from ..link import Link
+from ..run import Run, host_name
+from .bulletin import Bulletin
+from .membership import Membership
+from .peers import Details
+
+if TYPE_CHECKING:
+    from ..job import Job
+
+#: So that the leader is the first to say that too few nodes have come.
+_LEADERS_LEAD = 5.0
+
+
+class Cluster:
+    def __init__(
+        self, run: Run, terms: Rendezvous, job: "Job", lifecycle: NodeLifecycle, journal: Journal, link: Link
+    ) -> None:
+        self._run = run
+        self._terms = terms
+        self._job = job
+        self._lifecycle = lifecycle
+        self._journal = journal
+        self._link = link
+        self._membership = Membership(run, terms, job.processes, journal, self)
+        self._bulletin = Bulletin(journal, terms)
+        self._node: Node | None = None
+        self._address = ""
+        #: The board that the core has last been told of.
+        self._obeyed: Board | None = None
+        self._holding: dict[int, int] = {}
+        self._dossier: tuple[int, Dossier] | None = None
+        self._answered: set[tuple[str, int]] = set()
+        self._errands: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._news = asyncio.Event()
+        self._stranded = False
+        self._fence: float | None = None
+        job.peers.post, job.peers.hold = self._ask, self._hold
+
+    def start(self) -> None:
+        self._membership.start()
+
+    @property
+    def venue(self) -> Venue:
+        """Where the round that is being opened runs."""
+        assert self._obeyed and self._node
+        board, index = self._obeyed, self._obeyed.index_of(self._node.id) or 0
+        spread = len({site.host for site in board.sites}) > 1
+        # A node that reaches the store by loopback cannot be reached that way by other machines.
+        sites = [replace(s, address=s.host) if spread and network.is_loopback(s.address) else s for s in board.sites]
+        others = [site.address for site in sites if site is not sites[index]]
+        needs_hint = not self._membership.own_name_is_reachable
+        interface = network.interface_towards([*others, self._address]) if needs_hint else None
+        return Venue(Placement(tuple(sites), index), board.named_ports, board.job, interface)
+
+    @property
+    def speaks_for_the_job(self) -> bool:
+        """Exactly one node should run `on_finish`."""
+        node, board = self._node, self._obeyed
+        if node is None or board is None:
+            return False
+        if board.ending is None:
+            return self._membership.store_has_gone and node.index == 1
+        staying = (site.id for site in board.sites if site.id not in (*board.lost, *board.dismissed))
+        return next(staying, node.id if node.leader else None) == node.id
+
+    @property
+    def could_be_replaced(self) -> bool:
+        return self._lifecycle.restarts_are_left and not (self._obeyed and self._obeyed.ending)
+
+    def report(self) -> None:
+        """Call whenever the core has moved."""
+        node, board, position = self._node, self._obeyed, self._lifecycle.position
+        if position.stop and not self._stranded and (node is None or node.board is None):
+            self.on_stranded("it was stopped before the job began")
+        if node is None or self._stranded:
+            return
+        is_over = board is not None and board.halt is not None
+        holding = self._holding.get(position.round) if is_over else None
+        if is_over and holding is None and not self._job.crew.has(Kind.RANK):
+            holding = 0
+        wants_evidence = board and board.halt is Halt.FAILURE and board.ruled_round < board.round == position.round
+        if wants_evidence and position.idle and (self._dossier is None or self._dossier[0] != position.round):
+            self._dossier = position.round, self._gather_evidence()
+        report = Report(
+            node=node.report.node,
+            position=position,
+            ports=self._job.crew.launcher.ports_on_offer,
+            saw_halt=board.round if board and is_over else 0,
+            holding=holding,
+            dossier=self._dossier[1] if self._dossier and wants_evidence and position.idle else None,
+        )
+        if report != node.report:
+            node.tell(report, time.monotonic())
+            self._decide()
+
+    async def close(self, impatient: asyncio.Event) -> None:
+        """The leader stays until the others have ended, since they need its word for each stage."""
+        node, interrupted = self._node, asyncio.ensure_future(impatient.wait())
+        while node and node.leader and not (self._stranded or interrupted.done()) and self._others_need(node):
+            self._news.clear()
+            await asyncio.wait(
+                [news := asyncio.ensure_future(self._news.wait()), interrupted], return_when="FIRST_COMPLETED"
+            )
+            news.cancel()
+        interrupted.cancel()
+        await self._membership.leave()
+        self.on_lease(None)
+
+    def _others_need(self, node: Node) -> bool:
+        # A job that goes on finds another leader, unless its store is here.
+        is_stopping_all = node.report.node.is_vital and node.report.position.stop is not None
+        return bool((is_stopping_all or (node.board and node.board.ending)) and node.leader and node.leader.is_needed)
+
+    # From the membership
+
+    def on_connected(self, address: str, is_host: bool) -> None:
+        run, launcher, self._address = self._run, self._job.crew.launcher, address
+        if self._node:
+            self._node.reconnect(self._membership.id)
+            return
+        offer = Offer(
+            id=self._membership.id,
+            host=host_name(),
+            address=run.plan.settings.local_addr or (self._terms.host if is_host else address),
+            node_rank=_node_rank(run.plan),
+            hint=run.node_hint,
+            is_vital=is_host,
+            terms=_shared_terms(run.plan, self._terms),
+            counts_if_first=run.plan.counts(),
+            counts=run.plan.counts(first_node=False),
+            named_ports=launcher.own_named_ports,
+        )
+        codec = Codec(run.plan.meeting.run_id, run.secret)
+        report = Report(node=offer, ports=launcher.ports_on_offer)
+        self._node = Node(run.plan, self._terms, run.job_id, codec, self._membership, report)
+        asyncio.get_running_loop().call_later(self._terms.join_timeout + _LEADERS_LEAD, self._give_up_if_unheard)
+        self.report()
+
+    def _give_up_if_unheard(self) -> None:
+        if self._obeyed is None:
+            self.on_stranded(f"the leader at {self._terms.endpoint} has not answered; is RANKWARDEN_SECRET the same?")
+
+    def on_news(self, events: Sequence[list[Any]]) -> None:
+        if (node := self._node) is None or not events:
+            return
+        for kind, *values in events:
+            for value in values if kind == "mail" else values[:1]:
+                try:
+                    self._take(node, kind, value, values)
+                except JobIsOver:
+                    self.on_stranded("the job ended while this node was cut off from it")
+                except BadMessage as error:
+                    if (
+                        isinstance(error, Stranger)
+                        and kind == "board"
+                        and node.board is None
+                        and self._terms.store == "tcp"
+                    ):
+                        self.on_stranded(f"cannot join the job at {self._terms.endpoint}: {error}")
+                    self._bulletin.on_bad_message(str(error))
+        self._decide()
+
+    def _take(self, node: Node, kind: str, value: Any, values: list[Any]) -> None:
+        now = time.monotonic()
+        if kind == "board" and node.on_board(value, now) and not self._membership.is_cut_off:
+            self._obey(node)
+        elif kind == "mail" and (answer := node.on_mail(value, now)):
+            self._job.peers.take(answer.sender, answer.number, answer.content)
+        elif kind == "lead":
+            node.on_lead(value, values[1], now)
+        elif kind == "gone":
+            node.on_gone(value)
+
+    def on_cut_off(self, why: str) -> None:
+        self._journal.record("node_cut_off", reason=why)
+        self._job.post(ev.CutOff(Culprit(host=host_name(), cause=Cause.NODE_LOST, message=why)))
+
+    def on_fenced(self) -> None:
+        self._job.post(ev.Fenced())
+
+    def on_back(self) -> None:
+        self._journal.record("node_back")
+        if self._node:
+            self._obey(self._node)
+
+    def on_stranded(self, why: str) -> None:
+        if self._stranded:
+            return
+        self._stranded, has_run = True, bool(self._obeyed and self._obeyed.round)
+        if has_run and not self._lifecycle.is_ending:
+            self._journal.record("node_stranded", reason=why)
+        culprit = Culprit(host=host_name(), cause=Cause.NODE_LOST if has_run else Cause.NOT_READY, message=why)
+        self._job.post(ev.Stranded(culprit))
+        self._news.set()
+
+    def on_lease(self, guardian_kills_at: float | None) -> None:
+        """The guardian does the killing if this process is frozen."""
+        node = self._node
+        fence = guardian_kills_at if node and (node.index is not None or not self._lifecycle.position.idle) else None
+        if fence != self._fence:
+            self._fence = fence
+            self._link.send(fence=fence)
+
+    # Boards
+
+    def _obey(self, node: Node) -> None:
+        if (board := node.board) is None or self._stranded:
+            return
+        if objection := board.refused.get(node.id):
+            self.on_stranded(f"cannot join the job: {objection}")
+            return
+        before, self._obeyed, orders = self._obeyed, board, node.orders
+        self._bulletin.on_board(before, board, node.id)
+        away = {node.id, *board.lost, *board.dismissed}
+        self._job.peers.others = {site.id for site in board.sites} - away
+        if board.lost and not (before and before.lost):
+            self._run_errand(self._job.crew.probes.release_the_stuck(self._job.crew.kill))
+        if orders.ruling:
+            orders = replace(orders, ruling=replace(orders.ruling, verdict=with_code(orders.ruling.verdict)))
+        if orders.ending and orders.ending.verdict:
+            orders = replace(orders, ending=replace(orders.ending, verdict=with_code(orders.ending.verdict)))
+        asked = {(each.asker, each.number): each for each in board.questions if each.asker != node.id}
+        for key in asked if node.index is not None else ():
+            if key not in self._answered:
+                self._run_errand(self._answer(node, asked[key]))
+        self._answered = set(asked)
+        self._membership.check_lease()
+        self._job.post(ev.Ordered(orders))
+        if board.stop_at is not None and board.round == self._lifecycle.position.round:
+            self._job.crew.probes.agreement.decide(board.stop_at)
+
+    def _decide(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._news.set()
+        if self._node and self._node.leader and not self._stranded:
+            self._node.decide(now := time.monotonic())
+            if (deadline := self._node.leader.deadline) is not None:
+                self._timer = asyncio.get_running_loop().call_later(deadline - now + 0.002, self._decide)
+
+    def _gather_evidence(self) -> Dossier:
+        inquest, failure = self._job.inquest, self._lifecycle.position.failure
+        suspect = failure.suspect if failure else None
+        return Dossier(
+            evidence=tuple(inquest.evidence(suspect)),
+            still_for=inquest.still_for(suspect),
+            lost_port=inquest.lost_port(),
+            forked_with_grpc=self._job.crew.probes.forked_with_grpc,
+        )
+
+    def _hold(self, calls: int) -> None:
+        self._holding = {self._lifecycle.position.round: calls}
+        asyncio.get_running_loop().call_soon(self.report)
+
+    def _ask(self, number: int, what: str, details: Details) -> None:
+        if self._node and not self._stranded:
+            self._node.ask(
+                Question(asker=self._node.id, number=number, what=what, details=dict(details)), time.monotonic()
+            )
+            self._decide()
+
+    async def _answer(self, node: Node, question: Question) -> None:
+        handler = self._job.peers.handlers.get(question.what)
+        content = await handler(question.details) if handler else None
+        if question.number > 0:
+            node.answer(question, msgspec.to_builtins(content))
+
+    def _run_errand(self, work: Coroutine[Any, Any, None]) -> None:
+        self._errands.add(errand := asyncio.ensure_future(work))
+        errand.add_done_callback(self._errands.discard)
+
+
+def _node_rank(plan: Plan) -> int | None:
+    return plan.settings.node_rank or 0 if plan.settings.rdzv_backend == "static" else plan.settings.node_rank
+
+
+def _shared_terms(plan: Plan, terms: Rendezvous) -> dict[str, str]:
+    return {
+        "--nnodes": f"{terms.fewest}:{terms.most}",
+        "--max-restarts": str(plan.settings.max_restarts),
+        "--node-timeout": f"{plan.settings.node_timeout:g}",
+        "--framework": plan.settings.framework,
+        "the order of roles": " < ".join(",".join(role.name for role in stage) for stage in plan.stages),
+    }

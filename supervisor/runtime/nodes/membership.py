@@ -1,0 +1,228 @@
+"""Staying a member: the connection to the store, the heartbeat, and what happens when they fail."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ...cluster.lease import Lease
+from ...plan.model import Rendezvous
+from ...system.spawn import SpawnError
+from ..journal import Journal
+from ..processes import Processes
+from ..run import Run
+from .helper import StoreHelper
+
+_WORTH_A_MENTION = 5.0
+_RESPAWN_PAUSE = 0.5
+_TO_LEAVE = 2.0
+
+
+class Member(Protocol):
+    @property
+    def could_be_replaced(self) -> bool:
+        """Whether the others may start a new group once they give this node up."""
+
+    def on_connected(self, address: str, is_host: bool) -> None: ...
+
+    def on_news(self, events: Sequence[list[Any]]) -> None: ...
+
+    def on_cut_off(self, why: str) -> None: ...
+
+    def on_fenced(self) -> None: ...
+
+    def on_back(self) -> None: ...
+
+    def on_stranded(self, why: str) -> None: ...
+
+    def on_lease(self, guardian_kills_at: float | None) -> None: ...
+
+
+class Membership:
+    def __init__(self, run: Run, terms: Rendezvous, processes: Processes, journal: Journal, member: Member) -> None:
+        self.id = _new_id()
+        self.is_cut_off = False
+        self.store_has_gone = False
+        self.own_name_is_reachable = True
+        self._run = run
+        self._terms = terms
+        self._processes = processes
+        self._journal = journal
+        self._member = member
+        self._loop = asyncio.get_running_loop()
+        self._timeout = run.plan.settings.node_timeout
+        self._helper: StoreHelper | None = None
+        #: None until the store has first been reached.
+        self._lease: Lease | None = None
+        self._began_at = self._due = time.monotonic()
+        self._next_beat = 0.0
+        self._is_host = self._connected = self._was_member = self._over = False
+        self._obstacle, self._mentioned = "no answer", False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        self._spawn()
+        self._tick()
+
+    def send(self, to: str, text: str) -> None:
+        self._request("send", to, text)
+
+    def publish(self, text: str) -> None:
+        self._request("publish", text)
+
+    async def leave(self) -> None:
+        """At once, so that nobody has to wait for this node to expire."""
+        self._over = True
+        if self._helper and self._connected and not self.is_cut_off:
+            self._request("leave")
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._helper.ended.wait(), _TO_LEAVE)
+        self._close_helper()
+
+    def _request(self, *words: object) -> None:
+        if self._helper:
+            self._helper.request(*words)
+
+    def _spawn(self) -> None:
+        terms, settings = self._terms, self._run.plan.settings
+        config = {
+            "store": terms.store,
+            "backend": settings.rdzv_backend,
+            "host": terms.host,
+            "port": terms.port,
+            "is_host": terms.is_host,
+            "options": dict(terms.options),
+            "run_id": self._run.plan.meeting.run_id,
+            "id": self.id,
+            "timeout": self._timeout,
+            "resume": self._lease is not None,
+            "was_member": self._was_member,
+        }
+        if self._over or self._helper:
+            return
+        try:
+            self._helper = StoreHelper(config, self._processes, self._run.file_limit, self._on_events)
+        except SpawnError as error:
+            self._strand(str(error))
+        else:
+            self._journal.record("store_helper_started", pid=self._helper.pid)
+
+    def _close_helper(self) -> None:
+        if self._helper:
+            self._helper.close()
+        self._helper, self._connected = None, False
+
+    def _on_events(self, events: list[list[Any]]) -> None:
+        helper, news = self._helper, []
+        self.check_lease()
+        for event in events:
+            if self._over or self._helper is not helper:
+                break
+            if event[0] in ("board", "mail", "lead", "gone"):
+                news.append(event)
+                continue
+            # What came before the end may be the job's ending.
+            self._member.on_news(news)
+            news = []
+            self._on_event(event)
+        if not self._over and self._helper is helper:
+            self._member.on_news(news)
+
+    def _on_event(self, event: list[Any]) -> None:
+        match event:
+            case ["host_name", is_reachable]:
+                self.own_name_is_reachable = is_reachable
+            case ["connected", address, is_host]:
+                now = time.monotonic()
+                self._lease = self._lease if self._lease and self._was_member else Lease(self._timeout, now)
+                self._is_host, self._connected, self._was_member = is_host, True, True
+                self._member.on_connected(address, is_host)
+                self._request("renew", now)
+            case ["renewed", sent_at] if self._lease:
+                self._lease.renew(sent_at)
+                self._obstacle = "no answer"
+                if self.is_cut_off and time.monotonic() < self._lease.stop_at:
+                    self.is_cut_off = False
+                    self._member.on_back()
+                self.check_lease()
+            case ["expired", _]:
+                self._cut_off("the other nodes have given this one up for lost")
+                self._member.on_fenced()
+                self._rejoin()
+            case ["waiting", obstacle]:
+                self._obstacle = obstacle
+            case ["refused", why]:
+                self.store_has_gone = self._lease is not None
+                self._strand(f"the store at {self._terms.endpoint}: {why}")
+            case ["broken", why] if self._is_host:
+                self._strand(f"the store, which this node serves, has failed: {why}")
+            case ["ended"] if self._is_host:
+                self._strand("the process that served the store on this node was killed")
+            case ["broken", *_] | ["ended"]:
+                # A new helper takes up the same membership, so a healthy job goes on.
+                self._obstacle = event[1] if event[1:] else "its helper process ended"
+                was_connected = self._connected
+                self._close_helper()
+                self._loop.call_later(0 if was_connected else _RESPAWN_PAUSE, self._spawn)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self.check_lease()
+        if self._over:
+            return
+        beat = Lease(self._timeout, now).beat
+        if self._connected and now >= self._next_beat and not self._is_host:
+            self._next_beat = now + beat * 0.9
+            self._request("renew", now)
+        limits = (self._lease.stop_at, self._lease.kill_at) if self._lease else ()
+        self._due = min([now + beat, *(at + 0.002 for at in limits if at > now)])
+        self._timer = self._loop.call_later(self._due - now, self._tick)
+
+    def check_lease(self) -> None:
+        now, lease = time.monotonic(), self._lease
+        if self._over or self._is_host:
+            return
+        if lease is None:
+            self._await_store(now - self._began_at)
+            return
+        if now - self._due > 2 * lease.beat:
+            lease.reprieve(now)
+        silence = f"the store at {self._terms.endpoint} has been out of reach ({self._obstacle})"
+        if now >= lease.stop_at:
+            self._cut_off(silence)
+        if now >= lease.kill_at and self._member.could_be_replaced:
+            self._member.on_fenced()
+        if now >= lease.give_up_at or (now >= lease.expires_at and not self._member.could_be_replaced):
+            self._strand(f"{silence}; the node that serves it is lost, or this one is cut off")
+        elif now >= lease.expires_at and self._was_member:
+            self._rejoin()
+        self._member.on_lease(lease.guardian_kills_at if self._member.could_be_replaced else None)
+
+    def _await_store(self, waited: float) -> None:
+        if waited >= self._terms.join_timeout:
+            self._strand(f"no store at {self._terms.endpoint} after {self._terms.join_timeout:g} s ({self._obstacle})")
+        elif waited >= _WORTH_A_MENTION and not self._mentioned and self._obstacle != "no answer":
+            self._mentioned = True
+            self._journal.record("store_awaited", endpoint=self._terms.endpoint, reason=self._obstacle)
+
+    def _cut_off(self, why: str) -> None:
+        if not self.is_cut_off:
+            self.is_cut_off = True
+            self._member.on_cut_off(why)
+
+    def _rejoin(self) -> None:
+        self._close_helper()
+        self.id, self._was_member = _new_id(), False
+        self._spawn()
+
+    def _strand(self, why: str) -> None:
+        self._over = True
+        self._close_helper()
+        self._member.on_lease(None)
+        self._member.on_stranded(why)
+
+
+def _new_id() -> str:
+    return "1" + os.urandom(7).hex()

@@ -1,0 +1,51 @@
+"""Questions to the job's other nodes, and this node's answers to theirs. On one node, there is nobody to ask."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
+
+import msgspec
+
+Details = Mapping[str, Any]
+_PATIENCE = 4.0
+
+
+class Peers:
+    def __init__(self) -> None:
+        #: What answers each kind of question.
+        self.handlers: dict[str, Callable[[Details], Awaitable[object]]] = {}
+        #: The ids of the round's other nodes.
+        self.others: Collection[str] = ()
+        self.post: Callable[[int, str, Details], None] = lambda number, what, details: None
+        #: For `should_stop`: takes the most calls that a rank of this node has made.
+        self.hold: Callable[[int], None] = lambda calls: None
+        self._numbers = itertools.count(1)
+        self._open: dict[int, tuple[dict[str, Any], asyncio.Event]] = {}
+
+    async def ask(self, what: str, **details: object) -> dict[str, Any]:
+        """By node id. One that does not answer in time is left out."""
+        if not self.others:
+            return {}
+        number = next(self._numbers)
+        answers, all_in = self._open[number] = {}, asyncio.Event()
+        try:
+            self.post(number, what, msgspec.to_builtins(details))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(all_in.wait(), _PATIENCE)
+        finally:
+            del self._open[number]
+        return answers
+
+    def tell(self, what: str, **details: object) -> None:
+        """As `ask`, with no answer wanted."""
+        if self.others:
+            self.post(-next(self._numbers), what, msgspec.to_builtins(details))
+
+    def take(self, sender: str, number: int, content: object) -> None:
+        if number in self._open and sender in self.others:
+            answers, all_in = self._open[number]
+            answers[sender] = content
+            if len(answers) >= len(self.others):
+                all_in.set()

@@ -1,0 +1,25 @@
+import contextlib
+
+import pytest
+
+from nodes import Nodes, etcd_server
+from rankwarden.system.ports import Port
+
+
+@pytest.fixture(params=["c10d", "etcd"])
+def meet(request, lab):
+    """Gives a function that makes the store, on a given address, and returns the job's Nodes."""
+    with contextlib.ExitStack() as stack:
+
+        def meet(host="127.0.0.1", prefix=()):
+            if request.param == "etcd":
+                return Nodes(lab, "etcd", stack.enter_context(etcd_server(lab.folder, host, prefix)), host)
+            stack.callback((port := Port()).release)
+            return Nodes(lab, "c10d", port.number, host)
+
+        yield meet
+
+
+@pytest.fixture
+def nodes(meet):
+    return meet()
