@@ -103,3 +103,36 @@ def finish_alike(jobs):
     assert all(result == results[0] for result in results), results
     assert len({job.status for job in jobs}) == 1
     return results[0]
+
+
+class Network:
+    """Namespaces on one bridge, each held open by a process of ours."""
+
+    def __init__(self, stack, count):
+        self._holders = []
+        for _ in range(count + 1):
+            holder = stack.enter_context(
+                subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; read x"], stdin=-1, stdout=-1)
+            )
+            holder.stdout.readline()
+            self._holders.append(holder.pid)
+        self._ip(-1, "link add name lan up type bridge")
+        for node in range(count):
+            self._ip(-1, f"link add name port{node} master lan up type veth peer name eth0 netns {self._holders[node]}")
+            self._ip(
+                node,
+                f"address add 10.78.0.{node + 1}/24 dev eth0",
+                f"address add fd78::{node + 1}/64 dev eth0 nodad",
+                "link set eth0 up",
+                "link set lo up",
+            )
+
+    def inside(self, node):
+        return ["nsenter", f"--net=/proc/{self._holders[node]}/ns/net"]
+
+    def plug(self, node, connected):
+        self._ip(-1, f"link set port{node} {'master lan' if connected else 'nomaster'}")
+
+    def _ip(self, node, *commands):
+        for command in commands:
+            subprocess.run([*self.inside(node), "ip", *command.split()], check=True)

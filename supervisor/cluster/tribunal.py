@@ -24,7 +24,7 @@ def verdict_of(board: Board, reports: Sequence[Report], clock_offsets: Mapping[s
         failure, node = report.position.failure, report.node.id
         if failure and failure.suspect and node in dossiers:
             suspect = Placement(board.sites, board.index_of(node) or 0).in_job(failure.suspect)
-            if any(item.unit == suspect for item in evidence):
+            if evidence:
                 noticed.append((not failure.explained, failure.at + clock_offsets[node], suspect, failure, node))
 
     mishap = _mishap(board, reports, timeout)

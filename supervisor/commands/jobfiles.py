@@ -7,12 +7,14 @@ import sys
 
 import click
 
+from .. import frameworks
 from ..plan import placeholders
 from ..plan.errors import PlanError
 from ..plan.jobfile import plan_file
 from ..plan.model import Plan
 from ..plan.settings import read_flags
 from ..runtime import availability
+from ..runtime.seating import Seating
 from .options import JobCommand
 from .starting import count_devices, own_command, placed, start
 
@@ -85,6 +87,12 @@ def _plan_for_elsewhere(job_file: str) -> Plan:
             return 1
 
     plan = plan_file(job_file, {}, count_or_one)
+    framework = frameworks.load(plan.settings.framework)
+    plan = framework.adapt(plan)
+    try:
+        Seating.alone(plan, framework).rehearse({})
+    except PlanError as error:
+        raise PlanError(f"{job_file}: {error}") from None
     warnings += [*plan.notes, *availability.missing_variables(plan, os.environ)]
     for warning in dict.fromkeys([*warnings, *availability.missing_files(plan, os.environ)]):
         click.echo(f"rankwarden: warning: {job_file}: {warning}", err=True)

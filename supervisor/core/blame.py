@@ -33,7 +33,7 @@ def judge(
     evidence: Sequence[Evidence], suspect: UnitId, host: str, timed_out: bool = False, still_for: float | None = None
 ) -> Verdict:
     """`timed_out`: the suspect was not ready in time. `still_for`: the group made no progress for that long."""
-    first = next(each for each in evidence if each.unit == suspect)
+    first = next((each for each in evidence if each.unit == suspect), evidence[0])
     if timed_out:
         charge = Charge(first, Cause.NOT_READY, f"not ready in time: {first.obstacle}")
     elif still_for is not None:

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..core.evidence import Complaint
 from ..core.stacks import Frame
-from ..plan.model import Kind, Plan, Role
+from ..plan.model import READY_TIMEOUT, Kind, Plan, Readiness, Role
+from ..plan.stages import order_stages
 
 
 class Endpoint(Struct, frozen=True):
@@ -48,6 +50,12 @@ class Framework(Struct, frozen=True, kw_only=True):
     world: tuple[Kind, ...] = (Kind.RANK,)
     #: Each member needs a port of its own, which all the others know.
     members_listen: bool = False
+    #: An rpc role with no `ready` of its own is ready once its port accepts connections.
+    servers_gate_ranks: bool = False
+    #: For ranks that a launcher such as mpirun starts: the variables that may hold their number.
+    inner_rank_variables: tuple[str, ...] = ()
+    #: Set if it catches SIGTERM natively and goes on. A script that has made none of these classes is unwound anyway.
+    preemption_listeners: tuple[str, ...] = ()
     #: The variables of one member, given what it would inherit.
     environment: Callable[[Plan, Seat, Mapping[str, str]], dict[str, str]]
     #: These would make a process outside the world think that it is in one, so it does not inherit them.
@@ -59,6 +67,8 @@ class Framework(Struct, frozen=True, kw_only=True):
     peer_late: tuple[str, ...] = ()
     #: Matches `file:function` of the innermost frame of a rank that is waiting in a collective.
     collective_frame: str | None = None
+    #: The same for a wait that cannot end once a peer has died, and is not worth a grace.
+    futile_frame: str | None = None
     #: Matches the error about a dead data-loading worker; its groups are the pid and what happened.
     worker_error: str | None = None
 
@@ -69,8 +79,21 @@ class Framework(Struct, frozen=True, kw_only=True):
         return None
 
     def is_in_collective(self, stack: Sequence[Frame]) -> bool:
-        pattern = self.collective_frame
-        return bool(pattern and stack and re.search(pattern, f"{stack[-1].file}:{stack[-1].function}"))
+        return _ends_in(stack, self.collective_frame)
+
+    def waits_in_vain(self, stack: Sequence[Frame]) -> bool:
+        return _ends_in(stack, self.futile_frame)
+
+    def adapt(self, plan: Plan) -> Plan:
+        if not self.servers_gate_ranks:
+            return plan
+        listening = Readiness("tcp", ("${endpoint}",), READY_TIMEOUT)
+        roles = tuple(replace(r, ready=r.ready or listening) if r.kind is Kind.RPC else r for r in plan.roles)
+        return replace(plan, roles=roles, stages=order_stages(roles))
 
     def lost_workers(self, text: str) -> list[tuple[int, str]]:
         return [(int(pid), how) for pid, how in re.findall(self.worker_error, text)] if self.worker_error else []
+
+
+def _ends_in(stack: Sequence[Frame], pattern: str | None) -> bool:
+    return bool(pattern and stack and re.search(pattern, f"{stack[-1].file}:{stack[-1].function}"))

@@ -57,7 +57,7 @@ def _start_srun(
         f"--ntasks={nodes}",
         "--ntasks-per-node=1",
         "--whole",
-        "--cpu-bind=none",
+        *["--cpu-bind=none"] * ("SLURM_CPUS_PER_TASK" in os.environ),
         "--export=ALL",
         "--input=all",
         # The supervisors end each other, in order, and know whose exit code counts.

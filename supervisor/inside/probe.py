@@ -78,6 +78,7 @@ def _greet(is_program: bool) -> None:
 
 def _on_framework() -> None:
     outcome.watch_the_script()
+    listener.orders["unwind"] = sigterm.unwind_if_swallowed
     channel.notice("framework")
     listener.start()
 

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 SIGTERM: int = signals.SIGTERM
 
+#: For the real signal to arrive first, if it is going to.
+_SIGNALS_LEAD = 0.1
+
 received = False
 #: False once the script is on its way out, when raising would only break its clean-up.
 may_raise = True
@@ -86,6 +89,19 @@ def _on_sigterm(signum: int, frame: FrameType | None) -> None:
             quietly(outcome.report, pending, False)
         outcome.requested_code = 128 + SIGTERM
         raise SystemExit(128 + SIGTERM)
+
+
+def unwind_if_swallowed(*listeners: str) -> None:
+    """A framework's native handler has displaced ours. That is of use only to a script with one of these classes."""
+    import _thread
+    import gc
+
+    sleep(_SIGNALS_LEAD)
+    if received or not is_ours() or any(type(each).__name__ in listeners for each in gc.get_objects()):
+        return
+    channel.notice("sigterm_pending")
+    if sys.version_info >= (3, 10):
+        _thread.interrupt_main(SIGTERM)  # type: ignore[arg-type]
 
 
 def _is_in_destructor(frame: FrameType | None) -> bool:

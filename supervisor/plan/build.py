@@ -21,6 +21,7 @@ MAX_PORTS = 256
 ALWAYS_STOP = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 _NEVER_STOP = frozenset({signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGSEGV})
 _BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
+_PLACEHOLDERS = {"on_finish": placeholders.AT_FINISH, "preflight": placeholders.BEFORE_START}
 _LOOPBACK = "127.0.0.1"
 
 
@@ -95,7 +96,7 @@ def make_plan(
     )
     for where, template in plan.templates():
         try:
-            placeholders.check(template, placeholders.AT_FINISH if where == "on_finish" else placeholders.PER_PROCESS)
+            placeholders.check(template, _PLACEHOLDERS.get(where, placeholders.PER_PROCESS))
         except PlanError as error:
             raise PlanError(f"{where}: {error}") from None
     if len(plan.port_names) > MAX_PORTS:

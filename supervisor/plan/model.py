@@ -25,6 +25,9 @@ class OnFailure(str, enum.Enum):
     IGNORE = "ignore"
 
 
+READY_TIMEOUT = 300.0
+
+
 class Readiness(Struct, frozen=True):
     check: str
     target: tuple[str, ...]
@@ -131,6 +134,8 @@ class Plan(Struct, frozen=True, kw_only=True):
                 "ready": ready,
             }
             yield from ((f"roles.{role.name}.{key}", text) for key in texts for text in texts[key])
+        for command in self.settings.preflight.commands if self.settings.preflight else ():
+            yield from (("preflight", text) for text in command)
         if self.settings.on_finish:
             yield from (("on_finish", text) for text in self.settings.on_finish.command)
 

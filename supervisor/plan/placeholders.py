@@ -9,7 +9,8 @@ from .errors import PlanError, suggestion
 _PLACEHOLDER = re.compile(r"\$\$|\$\{([^${}]*)\}")
 
 
-PER_PROCESS = ("rank", "local_rank", "index", "attempt", "run_dir", "master_addr")
+PER_PROCESS = ("rank", "local_rank", "index", "attempt", "run_dir", "master_addr", "endpoint")
+BEFORE_START = ("attempt", "run_dir", "master_addr")
 AT_FINISH = ("outcome", "exit_code", "attempt", "run_dir")
 
 

@@ -1,5 +1,6 @@
 """The job-wide settings: each is a flag of `run` and `up`, and a key of the job file."""
 
+import os
 import signal
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -10,8 +11,14 @@ from . import values as v
 from .commands import HOOK, Hook
 from .errors import PlanError
 from .keys import Key, flag_of, keys_of
+from .preflight import PREFLIGHT, Preflight
 
-FRAMEWORKS = ("torch", "torch-rpc", "none")
+#: One for each module there, so that a new module is all that a new framework takes.
+FRAMEWORKS = tuple(
+    name.removesuffix(".py").replace("_", "-")
+    for name in sorted(os.listdir(os.path.join(os.path.dirname(os.path.dirname(__file__)), "frameworks")))
+    if name.endswith(".py") and name not in ("__init__.py", "base.py")
+)
 
 
 def _torchrun(reader: v.Reader, help: str, short_flag: str | None = None, script_only: bool = False) -> Key:
@@ -36,6 +43,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int | None, Key(v.integer_in(1, 255, "CODE"), "Exit with this in place of a fatal exit code.")
     ] = None
     on_finish: Annotated[Hook | None, Key(HOOK, "A command to run when the job is over.")] = None
+    preflight: Annotated[Preflight | None, Key(PREFLIGHT, "Checks before each attempt, such as shm=8G,gpus=8.")] = None
     max_backoff: Annotated[float, Key(v.DURATION, "The longest wait before a restart. Default: 10s.")] = 10.0
     hang_timeout: Annotated[
         float | None, Key(v.POSITIVE_DURATION, "Fail a group that has made progress and then makes none for this long.")

@@ -10,7 +10,7 @@ from . import commands
 from . import values as v
 from .errors import PlanError, suggestion
 from .keys import Key, keys_of
-from .model import Kind, OnFailure
+from .model import READY_TIMEOUT, Kind, OnFailure
 from .settings import Settings
 
 VERSION = 1
@@ -18,6 +18,8 @@ VERSION = 1
 
 def _address(value: object) -> str:
     spelling = str(value) if type(value) is int else v.text(value).strip()
+    if spelling.lower() == "${endpoint}":
+        return spelling
     if re.fullmatch(r":?([0-9]+|\$\{[^}]*\})", spelling):
         spelling = "localhost:" + spelling.removeprefix(":")
     found = v.endpoint(re.sub(r"\$\{[^}]*\}", "1", spelling))
@@ -58,7 +60,9 @@ class ReadyTable(Struct, frozen=True, kw_only=True):
     file: Annotated[str | None, Key(_TEXT, "The file is made or changed after the start.")] = None
     command: Annotated[tuple[str, ...] | None, Key(commands.COMMAND, "The command exits 0.")] = None
     notify: Annotated[bool | None, Key(v.Reader(_true, "", {"const": True}), "It calls rankwarden.ready().")] = None
-    timeout: Annotated[float, Key(v.POSITIVE_DURATION, "Not ready by then is a failure. Default: 5 min.")] = 300.0
+    timeout: Annotated[float, Key(v.POSITIVE_DURATION, "Not ready by then is a failure. Default: 5 min.")] = (
+        READY_TIMEOUT
+    )
 
 
 def table_schema(keys: Mapping[str, Key], **more: object) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from .journal import Journal
 from .launching import Launcher, Venue
 from .member import Member, named
 from .output.routing import Router
+from .probes import inner
 from .probes.hub import Hub, Steering
 from .processes import Processes, Tree
 from .readiness import ReadinessCheck
@@ -163,8 +164,8 @@ class Crew:
         if self._call_off(member):
             return
         self._journal.consoles.make_room()
-        self.probes.on_terminate(member)
-        self._processes.terminate(member.tree, signum, already_ending=member.has_raised)
+        self.probes.on_terminate(member, signum)
+        self._processes.terminate(member.tree, signum, member.has_raised, inner.programs_of(member))
         if member.tree.status is None and not member.has_raised:
             self._journal.record("process_signalled", **member.identity, signal=signum)
 

@@ -75,7 +75,13 @@ class Inquest:
     def evidence(self, suspect: UnitId | None) -> list[Evidence]:
         self.close()
         self._hub.switchboard.drain()
-        return [self._evidence(member) for member in self._witnesses(suspect)]
+        found = []
+        for member in self._witnesses(suspect):
+            inside = [self._evidence(each) for each in member.inner.values()]
+            # A launcher speaks for itself only if no rank in it explains its end.
+            explained = any(each.failed_by_itself or each.standing for each in inside)
+            found += inside if explained else [self._evidence(member)]
+        return found
 
     def still_for(self, suspect: UnitId | None) -> float | None:
         alarm = self._hub.hangs.alarm

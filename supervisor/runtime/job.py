@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from .. import frameworks
 from ..core import actions as act
 from ..core import events as ev
-from ..core.lifecycle import Lifecycle
+from ..core.lifecycle import Lifecycle, State
 from ..core.outcome import Cause, Culprit, Ending, Verdict
 from ..system.signals import SignalQueue
 from .crew import Crew
@@ -20,6 +20,7 @@ from .intake import Intake
 from .journal import Journal
 from .link import Link
 from .nodes.peers import Peers
+from .preflight import Preflights
 from .processes import Processes
 from .run import FORWARDED, Run, host_name
 
@@ -54,6 +55,7 @@ class Job:
         self.processes.before_reaping.append(self._intake.take)
         self.crew = Crew(run, framework, journal, self.processes, self)
         self.inquest = Inquest(self.crew, framework)
+        self._preflights = Preflights(run, self.crew.launcher, self.processes, journal)
         self.lifecycle = Lifecycle(run.plan)
         # These two are imported only where they are needed, which keeps the usual start quick.
         self.cluster: Cluster | None = None
@@ -72,6 +74,7 @@ class Job:
     def begin(self) -> None:
         self._intake.take()
         self.post(ev.Begin())
+        self._preflights.warn_of_the_rest()
         if self.cluster and not self.ending.done():
             self.cluster.start()
             self.crew.warm_up()
@@ -116,7 +119,7 @@ class Job:
     def _carry_out(self, action: act.Action) -> None:
         match action:
             case act.OpenAttempt(attempt):
-                self._queue.appendleft(self._open_attempt(attempt))
+                self._open_attempt(attempt)
             case act.Spawn(unit, attempt):
                 self.crew.spawn(unit, attempt)
             case act.Terminate(unit, signum):
@@ -129,6 +132,7 @@ class Job:
                 self.crew.abandon(unit)
             case act.Examine(suspect):
                 self.crew.probes.end_attempt(self.lifecycle.may_restart)
+                self.crew.probes.on_failure(self.crew.kill)
                 self.inquest.examine(suspect, done=lambda explained: self.post(ev.Examined(explained)))
             case act.Judge():
                 self._queue.appendleft(ev.Judged(self.inquest.judge(action)))
@@ -138,15 +142,24 @@ class Job:
                     self.crew.probes.end_attempt(self.lifecycle.may_restart)
                 self._journal.record(event, **(self.crew.members[unit].identity if unit else {}), **fields)
             case act.Finish(ending):
+                self._preflights.cancel()
                 self.crew.probes.end_job()
                 self.crew.starter.close()
                 self.ending.set_result(ending)
 
-    def _open_attempt(self, attempt: int) -> ev.Event:
-        if refusal := self.crew.begin_attempt(attempt, self.cluster.venue if self.cluster else None):
-            return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
-        self._journal.record("attempt_started", attempt=attempt, ports=self.crew.launcher.ports)
-        return ev.AttemptOpened()
+    def _open_attempt(self, attempt: int) -> None:
+        def answer(refusal: str | None) -> ev.Event:
+            if refusal:
+                return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
+            if self.lifecycle.state is State.OPENING:
+                self._journal.record("attempt_started", attempt=attempt, ports=self.crew.launcher.ports)
+            return ev.AttemptOpened()
+
+        refusal = self.crew.begin_attempt(attempt, self.cluster.venue if self.cluster else None)
+        if (checks := self._plan.settings.preflight) and not refusal:
+            self._preflights.begin(checks, attempt, lambda problem: self.post(answer(problem)))
+        else:
+            self._queue.appendleft(answer(refusal))
 
     def _set_timer(self) -> None:
         deadline = self.lifecycle.deadline

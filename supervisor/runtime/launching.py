@@ -1,9 +1,10 @@
 """The command line and environment of each process."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..core.events import UnitId
 from ..core.outcome import Ending
@@ -86,7 +87,9 @@ class Launcher:
         # A pool that serves one rank goes by that rank's numbers.
         numbered = self.seating.owner(unit) or unit
         rank, local_rank = self.seating.rank(numbered), self.seating.local_rank(numbered)
-        return self._expander(attempt, rank=rank, local_rank=local_rank, index=unit.position)
+        return self._expander(
+            attempt, rank=rank, local_rank=local_rank, index=unit.position, endpoint=self.seating.endpoint(unit)
+        )
 
     def launch_of(self, unit: UnitId, attempt: int, error_file: str) -> Launch:
         run, role = self._run, self._run.plan.role(unit.role)
@@ -121,7 +124,7 @@ class Launcher:
         return self._varying[role.name]
 
     def _varying_in(self, role: Role) -> frozenset[str]:
-        unsettled = {"rank", "local_rank", "index", "attempt"}
+        unsettled = {"rank", "local_rank", "index", "attempt", "endpoint"}
         if self._run.plan.rendezvous:
             unsettled |= {"master_addr", *(f"port.{name}" for name in self._run.plan.port_names)}
         own = {name for name, value in role.env.items() if unsettled & set(placeholders.names_in(value))}
@@ -130,15 +133,19 @@ class Launcher:
         return frozenset(own | ours | self.seating.varying(role, self._own_environment))
 
     def launch_of_hook(self, hook: Hook, ending: Ending, attempt: int) -> Launch:
-        expand = self._expander(attempt, outcome=ending.outcome.value, exit_code=ending.exit_code)
+        launch = self.launch_of_command(hook.command, attempt, outcome=ending.outcome.value, exit_code=ending.exit_code)
+        about_the_end = {
+            "RANKWARDEN_OUTCOME": ending.outcome.value,
+            "RANKWARDEN_EXIT_CODE": str(ending.exit_code),
+            "RANKWARDEN_RESULT": str(self._run.folder.result),
+        }
+        return replace(launch, env={**launch.env, **about_the_end})
+
+    def launch_of_command(self, command: Sequence[str], attempt: int, **particular: object) -> Launch:
+        """One of the user's commands that is no part of a role."""
         return Launch(
-            argv=[expand(argument) for argument in hook.command],
-            env={
-                **self._inherited(attempt),
-                "RANKWARDEN_OUTCOME": ending.outcome.value,
-                "RANKWARDEN_EXIT_CODE": str(ending.exit_code),
-                "RANKWARDEN_RESULT": str(self._run.folder.result),
-            },
+            argv=list(map(self._expander(attempt, **particular), command)),
+            env=self._inherited(attempt),
             cwd=self._run.plan.folder,
             shares_stdin=False,
             file_limit=self._run.file_limit,

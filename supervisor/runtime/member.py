@@ -44,6 +44,9 @@ class Member:
         #: Where it stood when a failure was being examined.
         self.standing: Standing | None = None
         self.was_killed = False
+        #: If it is a launcher such as mpirun: the ranks in it, whose owner it is.
+        self.inner: dict[int, Member] = {}
+        self.owner = unit
 
     @property
     def has_raised(self) -> bool:
@@ -70,6 +73,8 @@ class Member:
         for child, process in zip(children, others, strict=True):
             if (caller := self.testimony.callers.get(process.pid)) and caller.worker is not None:
                 child.update(command=f"DataLoader worker {caller.worker}", loader_worker=caller.worker)
+            elif caller and caller.is_program and caller.inner_rank is not None:
+                child.update(command=f"rank {caller.inner_rank}", rank=caller.inner_rank)
         return {"children": children, "step": self.testimony.step}
 
     def stop_checking(self) -> None:

@@ -24,6 +24,8 @@ _DESCRIPTORS_BESIDE = 40
 
 
 def prepare(plan: Plan) -> Run:
+    framework = frameworks.load(plan.settings.framework)
+    plan = framework.adapt(plan)
     linux.fill_standard_descriptors()
     file_limit = linux.raise_file_limit()
     processes = plan.size
@@ -34,7 +36,7 @@ def prepare(plan: Plan) -> Run:
         )
     for problem in missing_variables(plan, os.environ):
         raise PlanError(problem)
-    seating = Seating.alone(plan, frameworks.load(plan.settings.framework))
+    seating = Seating.alone(plan, framework)
     seating.rehearse(os.environ)
     cpus, notes = _numa_binding(plan, seating.local_size)
     torchrun_folder = _make_torchrun_folder(plan)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from ..core.events import UnitId
 from ..system import family, procfs, wrappers
@@ -126,12 +126,18 @@ class Processes:
             tree.on_exit(status)
         self._survey_soon()
 
-    def terminate(self, tree: Tree, signum: int, already_ending: bool = False) -> None:
-        """`already_ending`: the launched process needs no signal, which could only break its clean-up."""
+    def terminate(self, tree: Tree, signum: int, already_ending: bool = False, ranks: Sequence[Sighting] = ()) -> None:
+        """`already_ending`: the launched process needs no signal, which could only break its clean-up.
+
+        `ranks`: it is a launcher, and these get the signal instead. It would kill them without a grace.
+        """
         tree.stop_signal = signum
         if self._mark_signalled(tree) and not already_ending:
             if tree.whole:
                 self._ask_to_stop(tree, procfs.trees([tree.pid]))
+            elif ranks:
+                tree.programs = {process.identity for process in ranks}
+                self._ask_to_stop(tree, ranks)
             else:
                 parts = wrappers.unwrap(tree.pid)
                 tree.programs = {process.identity for process in parts.programs}

@@ -50,6 +50,14 @@ class Seating:
     def rank(self, unit: UnitId) -> int:
         return self._first_rank[unit.role] + unit.position
 
+    def endpoint(self, unit: UnitId) -> str:
+        """Where it is to listen, if the framework gives each member a port."""
+        return (
+            str(self._endpoints[self.rank(unit)])
+            if self._endpoints and self.in_world(self._plan.role(unit.role))
+            else ""
+        )
+
     def owner(self, unit: UnitId) -> UnitId | None:
         """The rank that a per-rank pool's process serves."""
         per_rank = self._plan.role(unit.role).per_rank

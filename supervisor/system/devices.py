@@ -58,6 +58,21 @@ def installed_gpus() -> list[Gpu]:
         pynvml.nvmlShutdown()
 
 
+def users_of(gpu: Gpu) -> list[int]:
+    """The pids that compute on it, as the driver numbers them."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+            return [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise PlanError(f"the GPU {gpu.uuid} does not answer: {error}") from None
+
+
 def visible_gpus(installed: Sequence[Gpu], cuda_visible_devices: str | None) -> list[Gpu]:
     """The GPUs that CUDA will show: it stops at the first bad entry, and shows none after a repeat."""
     if cuda_visible_devices is None:

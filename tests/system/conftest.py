@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from nodes import Nodes, etcd_server
+from harness import require_root
+from nodes import Network, Nodes, etcd_server
 from rankwarden.system.ports import Port
 
 
@@ -23,3 +24,10 @@ def meet(request, lab):
 @pytest.fixture
 def nodes(meet):
     return meet()
+
+
+@pytest.fixture
+def network(lab):
+    require_root()
+    with contextlib.ExitStack() as stack:
+        yield Network(stack, 3)

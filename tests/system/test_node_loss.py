@@ -1,13 +1,12 @@
 """Nodes that die, freeze, or are cut off."""
 
-import contextlib
 import os
 import signal
 import subprocess
 
 import pytest
 
-from harness import alive, require_root, wait_for
+from harness import alive, wait_for
 from nodes import Nodes, crash, etcd_server, finish_alike, freeze, send
 from rankwarden.system.ports import Port
 
@@ -74,7 +73,7 @@ def test_a_spare_takes_a_lost_nodes_place_and_the_others_keep_their_ranks(lab, n
 
 def test_survivors_of_a_frozen_node_train_again_and_it_kills_its_ranks_as_it_thaws(lab, nodes):
     script = lab.torch_script("""
-        on_term(lambda: dist.barrier())
+        on_term(lambda: ATTEMPT or dist.barrier())
         join()
         mark(f"up{ATTEMPT}.{RANK}", f"{os.getpid()} {os.environ['WORLD_SIZE']}")
         while not (HERE / "done").exists():
@@ -89,9 +88,8 @@ def test_survivors_of_a_frozen_node_train_again_and_it_kills_its_ranks_as_it_tha
     wait_for(lambda: not alive(old[2]))
     ranks(lab, 2, 3)
     assert jobs[0].await_event("attempt_failed")["verdict"]["culprit"]["cause"] == "node_lost"
-    jobs[0].signal(signal.SIGTERM)
-    (lab / "done").touch()
-    assert {job.wait().result["outcome"] for job in jobs} <= {"stopped", "completed"}
+    assert lab.rankwarden("stop", jobs[1].run_dir).returncode == 0
+    assert {job.wait().status for job in jobs} == {143}
 
 
 def test_the_guardian_kills_the_ranks_of_a_frozen_supervisor_before_the_rest_go_on(lab, nodes):
@@ -117,40 +115,6 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(lab):
     assert lab.rankwarden("status", jobs[1].run_dir).returncode == 0
     (lab / "done").touch()
     assert [finish_alike(jobs)[key] for key in ("outcome", "attempts")] == ["completed", 1]
-
-
-class Network:
-    """Namespaces on one bridge, each held open by a process of ours."""
-
-    def __init__(self, stack, count):
-        self._holders = []
-        for _ in range(count + 1):
-            holder = stack.enter_context(
-                subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; read x"], stdin=-1, stdout=-1)
-            )
-            holder.stdout.readline()
-            self._holders.append(holder.pid)
-        self._ip(-1, "link add name lan up type bridge")
-        for node in range(count):
-            self._ip(-1, f"link add name port{node} master lan up type veth peer name eth0 netns {self._holders[node]}")
-            self._ip(node, f"address add 10.78.0.{node + 1}/24 dev eth0", "link set eth0 up", "link set lo up")
-
-    def inside(self, node):
-        return ["nsenter", f"--net=/proc/{self._holders[node]}/ns/net"]
-
-    def plug(self, node, connected):
-        self._ip(-1, f"link set port{node} {'master lan' if connected else 'nomaster'}")
-
-    def _ip(self, node, *commands):
-        for command in commands:
-            subprocess.run([*self.inside(node), "ip", *command.split()], check=True)
-
-
-@pytest.fixture
-def network(lab):
-    require_root()
-    with contextlib.ExitStack() as stack:
-        yield Network(stack, 3)
 
 
 @pytest.mark.parametrize("heals", [True, False])

@@ -47,8 +47,7 @@ def test_nodes_that_fail_in_turn_share_one_count_of_attempts(lab, nodes):
     assert sorted(lab.notes) == [f"{attempt} {node} {node} 3" for attempt in range(3) for node in range(3)]
 
 
-def test_nodes_with_no_names_meet_over_ipv6_and_train(lab, meet):
-    require_root()
+def test_nodes_with_no_names_meet_over_ipv6_and_train(lab, network, meet):
     script = lab.torch_script("""
         join()
         total = torch.ones(1)
@@ -57,9 +56,10 @@ def test_nodes_with_no_names_meet_over_ipv6_and_train(lab, meet):
     """)
     del lab.env["GLOO_SOCKET_IFNAME"]
     nameless = ["unshare", "--uts", "sh", "-c", 'hostname "nameless-$$.invalid" && exec "$@"', "sh"]
-    jobs = meet("::1").start_all(2, script, prefix=nameless, env={"RES_OPTIONS": "attempts:0 timeout:0"})
+    nodes = meet("fd78::1", prefix=network.inside(0))
+    jobs = [nodes.start(node, script, nnodes=2, prefix=[*network.inside(node), *nameless]) for node in range(2)]
     assert finish_alike(jobs)["outcome"] == "completed"
-    assert lab.notes == ["::1 2"] * 2
+    assert lab.notes == ["fd78::1 2"] * 2
 
 
 def test_a_node_that_finishes_first_waits_and_shares_a_late_failure(lab, nodes):
@@ -254,12 +254,11 @@ def test_a_node_on_other_terms_or_with_another_secret_is_kept_out(lab, nodes):
     first = nodes.start(0, script, nnodes=2, env=secret)
     first.await_event("nodes_awaited")
     other_terms = nodes.start(1, "--max-restarts=5", script, nnodes=2, env=secret)
-    intruder = nodes.start(
-        1, script, nnodes=2, env={"RANKWARDEN_SECRET": "theirs"}, conf=["join_timeout=1"] * (nodes.backend == "etcd")
-    )
-    assert other_terms.wait().status == intruder.wait().status == 1
+    intruder = nodes.start(1, script, nnodes=2, env={"RANKWARDEN_SECRET": "theirs"})
+    wait_for(lambda: "RANKWARDEN_SECRET must be the same" in intruder.stderr)
+    assert intruder.signal(signal.SIGTERM).wait().status != 0
+    assert other_terms.wait().status == 1
     assert "--max-restarts is 5 here, but 0 on" in other_terms.stderr
-    assert "RANKWARDEN_SECRET" in intruder.stderr
     assert not lab.notes
     assert finish_alike([first, nodes.start(1, script, nnodes=2, env=secret)])["outcome"] == "completed"
     assert lab.notes == ["None"] * 2

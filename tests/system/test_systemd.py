@@ -2,40 +2,14 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from harness import ROOT, orderly, require, require_root, role, wait_for
-
-SERVER = """
-import json, subprocess, sys
-for line in sys.stdin:
-    done = subprocess.run(line, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    print(json.dumps([done.returncode, done.stdout + done.stderr]), flush=True)
-"""
+from sandbox import Sandbox
 
 
-class Manager:
-    """A shell inside the sandbox."""
-
-    def __init__(self, lab):
-        self._lab = lab
-        command = [Path(__file__).with_name("systemd-sandbox"), sys.executable, "-c", SERVER]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._sandbox = subprocess.Popen(command, env=lab.env, cwd=lab.folder, **pipes)
-
-    def attempt(self, command):
-        print(command, file=self._sandbox.stdin, flush=True)
-        return json.loads(self._sandbox.stdout.readline())
-
-    def __call__(self, command):
-        status, output = self.attempt(command)
-        assert status == 0, output
-        return output.strip()
-
+class Manager(Sandbox):
     def install(self, job_file, *overrides):
         unit = self._lab.rankwarden("systemd-unit", job_file, check=True).stdout
         self._lab.file("job.service", "\n".join([unit, "[Service]", *overrides, ""]))
@@ -46,14 +20,14 @@ class Manager:
 
     def close(self):
         print(self.attempt("journalctl --no-pager --lines 60")[1])
-        self._sandbox.communicate()
+        super().close()
 
 
 @pytest.fixture
 def systemd(lab):
     require_root()
     require(shutil.which("systemd-run") and shutil.which("dbus-daemon"), "systemd and dbus-daemon")
-    manager = Manager(lab)
+    manager = Manager(lab, "systemd-sandbox")
     yield manager
     manager.close()
 

@@ -16,6 +16,7 @@ LEADER = "leader"
 #:     lead BOARD PRESENT          this node now leads; the last board or None, and the ids of the members
 #:     gone ID                     for the leader: a member has left, or has expired
 #:     waiting REASON              the store cannot be reached yet
+#:     reached                     it can, though connecting may take some time yet
 #:     broken REASON               the connection is of no more use; a new one may be
 Emit = Callable[..., None]
 
@@ -70,5 +71,5 @@ class Store:
 
 
 def brief(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return (lines[0] if lines else type(error).__name__)[:300]
+    lines = str(getattr(error, "detail_text", None) or error).strip().splitlines()
+    return (lines[0] if lines else type(error).__name__)[-300:]

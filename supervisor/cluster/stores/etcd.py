@@ -50,8 +50,8 @@ class EtcdStore(Store):
                 self._join()
                 break
             except Exception as error:
-                if "SSL" in str(error) or "certificate" in str(error).lower():
-                    raise Refusal(f"TLS failed: {str(error)[-300:]}") from None
+                if "SSL" in brief(error) or "certificate" in brief(error).lower():
+                    raise Refusal(f"TLS failed: {brief(error)}") from None
                 self.emit("waiting", brief(error))
                 time.sleep(_RETRY_PAUSE)
         self.emit("connected", address, False)

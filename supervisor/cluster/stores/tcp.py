@@ -35,6 +35,7 @@ class TcpStore(Store):
         config = self.config
         if config["resume"]:
             self._await_server(must_be_there=True)
+            self.emit("reached")
         try:
             self._torch = importlib.import_module("torch.distributed")
         except ImportError as error:

@@ -13,7 +13,7 @@ from ...cluster.messages import Board, Dossier, Offer, Question, Report
 from ...cluster.node import JobIsOver, Node
 from ...core import events as ev
 from ...core.node_lifecycle import NodeLifecycle
-from ...core.orders import Halt
+from ...core.orders import Halt, Orders
 from ...core.outcome import Cause, Culprit
 from ...core.placement import Placement
 from ...plan.model import Kind, Plan, Rendezvous
@@ -68,13 +68,10 @@ class Cluster:
         """Where the round that is being opened runs."""
         assert self._obeyed and self._node
         board, index = self._obeyed, self._obeyed.index_of(self._node.id) or 0
-        spread = len({site.host for site in board.sites}) > 1
-        # A node that reaches the store by loopback cannot be reached that way by other machines.
-        sites = [replace(s, address=s.host) if spread and network.is_loopback(s.address) else s for s in board.sites]
-        others = [site.address for site in sites if site is not sites[index]]
+        others = [site.address for site in board.sites if site is not board.sites[index]]
         needs_hint = not self._membership.own_name_is_reachable
         interface = network.interface_towards([*others, self._address]) if needs_hint else None
-        return Venue(Placement(tuple(sites), index), board.named_ports, board.job, interface)
+        return Venue(Placement(board.sites, index), board.named_ports, board.job, interface)
 
     @property
     def speaks_for_the_job(self) -> bool:
@@ -142,6 +139,9 @@ class Cluster:
         if self._node:
             self._node.reconnect(self._membership.id)
             return
+        if self._terms.store == "etcd" and network.is_loopback(address) and self._membership.own_name_is_reachable:
+            # Each node may have an etcd member of its own, and the others cannot come by loopback.
+            address = host_name()
         offer = Offer(
             id=self._membership.id,
             host=host_name(),
@@ -234,11 +234,10 @@ class Cluster:
             self.on_stranded(f"cannot join the job: {objection}")
             return
         before, self._obeyed, orders = self._obeyed, board, node.orders
-        self._bulletin.on_board(before, board, node.id)
         away = {node.id, *board.lost, *board.dismissed}
         self._job.peers.others = {site.id for site in board.sites} - away
         if board.lost and not (before and before.lost):
-            self._run_errand(self._job.crew.probes.release_the_stuck(self._job.crew.kill))
+            self._job.crew.probes.on_failure(self._job.crew.kill, node_lost=True)
         if orders.ruling:
             orders = replace(orders, ruling=replace(orders.ruling, verdict=with_code(orders.ruling.verdict)))
         if orders.ending and orders.ending.verdict:
@@ -248,6 +247,12 @@ class Cluster:
             if key not in self._answered:
                 self._run_errand(self._answer(node, asked[key]))
         self._answered = set(asked)
+        if before and board.round > before.round:
+            # The end of the last round comes first, though both may be on one board.
+            self._job.post(ev.Ordered(Orders(ruling=orders.ruling, ruled_round=orders.ruled_round)))
+        self._bulletin.on_board(before, board, node.id)
+        if node.id in board.lost or (before and board.round > before.round):
+            self.on_fenced()
         self._membership.check_lease()
         self._job.post(ev.Ordered(orders))
         if board.stop_at is not None and board.round == self._lifecycle.position.round:

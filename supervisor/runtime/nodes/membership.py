@@ -18,6 +18,7 @@ from .helper import StoreHelper
 _WORTH_A_MENTION = 5.0
 _RESPAWN_PAUSE = 0.5
 _TO_LEAVE = 2.0
+_TO_IMPORT_TORCH = 120.0
 
 
 class Member(Protocol):
@@ -57,7 +58,7 @@ class Membership:
         #: None until the store has first been reached.
         self._lease: Lease | None = None
         self._began_at = self._due = time.monotonic()
-        self._next_beat = 0.0
+        self._next_beat = self._hopeful_until = 0.0
         self._is_host = self._connected = self._was_member = self._over = False
         self._obstacle, self._mentioned = "no answer", False
         self._timer: asyncio.TimerHandle | None = None
@@ -151,6 +152,8 @@ class Membership:
                 self._cut_off("the other nodes have given this one up for lost")
                 self._member.on_fenced()
                 self._rejoin()
+            case ["reached"]:
+                self._hopeful_until = time.monotonic() + _TO_IMPORT_TORCH
             case ["waiting", obstacle]:
                 self._obstacle = obstacle
             case ["refused", why]:
@@ -194,7 +197,9 @@ class Membership:
             self._cut_off(silence)
         if now >= lease.kill_at and self._member.could_be_replaced:
             self._member.on_fenced()
-        if now >= lease.give_up_at or (now >= lease.expires_at and not self._member.could_be_replaced):
+        if now >= max(lease.give_up_at, self._hopeful_until) or (
+            now >= lease.expires_at and not self._member.could_be_replaced
+        ):
             self._strand(f"{silence}; the node that serves it is lost, or this one is cut off")
         elif now >= lease.expires_at and self._was_member:
             self._rejoin()

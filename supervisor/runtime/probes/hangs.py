@@ -22,6 +22,7 @@ from ...report.stacks import fold
 from ..journal import Journal
 from ..member import Member
 from ..nodes.peers import Details, Peers
+from .inner import opened
 from .inspector import Inspector, standing_of
 
 #: How long all remaining ranks must wait in a collective that a departed rank never joined.
@@ -238,15 +239,16 @@ class HangWatch:
         if not news["to_fail"]:
             return
         self.stillness.excuse(time.monotonic())
-        for unit, standing in self._standings.items():
-            self._members[unit].standing = standing
-        for unit in self._standings:
-            if list(self._placement.in_job(unit)) == list(news["to_fail"]) and not self._closed:
-                self.alarm = unit, news["entry"]["seconds"]
-                self._post(ev.Faulted(unit))
+        ranks = [member for member in self._ranks() if member.unit in self._standings]
+        for member in ranks:
+            member.standing = self._standings[member.unit]
+        for member in ranks:
+            if list(self._placement.in_job(member.unit)) == list(news["to_fail"]) and not self._closed:
+                self.alarm = member.owner, news["entry"]["seconds"]
+                self._post(ev.Faulted(member.owner))
 
     def _ranks(self) -> list[Member]:
-        return [member for member in self._members.values() if member.role.kind is Kind.RANK]
+        return opened(member for member in self._members.values() if member.role.kind is Kind.RANK)
 
     def _may_be_deserted(self) -> bool:
         tallies = {each.testimony.tally for each in self._ranks()}

@@ -4,11 +4,12 @@ import asyncio
 import math
 import signal
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from ...core import events as ev
 from ...core.placement import Placement
+from ...core.stacks import Frame
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
@@ -19,11 +20,12 @@ from ..member import Member
 from ..nodes.peers import Peers
 from ..processes import Processes
 from ..warm.starter import Starter
+from . import inner
 from . import messages as m
 from .agreement import StopAgreement
 from .endings import Endings
 from .hangs import HangWatch
-from .inspector import Inspector, standing_of
+from .inspector import Inspector
 from .segments import Segments
 from .switchboard import Caller, Switchboard
 
@@ -60,28 +62,48 @@ class Hub:
         self._endings = Endings(journal, self.inspector)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._framework = framework
+        self._releasing: asyncio.Task[None] | None = None
         self.hangs = HangWatch(settings, framework, members, self.inspector, journal, job.post, job.peers)
         self.agreement = StopAgreement(job.peers)
         self._group_is_stopping = False
 
     def begin_attempt(self, placement: Placement) -> None:
+        self._stop_releasing()
         self._reclaim("group")
         self.oom.reset()
         self.hangs.begin(placement)
         self.agreement, self._group_is_stopping = StopAgreement(self._job.peers), False
 
-    async def release_the_stuck(self, kill: Callable[[ev.UnitId], None]) -> None:
-        """A node is lost. A rank that waits for it in a collective will never get to save, whatever its grace."""
-        ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
+    def on_failure(self, kill: Callable[[ev.UnitId], None], node_lost: bool = False) -> None:
+        """A rank that waits for a dead peer will never get to save, whatever its grace."""
+        framework = self._framework
+        if node_lost or framework.futile_frame:
+            self._stop_releasing()
+            self._releasing = asyncio.ensure_future(
+                self._release(
+                    kill,
+                    lambda stack: framework.waits_in_vain(stack) or (node_lost and framework.is_in_collective(stack)),
+                )
+            )
+
+    async def _release(self, kill: Callable[[ev.UnitId], None], is_futile: Callable[[Sequence[Frame]], bool]) -> None:
         waiting: set[ev.UnitId] = set()
-        while running := [each for each in ranks if each.tree.status is None and not each.was_killed]:
+        while True:
             await asyncio.sleep(_STUCK_LOOK)
-            snapshots = await self.inspector.snapshots(running)
-            before = waiting
-            waiting = {each.unit for each in running if standing_of(each, snapshots, self._framework).in_collective}
-            for member in running:
-                if member.unit in waiting & before and member.tree.status is None:
-                    kill(member.unit)
+            ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
+            if not (running := [each for each in inner.opened(ranks) if each.tree.status is None]):
+                return
+            snapshots, before = await self.inspector.snapshots(running), waiting
+            waiting = {each.unit for each in snapshots if each.is_program and is_futile(each.main)}
+            # One that is still saving may be what the others are waiting for, and their end could break it.
+            if all(each.unit in waiting & before for each in running):
+                for unit in {each.owner for each in running if each.tree.status is None}:
+                    kill(unit)
+                return
+
+    def _stop_releasing(self) -> None:
+        if self._releasing:
+            self._releasing.cancel()
 
     def end_attempt(self, restarting: bool) -> None:
         """The group is about to be stopped."""
@@ -96,7 +118,11 @@ class Hub:
         self._reclaim("group")
         self._reclaim("sinks")
 
-    def on_terminate(self, member: Member) -> None:
+    def on_terminate(self, member: Member, signum: int) -> None:
+        inner.note_signal(member, signum)
+        for caller in member.testimony.callers.values() if signum == signal.SIGTERM and not member.has_raised else ():
+            if self._framework.preemption_listeners and caller.is_program and "listening" in caller.said:
+                caller.order("unwind", *self._framework.preemption_listeners)
         if member.role.kind is Kind.RANK and self._group_is_stopping:
             ranks = (each for each in self._members.values() if each.role.kind is Kind.RANK)
             self.agreement.begin((caller for each in ranks for caller in _cooperating(each)), member.role.grace)
@@ -127,6 +153,8 @@ class Hub:
         if member is None or member.tree is not caller.tree:
             return
         segments = self._segments["group" if member.role.in_group else "sinks"]
+        variables, counts_before = self._framework.inner_rank_variables, caller.counts
+        rank = inner.take(member, caller, message, variables) if variables else None
         if message is None:
             member.testimony.hang_up(caller)
             segments.note_end(caller.pid)
@@ -138,7 +166,6 @@ class Hub:
                 if requester == caller.pid:
                     family.send(worker, signal.SIGKILL)
             return
-        counts_before = caller.counts
         member.testimony.take(caller, message)
         match message:
             case m.Hello():
@@ -148,8 +175,10 @@ class Hub:
             case m.Exiting() if member.has_raised and caller.pid == member.tree.pid:
                 self._endings.on_failing_exit(member, caller)
                 self._job.post(ev.Faulted(member.unit))
+            case m.Exiting() if rank and rank.has_raised:
+                self._job.post(ev.Faulted(member.unit))
             case m.Finalizing() if caller.is_program:
-                self._endings.on_finalizing(member, caller)
+                self._endings.on_finalizing(rank or member, caller)
             case m.Progress() if member.role.kind is Kind.RANK:
                 self.oom.refresh()
                 self.hangs.on_counts(counts_before, caller.counts)

@@ -14,6 +14,7 @@ from ...inside.native import ASK_SIGNAL, DUMP_SIGNAL
 from ...system import procfs
 from ..member import Member
 from . import messages as m
+from .inner import opened
 from .switchboard import Caller
 
 _ANSWER_LIMIT = 1.0
@@ -39,7 +40,9 @@ class Inspector:
 
     async def snapshots(self, members: Iterable[Member]) -> list[Snapshot]:
         async with self._turn:
-            owners = {caller: each for each in members for caller in each.testimony.callers.values() if caller.answers}
+            owners = {
+                caller: each for each in opened(members) for caller in each.testimony.callers.values() if caller.answers
+            }
             states = {caller: _state(caller) for caller in owners}
             silent = await self._ask([each for each in owners if states[each] not in ("paused", "traced")])
             dumps = await _dumps_of(silent)

@@ -36,6 +36,7 @@ class Caller:
         self.is_program = False
         self.answers = False
         self.worker: int | None = None
+        self.inner_rank: int | None = None
         self.counts = Counts()
         #: The notices that it has sent, with `exiting` and `finalizing`.
         self.said: set[str] = set()
