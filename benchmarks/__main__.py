@@ -4,11 +4,13 @@ import sys
 
 from rankwarden.system import linux
 
-from . import diagnosis, starts, supervision
+from . import diagnosis, nodes, starts, supervision
 from .common import measure
 
 BENCHMARKS = {
-    benchmark.__name__: benchmark for module in (supervision, starts, diagnosis) for benchmark in module.BENCHMARKS
+    benchmark.__name__: benchmark
+    for module in (supervision, starts, diagnosis, nodes)
+    for benchmark in module.BENCHMARKS
 }
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

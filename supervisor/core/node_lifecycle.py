@@ -132,7 +132,8 @@ class NodeLifecycle(Lifecycle):
     @property
     def _is_on_its_own(self) -> bool:
         """With nothing running, or no time left, a node that is ending need not wait for the leader's word."""
-        never_ran = self._round == 0 and self._orders.counts is None and not (self._stop and self._stop.by_command)
+        is_for_all = self._orders.stop is not None or (self._stop is not None and self._stop.by_command)
+        never_ran = self._round == 0 and self._orders.counts is None and not is_for_all
         return self._alone or never_ran or self._is_overdue(len(self._sink_stages))
 
     def _begin_round(self, counts: dict[str, int]) -> None:

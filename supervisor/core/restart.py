@@ -40,12 +40,12 @@ class RestartBudget:
         progressed: bool,
     ) -> Ruling:
         """`final` says why no restart may follow. `ending`: the job has been told to stop meanwhile."""
-        if not (ending or final or stuck) and self._excuses(verdict):
+        if not (ending or final or stuck) and self.excuses(verdict):
             return Ruling(attempt=attempt, verdict=verdict, excused=True)
         refusal = final or self._refusal(verdict) or ("a process is stuck in the kernel" if stuck else None)
         if refusal or ending:
             return Ruling(attempt=attempt, verdict=verdict, refusal=refusal)
-        delay = self._spend(life, progressed)
+        delay = self.spend(life, progressed)
         return Ruling(attempt=attempt, verdict=verdict, restart=self.used, delay=delay)
 
     def _refusal(self, verdict: Verdict) -> str | None:
@@ -59,13 +59,13 @@ class RestartBudget:
             return "no restarts are left"
         return None
 
-    def _excuses(self, verdict: Verdict) -> bool:
+    def excuses(self, verdict: Verdict) -> bool:
         """Whether the attempt is run again for free."""
         is_fatal = verdict.culprit.exit_code in self._settings.fatal_exit_codes
         self._ports_lost = self._ports_lost + 1 if verdict.lost_port and not is_fatal else 0
         return 0 < self._ports_lost <= PORT_RETRIES
 
-    def _spend(self, lifetime: float, progressed: bool) -> float:
+    def spend(self, lifetime: float, progressed: bool) -> float:
         """Use one restart, and return the wait before it."""
         self.used += 1
         young = lifetime < YOUNG and not progressed

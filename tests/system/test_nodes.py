@@ -278,3 +278,17 @@ def test_a_healthy_job_outlives_a_nodes_store_helper(lab, nodes):
 def test_the_same_endpoint_and_id_serve_a_second_run(lab, nodes):
     for code in (3, 0):
         assert finish_alike(nodes.start_all(2, lab.script(f"sys.exit({code})")))["exit_code"] == code
+
+
+def test_a_node_that_fails_the_preflight_is_named_and_replaced_for_free(lab, nodes):
+    check = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done; test $$NAME != bad"]
+    job_file = lab.job_file(role("rank", "note(os.environ['NAME'])"), preflight={"commands": [check]})
+    jobs = {}
+    for node, name in enumerate(["first", "bad", "spare"]):
+        jobs[name] = nodes.start(node, job_file, command="up", nnodes=2, env={"NAME": name})
+        if node:
+            jobs[name].await_event("nodes_agreed")
+    (lab / "go").touch()
+    assert finish_alike([jobs["first"], jobs["spare"]])["history"] == []
+    assert jobs["bad"].wait().culprit["cause"] == "preflight"
+    assert sorted(lab.notes) == ["first", "spare"]

@@ -60,11 +60,6 @@ class Slurm(Sandbox):
         wait_for(lambda: self.field(job, "JobState") not in active, f"job {job} to end")
         return self.field(job, "JobState"), self.field(job, "ExitCode")
 
-    def hasten(self, job):
-        wait_for(lambda: self.field(job, "JobState") == "PENDING" or self.field(job, "Restarts") != "0")
-        wait_for(lambda: self.field(job, "JobState") != "COMPLETING")
-        self.attempt(f"scontrol update JobId={job} StartTime=now")
-
 
 @pytest.fixture(params=["linuxproc", "pgid"])
 def boot(request, lab):
@@ -138,8 +133,6 @@ def test_the_warning_saves_and_requeues_once_up_to_the_limit(lab, boot):
         lab.await_marks(f"up-job.{life}-0", f"up-job.{life}-1")
         slurm(f"scancel --batch --signal=USR1 {job}")
         assert lab.await_marks(f"records-job.{life}") == ["saved0 saved1"]
-        if life == 0:
-            slurm.hasten(job)
     assert slurm.await_end(job) == ("FAILED", "138:0")
     assert slurm.field(job, "Restarts") == "1"
     kept = [json.loads(path.read_text())["outcome"] for path in (lab / "run").rglob("result.json")]
@@ -154,7 +147,6 @@ def test_the_warning_requeues_one_task_of_an_array(lab, boot):
     lab.await_marks(*(f"up-{task}.0-{rank}" for task in (0, 1) for rank in (0, 1)))
     slurm(f"scancel --batch --signal=USR1 {job}_1")
     assert lab.await_marks("records-1.0") == ["saved0 saved1"]
-    slurm.hasten(f"{job}_1")
     lab.await_marks("up-1.1-0", "up-1.1-1")
     (lab / "done").touch()
     assert [slurm.await_end(f"{job}_{task}") for task in (0, 1)] == [("COMPLETED", "0:0")] * 2
@@ -168,7 +160,6 @@ def test_a_preempted_job_saves_and_comes_back(lab, boot):
     slurm.submit("-N2 --exclusive --partition=urgent --open-mode=append --wrap=true")
     assert lab.await_marks("records-job.0") == ["saved0 saved1"]
     (lab / "done").touch()
-    slurm.hasten(job)
     assert slurm.await_end(job) == ("COMPLETED", "0:0")
     assert slurm.field(job, "Restarts") == "1"
 
