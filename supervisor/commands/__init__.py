@@ -17,6 +17,7 @@ _COMMANDS = {
     "status": "viewing",
     "logs": "viewing",
     "stacks": "viewing",
+    "report": "report",
     "stop": "steering",
     "restart": "steering",
     "signal": "steering",

@@ -27,7 +27,7 @@ _WATCH_INTERVAL = 1.0
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _console() -> Console:
+def console() -> Console:
     # For a pipe there is no width to fit, and a folded id would be of no use to grep.
     return Console(width=None if sys.stdout.isatty() else 1000)
 
@@ -46,7 +46,7 @@ def ls(everything: bool, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(statuses, indent=2))
     else:
-        _console().print(jobs_table(statuses))
+        console().print(jobs_table(statuses))
 
 
 @click.command()
@@ -55,7 +55,7 @@ def ls(everything: bool, as_json: bool) -> None:
 @click.option("-w", "--watch", is_flag=True, help="Keep it up to date until the job ends.")
 def status(job: str | None, as_json: bool, watch: bool) -> None:
     """Show a job's processes, with their state, step, CPU and memory."""
-    found, meter, console = find(job), Meter(), _console()
+    found, meter, screen = find(job), Meter(), console()
 
     def look() -> dict[str, Any]:
         seen = client.status_of(found)
@@ -63,8 +63,8 @@ def status(job: str | None, as_json: bool, watch: bool) -> None:
         return seen
 
     seen = look()
-    if watch and not as_json and console.is_terminal:
-        with Live(status_view(seen), console=console, auto_refresh=False) as live:
+    if watch and not as_json and screen.is_terminal:
+        with Live(status_view(seen), console=screen, auto_refresh=False) as live:
             while seen["finished"] is None:
                 live.refresh()
                 time.sleep(_WATCH_INTERVAL)
@@ -74,7 +74,7 @@ def status(job: str | None, as_json: bool, watch: bool) -> None:
         if as_json:
             click.echo(json.dumps(seen, indent=None if watch else 2))
         else:
-            console.print(status_view(seen))
+            screen.print(status_view(seen))
         if not watch or seen["finished"] is not None:
             return
         time.sleep(_WATCH_INTERVAL)

@@ -52,6 +52,8 @@ class Framework(Struct, frozen=True, kw_only=True):
     members_listen: bool = False
     #: An rpc role with no `ready` of its own is ready once its port accepts connections.
     servers_gate_ranks: bool = False
+    #: Its rpc roles serve from native code that never returns, so killing them is their ordinary end.
+    servers_never_return: bool = False
     #: For ranks that a launcher such as mpirun starts: the variables that may hold their number.
     inner_rank_variables: tuple[str, ...] = ()
     #: Set if it catches SIGTERM natively and goes on. A script that has made none of these classes is unwound anyway.

@@ -34,6 +34,7 @@ def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[st
 FRAMEWORK = Framework(
     world=(Kind.RPC, Kind.RANK),
     members_listen=True,
+    servers_never_return=True,
     environment=environment,
     member_variables=("TF_CONFIG",),
     peer_gone=(

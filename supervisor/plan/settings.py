@@ -73,6 +73,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = "console"
     log_max_size: Annotated[int, Key(v.SIZE, "Rotate a log file at this size. Default: 64M.")] = 64 * 2**20
     log_backups: Annotated[int, Key(v.integer_in(0, 1000), "Rotated files to keep for each stream. Default: 3.")] = 3
+    log_attempts: Annotated[
+        int, Key(v.integer_in(1, 10**9), "Keep the logs of the first attempt and of this many latest. Default: 100.")
+    ] = 100
+    metrics_port: Annotated[
+        tuple[str, int] | None,
+        Key(v.LISTENING_ADDRESS, "Serve Prometheus metrics, on loopback unless an address is given."),
+    ] = None
     cgroup: Annotated[bool, Key(v.SWITCH, "Put the job in a cgroup where one can be made. Default: on.")] = True
 
     node_timeout: Annotated[

@@ -157,6 +157,15 @@ def endpoint(value: object) -> tuple[str, int | None] | None:
     return found[1] or found[2], integer(found[3], 0, 65535) if found[3] else None
 
 
+def listening_address(value: object) -> tuple[str, int]:
+    """`PORT` on loopback, or `ADDRESS:PORT`."""
+    spelling = str(value).strip()
+    host, port = endpoint(f"127.0.0.1:{spelling}" if spelling.isdecimal() else spelling) or ("", None)
+    if port is None:
+        raise expected("PORT or ADDRESS:PORT", value)
+    return host, port
+
+
 def pairs(value: object) -> dict[str, str]:
     if isinstance(value, dict):
         return {key: str(item) for key, item in value.items()}
@@ -235,3 +244,4 @@ ENDPOINT = Reader(endpoint, "HOST:PORT", _STRING)
 PAIRS = Reader(pairs, "KEY=VALUE,...", {"type": ["object", "string"]})
 STREAMS = Reader(stream_choice, "0-3", _NUMBER_OR_STRING)
 SUBSTRINGS = Reader(substrings, "TEXT,...", {"type": ["array", "string"], "items": _STRING})
+LISTENING_ADDRESS = Reader(listening_address, "[ADDRESS:]PORT", _NUMBER_OR_STRING)

@@ -12,6 +12,8 @@ from .wording import accusation
 
 JOURNAL_VERSION = 1
 RESULT_VERSION = 1
+#: `result.json` lists the first failure and the latest ones, this many in all. The journal has the rest.
+_HISTORY = 100
 
 
 class JournalReader:
@@ -120,6 +122,7 @@ class JobRecord:
             case "attempt_started":
                 self.attempts = entry["attempt"] + 1
                 self.leftovers, self.ports = {}, entry.get("ports", {})
+                self.cut_short = [each for each in self.cut_short if each["attempt"] > self.attempts - _HISTORY]
             case "process_started":
                 self.processes_started += 1
             case "attempt_failed":
@@ -132,6 +135,8 @@ class JobRecord:
                     }
                 )
                 self.refusal = entry.get("refusal")
+                if len(self.history) > _HISTORY:
+                    del self.history[1]
             case "stop_requested":
                 self.stop = entry
             case "process_killed" | "process_cannot_unwind":

@@ -14,7 +14,7 @@ _STYLES = {"running": "green", "completed": "green", "failed": "red", "crashed":
 
 
 def jobs_table(statuses: Iterable[Entry]) -> RenderableType:
-    table = _table("ID", "NAME", "STATE", "ATTEMPTS", "STARTED", "TIME", "HOST")
+    grid = table("ID", "NAME", "STATE", "ATTEMPTS", "STARTED", "TIME", "HOST")
     for status in statuses:
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(status["started"]))
         cells = (
@@ -26,16 +26,16 @@ def jobs_table(statuses: Iterable[Entry]) -> RenderableType:
             _age(status),
             status["host"],
         )
-        table.add_row(*map(_cell, cells))
-    return table
+        grid.add_row(*map(cell, cells))
+    return grid
 
 
 def status_view(status: Entry) -> RenderableType:
     exit_code = f" (exit {status['exit_code']})" if status["exit_code"] else ""
     heading = Text.assemble(
-        _cell(f"{status['id']}: "),
-        _cell(status["state"]),
-        _cell(f"{exit_code}, {_age(status)}, {plural(status['attempts'], 'attempt')}, on {status['host']}"),
+        cell(f"{status['id']}: "),
+        cell(status["state"]),
+        cell(f"{exit_code}, {_age(status)}, {plural(status['attempts'], 'attempt')}, on {status['host']}"),
     )
     notes = [f"port {name}: {number}" for name, number in status["ports"].items()]
     if status["last_failure"]:
@@ -43,21 +43,21 @@ def status_view(status: Entry) -> RenderableType:
     hosts = status.get("nodes", [])
     if status.get("silent_nodes"):
         notes.append(f"no answer from {plural(status['silent_nodes'], 'node')}")
-    table = _table("ROLE", "RANK", "PID", "STATE", "STEP", "CPU", "MEMORY", *["NODE"] * bool(hosts))
+    grid = table("ROLE", "RANK", "PID", "STATE", "STEP", "CPU", "MEMORY", *["NODE"] * bool(hosts))
     for process in status["processes"]:
         state = process["state"] + (f" ({process['status']})" if process["status"] else "")
         state += ", straggler" * process["straggler"]
         node = [f"{process.get('node', status['node'])} {process.get('host', status['host'])}"] if hosts else []
-        table.add_row(
+        grid.add_row(
             *map(
-                _cell,
+                cell,
                 (process["role"], process["rank"], process["pid"], state, process["step"], *_usage(process), *node),
             )
         )
         for depth, child in _with_depth(process):
             name = "  " * depth + "\u2514 " + child["command"][:50]
-            table.add_row(*map(_cell, (name, None, child["pid"], child["state"], None, *_usage(child))))
-    return Group(heading, *map(_cell, notes), table, _cell(f"logs: {status['run_dir']}"))
+            grid.add_row(*map(cell, (name, None, child["pid"], child["state"], None, *_usage(child))))
+    return Group(heading, *map(cell, notes), grid, cell(f"logs: {status['run_dir']}"))
 
 
 def _with_depth(process: Entry) -> Iterator[tuple[int, Entry]]:
@@ -73,14 +73,14 @@ def _with_depth(process: Entry) -> Iterator[tuple[int, Entry]]:
         pending += [(depth + 1, below) for below in by_parent.get(child["pid"], [])]
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False)
+def table(*headings: str) -> Table:
+    grid = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
-    return table
+        grid.add_column(heading, overflow="fold")
+    return grid
 
 
-def _cell(value: object) -> Text:
+def cell(value: object) -> Text:
     """As Text, so that brackets in a name are not taken for rich's markup."""
     text = "" if value is None else plain(str(value)).replace("\n", " ")
     return Text(text.encode(errors="replace").decode(), style=_STYLES.get(text, ""))

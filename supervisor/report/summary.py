@@ -17,7 +17,7 @@ def summary(job: JobRecord) -> str:
     lines = [f"rankwarden: {_headline(job)}"]
     if culprit and job.verdict:
         lines.append(f"  culprit: {accusation(culprit, job.roles)}")
-        lines += [f"    | {line}" for line in _evidence(culprit)]
+        lines += [f"    | {line}" for line in evidence_lines(culprit)]
         if culprit.get("advice"):
             lines.append(f"  advice: {culprit['advice']}")
         if job.verdict["victims"]:
@@ -52,7 +52,7 @@ def _headline(job: JobRecord) -> str:
     return f"{name} {job.outcome} {cause} after {took} (exit {job.exit_code})"
 
 
-def _evidence(culprit: Entry) -> list[str]:
+def evidence_lines(culprit: Entry) -> list[str]:
     lines = (culprit["traceback"] or "").rstrip().splitlines() or list(culprit.get("last_lines", ()))
     if len(lines) > _EVIDENCE_LINES:
         # The outermost frames are the user's own, and the innermost are where it went wrong.

@@ -15,6 +15,7 @@ from ..frameworks.base import Framework
 from ..plan.model import Kind
 from ..system.procfs import Sighting
 from ..system.spawn import Launch, SpawnError
+from . import pruning
 from .journal import Journal
 from .launching import Launcher, Venue
 from .member import Member, named
@@ -41,6 +42,7 @@ class Crew:
         self.probes = Hub(run.plan.settings, framework, self.members, processes, journal, job, self.starter)
         self.launcher = Launcher(run, framework, self.probes.switchboard.address)
         self._plan = run.plan
+        self._folder = run.folder
         self._journal = journal
         self._processes = processes
         self._post = job.post
@@ -55,6 +57,10 @@ class Crew:
             del self.members[unit]
         self._journal.consoles.take_back_room()
         self.router.begin_attempt(attempt)
+        if (too_old := attempt - self._plan.settings.log_attempts) > 0:
+            # A sink may still be writing in the folder of the attempt that started it.
+            group = [role.name for role in self._plan.roles if role.in_group]
+            self._journal.disk.writer.put(lambda _: pruning.remove_attempt(self._folder, group, too_old))
         return refusal
 
     def warm_up(self) -> None:

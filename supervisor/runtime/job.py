@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import frameworks
 from ..core import actions as act
@@ -96,6 +96,11 @@ class Job:
         takers = self.crew.forward(signum, only_if_caught)
         self._journal.record("signal_forwarded" if takers else "signal_unwanted", signal=signum, ranks=takers)
         return takers
+
+    def own_processes(self) -> list[dict[str, Any]]:
+        """As `status` lists those of this node."""
+        live = self.crew.live_details()
+        return [each | live.get((each["role"], each["index"]), {}) for each in self._journal.job.status()["processes"]]
 
     def post(self, event: ev.Event) -> None:
         self._queue.append(event)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -38,6 +39,8 @@ def prepare(plan: Plan) -> Run:
         raise PlanError(problem)
     seating = Seating.alone(plan, framework)
     seating.rehearse(os.environ)
+    if plan.settings.metrics_port:
+        _check_metrics_port(*plan.settings.metrics_port)
     cpus, notes = _numa_binding(plan, seating.local_size)
     torchrun_folder = _make_torchrun_folder(plan)
     job_id, folder, node = _open_own_run(plan)
@@ -55,6 +58,14 @@ def prepare(plan: Plan) -> Run:
         service=Service.claim(),
         notes=[*plan.notes, *notes, *_unused_variables(), *_exposed_sinks(plan)],
     )
+
+
+def _check_metrics_port(host: str, port: int) -> None:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise PlanError(f"--metrics-port: cannot listen on {host}, port {port}: {error}") from None
 
 
 def _open_own_run(plan: Plan) -> tuple[str, RunFolder, int]:

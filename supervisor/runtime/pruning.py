@@ -1,10 +1,12 @@
-"""Clearing old runs out of the default state folder."""
+"""Clearing old runs out of the default state folder, and old attempts out of a run."""
 
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
+from ..core.events import UnitId
 from ..report.record import read_journal
 from .runfolder import RunFolder, is_our_log
 
@@ -52,14 +54,20 @@ def _remove(entry: Path) -> None:
         if entry.is_symlink():
             entry.unlink()
         elif folder.lock.exists():
-            _remove_logs(folder.logs)
+            _remove_logs(folder.logs, folder.logs)
             for path in (folder.journal, folder.socket, folder.draft, folder.result, folder.lock):
                 path.unlink(missing_ok=True)
             entry.rmdir()
 
 
-def _remove_logs(root: Path) -> None:
-    for parent, _, names in () if root.is_symlink() else os.walk(root, topdown=False):
+def remove_attempt(folder: RunFolder, roles: Iterable[str], attempt: int) -> None:
+    for role in roles:
+        _remove_logs(folder.logs, folder.logs_of(UnitId(role, 0), attempt).parent)
+    _remove_logs(folder.logs, folder.logs / f"attempt_{attempt}")
+
+
+def _remove_logs(root: Path, part: Path) -> None:
+    for parent, _, names in () if root.is_symlink() or part.is_symlink() else os.walk(part, topdown=False):
         with contextlib.suppress(OSError):
             for path in (Path(parent, name) for name in names):
                 if is_our_log(path.relative_to(root)):

@@ -64,6 +64,10 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     )
     for note in run.notes:
         journal.record("note", text=note)
+    if address := run.plan.settings.metrics_port:
+        from .metrics_server import serve_metrics
+
+        serve_metrics(address, job, journal)
     job.begin()
     pruner = threading.Thread(target=_prune, daemon=True)
     pruner.start()

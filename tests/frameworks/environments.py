@@ -15,7 +15,7 @@ FOLDER = Path(__file__).resolve().parents[2] / ".environments"
 TORCH = "torch==2.13.0"
 FROM_PYPI = {
     "tensorflow": ["tensorflow-cpu==2.22.0"],
-    "lightning": [TORCH, "lightning==2.6.6", "aim==3.29.1"],
+    "lightning": [TORCH, "lightning==2.6.6", "aim==3.29.1", "setuptools<81"],
     "transformers": [TORCH, "transformers", "accelerate"],
     "paddle": ["paddlepaddle==3.3.1", "setuptools"],
     # Later wheels are built without the parameter server.

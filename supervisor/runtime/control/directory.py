@@ -80,3 +80,18 @@ def _meant_by(word: str) -> list[KnownJob]:
         there = usable[0] if usable else there
         meant = [*(job for job in meant if job.header.id != there.header.id), there]
     return meant
+
+
+def nodes_of(job: KnownJob) -> list[KnownJob]:
+    """It, and the other nodes of its run whose folders can be read from here."""
+
+    def run_of(node: KnownJob) -> object:
+        entries = read_journal(node.folder.journal)
+        return next((entry.get("job") for entry in entries if entry["event"] == "nodes_agreed"), None)
+
+    if not job.header.cluster or (run := run_of(job)) is None:
+        return [job]
+    root = job.folder.path.parent if job.folder.path.name.startswith("node-") else job.folder.path
+    near = (KnownJob(RunFolder(path)) for path in (root, *root.glob("node-*")))
+    alike = {each.header.id: each for each in (job, *near, *known_jobs()) if each.header.cluster == job.header.cluster}
+    return [each for each in alike.values() if run_of(each) == run]

@@ -18,17 +18,13 @@ from .server import Handler, Refusal
 
 
 def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
-    def own_processes() -> list[dict[str, Any]]:
-        live = job.crew.live_details()
-        return [each | live.get((each["role"], each["index"]), {}) for each in journal.job.status()["processes"]]
-
     async def own_stacks() -> list[Snapshot]:
         return await job.crew.probes.inspector.snapshots(list(job.crew.members.values()))
 
     async def status_for_a_peer(_: Mapping[str, Any]) -> object:
         from .usage import Meter
 
-        found = {"live": True, "processes": own_processes()}
+        found = {"live": True, "processes": job.own_processes()}
         await asyncio.to_thread(Meter().add_usage, found)
         return {"node": journal.job.node, "host": journal.job.host, "processes": found["processes"]}
 
@@ -42,7 +38,7 @@ def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
 
     async def status(_: Mapping[str, Any]) -> Mapping[str, object]:
         answers = [each for each in (await job.peers.ask("status")).values() if each]
-        processes = [each | {"node": journal.job.node or 0} for each in own_processes()]
+        processes = [each | {"node": journal.job.node or 0} for each in job.own_processes()]
         for answer in answers:
             processes += [each | {"node": answer["node"], "host": answer["host"]} for each in answer["processes"]]
         processes.sort(key=lambda each: each["node"] or 0)

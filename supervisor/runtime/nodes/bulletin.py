@@ -12,7 +12,8 @@ _WORTH_A_MENTION = 2.0
 
 
 class Bulletin:
-    def __init__(self, journal: Journal, terms: Rendezvous) -> None:
+    def __init__(self, journal: Journal, terms: Rendezvous, node_timeout: float) -> None:
+        self._node_timeout = node_timeout
         self._journal = journal
         self._terms = terms
         self._timer: asyncio.TimerHandle | None = None
@@ -23,12 +24,12 @@ class Bulletin:
         record = self._journal.record
         if board.round > (before.round if before else 0):
             hosts = [site.host for site in board.sites]
-            record("nodes_agreed", attempt=board.attempt, node=board.index_of(own_id), hosts=hosts)
+            record("nodes_agreed", job=board.job, attempt=board.attempt, node=board.index_of(own_id), hosts=hosts)
         if board.halt is Halt.CHANGE and not (before and before.halt is Halt.CHANGE and before.round == board.round):
             record("group_changing", reason=board.change)
         for index, site in enumerate(board.sites):
             if site.id in board.lost and not (before and site.id in before.lost):
-                record("node_lost", node=index, host=site.host)
+                record("node_lost", node=index, host=site.host, seconds=self._node_timeout)
         if self._timer:
             self._timer.cancel()
         is_between_rounds = not board.round or board.halt is Halt.CHANGE or board.ruled_round == board.round

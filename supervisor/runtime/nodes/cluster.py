@@ -45,7 +45,7 @@ class Cluster:
         self._journal = journal
         self._link = link
         self._membership = Membership(run, terms, job.processes, journal, self)
-        self._bulletin = Bulletin(journal, terms)
+        self._bulletin = Bulletin(journal, terms, run.plan.settings.node_timeout)
         self._node: Node | None = None
         self._address = ""
         #: The board that the core has last been told of.

@@ -13,6 +13,7 @@ from .switchboard import Caller
 
 #: For a script with no SIGTERM handler to come back from native code. Without us it would have had none.
 _TO_BEGIN_UNWINDING = 3.0
+_JUST_IN_CASE = 0.3
 #: After an uncaught exception, until we say where the process is.
 _WORTH_A_LOOK = 3.0
 _FINALIZING_LOOK = 3.0
@@ -27,8 +28,10 @@ class Endings:
         self._inspector = inspector
         self._tasks: dict[Caller, list[asyncio.Task[None]]] = {}
 
-    def on_sigterm(self, member: Member, caller: Caller) -> None:
-        self._tasks.setdefault(caller, []).append(asyncio.ensure_future(self._await_unwinding(member, caller)))
+    def on_sigterm(self, member: Member, caller: Caller, never_returns: bool) -> None:
+        self._tasks.setdefault(caller, []).append(
+            asyncio.ensure_future(self._await_unwinding(member, caller, never_returns))
+        )
 
     def on_failing_exit(self, member: Member, caller: Caller) -> None:
         self._tasks.setdefault(caller, []).append(asyncio.ensure_future(self._await_exit(member, caller)))
@@ -40,10 +43,10 @@ class Endings:
         for task in self._tasks.pop(caller, ()):
             task.cancel()
 
-    async def _await_unwinding(self, member: Member, caller: Caller) -> None:
-        await asyncio.sleep(_TO_BEGIN_UNWINDING)
+    async def _await_unwinding(self, member: Member, caller: Caller, never_returns: bool) -> None:
+        await asyncio.sleep(_JUST_IN_CASE if never_returns else _TO_BEGIN_UNWINDING)
         if not caller.said & {"unwinding", "cooperating", "exiting"}:
-            self._end(member, caller, "process_cannot_unwind")
+            self._end(member, caller, "server_ended" if never_returns else "process_cannot_unwind")
 
     async def _await_exit(self, member: Member, caller: Caller) -> None:
         await asyncio.sleep(_WORTH_A_LOOK)

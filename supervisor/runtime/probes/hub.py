@@ -172,6 +172,8 @@ class Hub:
                 segments.note_start(caller.pid)
             case m.Notice(what=what):
                 self._on_notice(member, caller, what)
+            case m.Raised(uncaught=True) if caller.is_program:
+                self._journal.record("process_raised", **member.identity)
             case m.Exiting() if member.has_raised and caller.pid == member.tree.pid:
                 self._endings.on_failing_exit(member, caller)
                 self._job.post(ev.Faulted(member.unit))
@@ -219,7 +221,9 @@ class Hub:
             case "framework" if is_rank:
                 self.hangs.on_framework()
             case "sigterm_pending":
-                self._endings.on_sigterm(member, caller)
+                self._endings.on_sigterm(
+                    member, caller, self._framework.servers_never_return and member.role.kind is Kind.RPC
+                )
             case "cooperating" if is_rank:
                 self.agreement.join(caller)
             case "asked_to_stop" if not is_rank:

@@ -1,0 +1,35 @@
+"""`rankwarden report`."""
+
+import json
+
+import click
+
+from ..report.account import account
+from ..report.page import page
+from ..report.record import read_journal
+from ..report.timeline import Timeline
+from ..runtime.control.directory import ControlError, find, nodes_of
+from .job_argument import job_argument
+from .viewing import as_json, console
+
+
+@click.command()
+@job_argument()
+@as_json
+@click.option("--html", metavar="FILE", type=click.Path(dir_okay=False, readable=False), help="Write it as one page.")
+def report(job: str | None, as_json: bool, html: str | None) -> None:
+    """Show what happened to a job, and where the time went."""
+    found = find(job)
+    running = found.is_running()
+    timeline = Timeline([read_journal(node.folder.journal) for node in nodes_of(found)])
+    if html:
+        text = page(timeline.as_json(running))
+        try:
+            with click.open_file(html, "w", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise ControlError(f"cannot write {html}: {error.strerror}") from None
+    if as_json:
+        click.echo(json.dumps(timeline.as_json(running), indent=2))
+    elif not html:
+        console().print(account(timeline, running))

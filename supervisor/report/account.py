@@ -1,0 +1,74 @@
+"""`rankwarden report` for a terminal."""
+
+from statistics import median
+
+from rich.console import Group, RenderableType
+
+from .status import cell, table
+from .summary import evidence_lines
+from .timeline import Attempt, Life, Timeline
+from .wording import accusation, plural, several, span
+
+_PARTS = ("noticing", "stopping", "starting", "first_step")
+#: Of a long list of attempts, these many are shown from each end.
+_SHOWN = 10
+
+
+def account(timeline: Timeline, running: bool) -> RenderableType:
+    job, attempts = timeline.job, timeline.attempts
+    status = job.status(running)
+    exit_code = f" (exit {job.exit_code})" if job.exit_code else ""
+    doing = "training" if timeline.counts_steps else "running (no steps were seen)"
+    share = timeline.training / timeline.duration if timeline.duration else 0
+    took = f"{span(timeline.duration)} and {plural(len(attempts), 'attempt')}"
+    lines = [
+        f"{job.id}: {status['state']}{exit_code} after {took}",
+        f"{share:.0%} of that time was spent {doing}",
+    ]
+    if culprit := job.verdict and job.verdict["culprit"]:
+        lines += [f"culprit: {accusation(culprit, job.roles)}", *(f"  | {line}" for line in evidence_lines(culprit))]
+        lines += [f"advice: {culprit['advice']}"] if culprit.get("advice") else []
+
+    grid = table("ATTEMPT", "AT", "LASTED", "NOTICING", "STOPPING", "STARTING", "FIRST STEP", "ENDED BY")
+    for index, attempt in enumerate(attempts):
+        if index < _SHOWN or index >= len(attempts) - _SHOWN:
+            grid.add_row(*map(cell, _row(attempt, timeline)))
+        elif index == _SHOWN:
+            grid.add_row(cell(f"{len(attempts) - 2 * _SHOWN} more"))
+    if len(recoveries := [each.recovery for each in attempts if each.recovery]) > 1:
+        known = ([seconds for each in recoveries if (seconds := getattr(each, part)) is not None] for part in _PARTS)
+        grid.add_row(*map(cell, ("median", "", "", *(_brief(median(each)) if each else "" for each in known))))
+    return Group(*map(cell, lines), "", grid, *map(cell, _stop_order(timeline)))
+
+
+def _row(attempt: Attempt, timeline: Timeline) -> list[object]:
+    lasted = (timeline.duration if attempt.ended is None else attempt.ended) - attempt.started
+    parts = (_brief(getattr(attempt.recovery, part, None)) for part in _PARTS)
+    planned = "a planned restart" if attempt.recovery else timeline.job.outcome
+    ending = accusation(attempt.culprit, timeline.job.roles)[:120] if attempt.culprit else planned
+    return [attempt.number, _brief(attempt.started), _brief(lasted), *parts, ending]
+
+
+def _stop_order(timeline: Timeline) -> list[str]:
+    last = timeline.attempts[-1] if timeline.attempts else None
+    if last is None or last.halted is None:
+        return []
+    by_role: dict[str, list[Life]] = {}
+    for life in sorted((life for life in timeline.lives if life.exited is not None), key=lambda life: life.exited or 0):
+        if life.attempt == last.number or (life.exited or 0) >= last.halted:
+            by_role.setdefault(life.role, []).append(life)
+    lines = ["", "The last stop, in order:"]
+    for lives in sorted(by_role.values(), key=lambda lives: lives[-1].exited or 0):
+        names = several(({"role": life.role, "rank": life.rank} for life in lives), timeline.job.roles)
+        signalled = min((life.signalled for life in lives if life.signalled is not None), default=None)
+        asked = "" if signalled is None else f"signalled at {signalled - last.halted:+.3f} s, "
+        killed = sum(life.killed is not None for life in lives)
+        lines.append(
+            f"  {names}: {asked}gone at {(lives[-1].exited or 0) - last.halted:+.3f} s"
+            + f", {killed} killed" * bool(killed)
+        )
+    return lines
+
+
+def _brief(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else span(seconds)

@@ -1,0 +1,94 @@
+"""A job's Prometheus metrics: counts from its journal, and what its processes use at the moment of a scrape."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import psutil
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..core.outcome import Cause, Outcome
+from .record import Entry
+
+_STATES = ("waiting", "spare", "starting", "running", "stopping", "restarting", *(each.value for each in Outcome))
+_RECOVERY_ENDS = {"group_ready": "ready", "group_progressed": "first_step"}
+_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+
+
+class Metrics(Collector):
+    """`on_entry` is for the supervisor's loop, and `collect` for the server's thread. `look` gives the job's status."""
+
+    def __init__(self, look: Callable[[], Entry], roles: Sequence[str]) -> None:
+        self.registry = CollectorRegistry()
+        self._look = look
+        self._roles = roles
+        self._failures = Counter("rankwarden_failures", "Failed attempts.", ["cause"], registry=self.registry)
+        self._recovery = Histogram(
+            "rankwarden_recovery_seconds",
+            "From noticing a failure until the group is back.",
+            ["until"],
+            buckets=_BUCKETS,
+            registry=self.registry,
+        )
+        self._noticed_at: dict[str, float] = {}
+        self._turn = threading.Lock()
+        self._cpu = dict.fromkeys(roles, 0.0)
+        self._cpu_seen: dict[psutil.Process, float] = {}
+        for cause in Cause:
+            self._failures.labels(cause.value)
+        self.registry.register(self)
+
+    def on_entry(self, entry: Entry) -> None:
+        if entry["event"] == "attempt_failed":
+            self._failures.labels(entry["verdict"]["culprit"]["cause"]).inc()
+        elif entry["event"] == "failure_noticed":
+            self._noticed_at = dict.fromkeys(_RECOVERY_ENDS, float(entry["time"])) | self._noticed_at
+        elif entry["event"] in self._noticed_at:
+            seconds = entry["time"] - self._noticed_at.pop(entry["event"])
+            self._recovery.labels(_RECOVERY_ENDS[entry["event"]]).observe(seconds)
+
+    def collect(self) -> list[Metric]:
+        with self._turn:
+            return list(self._families())
+
+    def _families(self) -> Iterator[Metric]:
+        status = self._look()
+        info = GaugeMetricFamily("rankwarden_job_info", "The job.", labels=["id", "name"])
+        info.add_metric([_label(status["id"]), _label(status["name"])], 1)
+        state = GaugeMetricFamily("rankwarden_state", "1 for the state that the job is in.", labels=["state"])
+        for each in _STATES:
+            state.add_metric([each], each == status["state"])
+        yield from (info, state, CounterMetricFamily("rankwarden_attempts", "Attempts begun.", status["attempts"]))
+
+        families: dict[str, Any] = {
+            "steps": GaugeMetricFamily("rankwarden_steps", "The lowest step of the role's processes.", labels=["role"]),
+            "count": GaugeMetricFamily("rankwarden_processes", "Live processes, with descendants.", labels=["role"]),
+            "memory": GaugeMetricFamily("rankwarden_memory_bytes", "The sum of their resident sets.", labels=["role"]),
+            "cpu": CounterMetricFamily("rankwarden_cpu_seconds", "Their CPU time, as of each scrape.", labels=["role"]),
+        }
+        before, self._cpu_seen = self._cpu_seen, {}
+        for role in self._roles:
+            for name, value in self._measure(
+                role, [each for each in status["processes"] if each["role"] == role], before
+            ).items():
+                families[name].add_metric([_label(role)], value)
+        yield from families.values()
+
+    def _measure(self, role: str, rows: list[Entry], before: dict[psutil.Process, float]) -> dict[str, float]:
+        launched = [row for row in rows if row["status"] is None and row["pid"]]
+        count = memory = 0
+        for row in [*launched, *(child for each in rows for child in each["children"])]:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(row["pid"])
+                self._cpu_seen[process] = used = sum(process.cpu_times()[:2])
+                self._cpu[role] += max(0, used - before.get(process, 0))
+                count, memory = count + 1, memory + process.memory_info().rss
+        steps = [row["step"] for row in rows if row["step"] is not None]
+        return {"count": count, "memory": memory, "cpu": self._cpu[role]} | ({"steps": min(steps)} if steps else {})
+
+
+def _label(text: str) -> str:
+    return text.encode(errors="replace").decode()

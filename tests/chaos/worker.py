@@ -1,0 +1,81 @@
+"""Every process of a chaos job. It keeps a ledger, and checks the promises that can be seen from inside.
+
+Each living process holds a shared lock on a file for its kind and on one for its attempt, so any
+process can ask the kernel who else is alive.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import struct
+import subprocess
+import sys
+import time
+
+KINDS = ("sink", "rpc", "pool", "rank")
+folder, kind, manner = sys.argv[1:4]
+attempt, node = int(os.environ["RANKWARDEN_ATTEMPT"]), os.environ["CHAOS_NODE"]
+STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+RAISE, STORM, FLOOD = (signal.SIGRTMIN + offset for offset in (10, 11, 12))
+signal.pthread_sigmask(signal.SIG_BLOCK, {*STOPS, RAISE, STORM, FLOOD})
+signal.signal(signal.SIGUSR1, lambda *_: None)
+supervisor, held = os.getppid(), []
+
+
+def write(what, **details):
+    entry = {"what": what, "pid": os.getpid(), "kind": kind, "attempt": attempt, "node": node, **details}
+    with open(f"{folder}/ledger", "ab", buffering=0) as ledger:
+        ledger.write(json.dumps(entry).encode() + b"\n")
+
+
+def hold():
+    for name in (f"{kind}.{node}", f"attempt{attempt}" if kind != "sink" else "sinks"):
+        held.append(os.open(f"{folder}/alive.{name}", os.O_RDWR | os.O_CREAT))
+        fcntl.lockf(held[-1], fcntl.LOCK_SH)
+
+
+def is_alive(name):
+    with contextlib.suppress(FileNotFoundError), open(f"{folder}/alive.{name}", "r+") as file:
+        answer = fcntl.fcntl(file, fcntl.F_GETLK, struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0))
+        return struct.unpack_from("h", answer)[0] != fcntl.F_UNLCK
+    return False
+
+
+def leave_child(lifetime, deaf):
+    """It detaches as a daemon does."""
+    if os.fork() == 0:
+        os.setsid()
+        if os.fork() == 0:
+            hold()
+            signal.pthread_sigmask(signal.SIG_SETMASK, STOPS if deaf else [])
+            time.sleep(lifetime)
+        os._exit(0)
+    os.wait()
+
+
+hold()
+if kind != "sink" and (older := [each for each in range(attempt) if is_alive(f"attempt{each}")]):
+    write("overlap", older=older)
+if manner in ("parent", "deaf parent"):
+    leave_child(1000, deaf=manner == "deaf parent")
+write("start")
+print("up", flush=True)
+
+while not (kind == "rank" and os.path.exists(f"{folder}/done")):
+    if (received := signal.sigtimedwait({*STOPS, RAISE, STORM, FLOOD}, 0.05)) is None:
+        continue
+    if received.si_signo == RAISE:
+        raise RuntimeError("chaos")
+    if received.si_signo == STORM:
+        for number in range(60):
+            leave_child(number % 3 * 500, deaf=number % 2)
+    elif received.si_signo == FLOOD:
+        subprocess.run("yes flood | head -c 8000000", shell=True, restore_signals=True)
+    elif received.si_signo in STOPS and (received.si_pid == supervisor or kind == "rank"):
+        # The other kinds behave as if shielded from a signal that is sent to everyone.
+        later = KINDS[KINDS.index(kind) + 1 :] if received.si_pid == supervisor else ()
+        write("stopping", before=[[each, n] for each in later for n in map(str, range(4)) if is_alive(f"{each}.{n}")])
+        time.sleep({"slow": 0.1, "stubborn": 1000}.get(manner, 0))
+        break
