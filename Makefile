@@ -3,7 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-system lint bench setup clean
+RUNS ?= 1000
+SEED ?= 0
+
+.PHONY: demo test test-system test-frameworks chaos lint bench setup clean
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -11,9 +14,17 @@ demo: setup
 test: lint
 	$(BIN)/pytest -n 3
 
-# Needs root, and Debian's systemd, dbus-daemon and procps.
+# Needs root, and the Debian packages that .ci/run lists.
 test-system: setup
-	$(BIN)/pytest tests/system
+	$(BIN)/pytest -n 3 tests/system
+
+# Needs micromamba, for Horovod.
+test-frameworks: setup
+	$(BIN)/python tests/frameworks/environments.py
+	$(BIN)/pytest -n 2 tests/frameworks
+
+chaos: setup
+	$(BIN)/python tests/chaos/soak.py $(RUNS) $(SEED)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -36,4 +47,4 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) .environments build *.egg-info

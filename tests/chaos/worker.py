@@ -19,7 +19,8 @@ folder, kind, manner = sys.argv[1:4]
 attempt, node = int(os.environ["RANKWARDEN_ATTEMPT"]), os.environ["CHAOS_NODE"]
 STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 RAISE, STORM, FLOOD = (signal.SIGRTMIN + offset for offset in (10, 11, 12))
-signal.pthread_sigmask(signal.SIG_BLOCK, {*STOPS, RAISE, STORM, FLOOD})
+AWAITED = {*STOPS, RAISE, STORM, FLOOD, signal.SIGALRM}
+signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED)
 signal.signal(signal.SIGUSR1, lambda *_: None)
 supervisor, held = os.getppid(), []
 
@@ -64,8 +65,9 @@ write("start")
 print("up", flush=True)
 
 while not (kind == "rank" and os.path.exists(f"{folder}/done")):
-    if (received := signal.sigtimedwait({*STOPS, RAISE, STORM, FLOOD}, 0.05)) is None:
-        continue
+    # Not sigtimedwait, which returns rubbish if the process is frozen past its timeout.
+    signal.setitimer(signal.ITIMER_REAL, 0.1 * (kind == "rank"))
+    received = signal.sigwaitinfo(AWAITED)
     if received.si_signo == RAISE:
         raise RuntimeError("chaos")
     if received.si_signo == STORM:

@@ -118,7 +118,7 @@ def test_each_ranks_bar_updates_in_its_own_row_and_logs_stay_small(lab):
         assert all(row.endswith("]") for row in bars)
         (lab / f"go{step}").touch()
     terminal.await_text("completed")
-    assert sum("/1000" in row for row in terminal.rows()) == 3
+    assert sum("/1000" in row for row in terminal.rows()) == 3, "\n".join(terminal.rows())
     assert "[default:1] a plain line" in terminal.rows()
     log = job.wait().log(0, "stderr").read_bytes()
     assert b"1000/1000" in log

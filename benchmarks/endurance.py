@@ -1,0 +1,89 @@
+"""Long lives: work done in spite of failures, and what a thousand restarts leave in the supervisor."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import time
+
+import psutil
+
+from .common import OURS, TORCHRUN, Figure, wait_for
+from .starts import JOBS
+
+SECONDS, KILL_EVERY, RANKS = 300, 15, 4
+
+
+def goodput(bench):
+    def saved_steps(launcher, disturbed):
+        """From the launch. A step that is done again after a restart counts once."""
+        rng, began, log = random.Random(0), time.monotonic(), bench.folder / "saved"
+        for stale in [*bench.folder.glob("pid*"), *bench.folder.glob("checkpoint*")]:
+            stale.unlink()
+        command = [*launcher, f"--nproc-per-node={RANKS}", "--max-restarts=100", JOBS / "resuming.py"]
+        with open(log, "wb") as output, bench.launch(*command, stdout=output) as process:
+            for moment in range(KILL_EVERY, SECONDS, KILL_EVERY) if disturbed else ():
+                time.sleep(max(0, began + moment - time.monotonic()))
+                with contextlib.suppress(OSError, ValueError):
+                    pid = int((bench.folder / f"pid{rng.randrange(RANKS)}").read_text())
+                    if pid in [each.pid for each in psutil.Process(process.pid).children(recursive=True)]:
+                        os.kill(pid, signal.SIGKILL)
+            time.sleep(began + SECONDS - time.monotonic())
+            return int(log.read_text().split()[-1])
+
+    ours, theirs, undisturbed = saved_steps(OURS, True), saved_steps(TORCHRUN, True), saved_steps(OURS, False)
+    name = f"Steps in {SECONDS} s with a rank killed every {KILL_EVERY} s; undisturbed, {undisturbed}"
+    shares = (f"{steps} ({steps / undisturbed:.0%})" for steps in (ours, theirs))
+    yield Figure(name, *shares, f"{ours / theirs:.2f}x", "90%", ours >= 0.9 * undisturbed)
+
+
+FAILING = """
+import os, sys, time
+print("a line of output\\n" * 100)
+if int(os.environ["RANKWARDEN_ATTEMPT"]) in (200, 1000):
+    open("resting-" + os.environ["RANKWARDEN_ATTEMPT"], "w").close()
+    while not os.path.exists("go-" + os.environ["RANKWARDEN_ATTEMPT"]):
+        time.sleep(0.01)
+if os.environ["RANK"] == "1":
+    raise ValueError("again")
+time.sleep(1000)
+"""
+
+
+def many_restarts(bench):
+    def sample(attempt):
+        wait_for((bench.folder / f"resting-{attempt}").exists, 1000)
+        time.sleep(1)
+        with open(journal) as lines:
+            supervisor = psutil.Process(json.loads(next(lines))["supervisor_pid"])
+        logs = sum(path.stat().st_size for path in (bench.folder / "run/logs").rglob("*"))
+        found = supervisor.memory_info().rss / 2**20, supervisor.num_fds(), logs / 2**20, journal.stat().st_size / 2**20
+        (bench.folder / f"go-{attempt}").touch()
+        return found
+
+    journal = bench.folder / "run/events.jsonl"
+    flags = [
+        "--run-dir=run",
+        "--nproc-per-node=2",
+        "--max-restarts=1000",
+        "--max-backoff=0",
+        "--start=warm",
+        "--preload=decimal",
+    ]
+    with bench.launch(*OURS, *flags, bench.file("failing.py", FAILING)):
+        early, late = sample(200), sample(1000)
+    for name, before, after, slack in zip(
+        ("MiB of memory", "descriptors", "MiB of logs", "MiB of journal"),
+        early,
+        late,
+        (1.02, 1, 1.02, None),
+        strict=True,
+    ):
+        flat = slack is None or after <= before * slack
+        yield Figure(
+            f"After 1,000 restarts (and 200): {name}", f"{after:.3g}", f"{before:.3g}", "", "flat" * bool(slack), flat
+        )
+
+
+BENCHMARKS = [goodput, many_restarts]
