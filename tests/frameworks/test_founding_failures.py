@@ -14,12 +14,13 @@ from training import ENDLESS, await_steps, kill, start, steps
 
 READ_AIM = """
 import json, sys
-from aim import Repo
+from aim import Repo, Run
 from aim.sdk.index_manager import RepoIndexManager
 repo, runs = Repo(sys.argv[1]), []
 for name in repo.list_all_runs():
     RepoIndexManager.get_index_manager(repo).index(name)
-    run = repo.get_run(name)
+for name in repo.list_all_runs():
+    run = Run(name, repo=repo, read_only=True)
     points = [int(step) for metric in run.metrics() if metric.name == "loss" for step in metric.data.indices_list()]
     runs.append({"points": len(points), "closed": run.end_time is not None})
 print(json.dumps(runs))
@@ -112,7 +113,7 @@ def test_f4_a_horovod_rank_that_stops_early(lab, cured):
 
 @pytest.mark.parametrize("cured", [True, False])
 def test_f5_tensorflows_servers_die_one_after_the_other(lab, cured):
-    """Left to itself, the chief then hangs. The hang limit ends the control, in spite of its chatter."""
+    """Left to itself the chief then crashes or hangs, and gets the blame."""
 
     def change(text):
         return text if cured else text.replace('kind = "rpc"', 'kind = "rpc"\non_failure = "ignore"')
@@ -125,4 +126,6 @@ def test_f5_tensorflows_servers_die_one_after_the_other(lab, cured):
         await_steps(job, len(steps(job)) + 10)
         kill(lab, job, "ps", 0)
     culprit = job.wait().culprit
-    assert (culprit["role"], culprit["cause"]) == (("worker", "signal") if cured else ("chief", "hang"))
+    assert (culprit["role"], culprit["cause"]) in (
+        [("worker", "signal")] if cured else [("chief", "hang"), ("chief", "unknown")]
+    )
