@@ -41,6 +41,8 @@ class Leader:
         self._reports: dict[str, Report] = {}
         self._offsets: dict[str, float] = {}
         self._gone = {site.id for site in board.sites if site.id not in present}
+        self._witnesses: set[str] = set()
+        self._fresh_start: Board | None = None
         self._asked_at: dict[tuple[str, int], float] = {}
         self._now = self._began_at = self._halted_at = self._not_before = now
         self._listed_at = -math.inf
@@ -62,6 +64,7 @@ class Leader:
         if objection := self._objection(node):
             board.refused = dict([*board.refused.items(), (node.id, objection)][-_REMEMBERED:])
             return
+        self._fresh_start = None if node.id in self._witnesses else self._fresh_start
         self._reports[node.id] = report
         self._offsets[node.id] = min(now - report.sent_at, self._offsets.get(node.id, math.inf))
 
@@ -71,10 +74,28 @@ class Leader:
 
     def lose(self, node_id: str) -> None:
         self._gone.add(node_id)
+        if self._fresh_start and self._witnesses <= self._gone:
+            self._board, self._fresh_start, self._budget.used = self._fresh_start, None, 0
+
+    def doubt(self, witnesses: Collection[str], fresh_start: Board) -> None:
+        """The board may be what a killed run has left. It counts only once one of its nodes reports."""
+        self._witnesses, self._fresh_start = set(witnesses), fresh_start
 
     def decide(self, now: float) -> Board | None:
         """The board to publish, if anything has changed."""
         self._now, self.deadline, board = now, None, self._board
+        if self._fresh_start is None:
+            self._move_on()
+        if board == self._published:
+            return None
+        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _QUESTION_LIFE}
+        board.questions = tuple(each for each in board.questions if (each.asker, each.number) in self._asked_at)
+        board.version += 1
+        self._published = copy.copy(board)
+        return self._published
+
+    def _move_on(self) -> None:
+        board = self._board
         self._hear_stops()
         self._count_losses()
         if board.round and board.halt is None:
@@ -83,14 +104,10 @@ class Leader:
             self._wind_down()
         if board.ending is None and self._is_between_rounds():
             self._form_round()
+        if board.ending and board.speaker is None:
+            away = {*self._gone, *board.dismissed}
+            board.speaker = next((site.id for site in board.sites if site.id not in away), self._own.id)
         self._list_arrivals()
-        if board == self._published:
-            return None
-        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _QUESTION_LIFE}
-        board.questions = tuple(each for each in board.questions if (each.asker, each.number) in self._asked_at)
-        board.version += 1
-        self._published = copy.copy(board)
-        return self._published
 
     def _objection(self, node: Offer) -> str | None:
         for name, ours in self._own.terms.items():
@@ -119,6 +136,10 @@ class Leader:
         willing = (each for node, each in self._reports.items() if node not in out)
         return [each for each in willing if not (each.position.stop or each.position.finished)]
 
+    def _count_willing(self) -> int:
+        """With those that have yet to report to a new leader."""
+        return len(self._candidates()) + self._members().count(None)
+
     def _hear_stops(self) -> None:
         board = self._board
         for node, report in self._reports.items():
@@ -141,7 +162,7 @@ class Leader:
         if stop.by_command or stop.preempted or report.node.is_vital:
             return False
         is_elastic = self._terms.fewest < self._terms.most and stop.signal == signal.SIGTERM
-        return not is_member or (is_elastic and len(self._candidates()) >= self._terms.fewest)
+        return not is_member or (is_elastic and self._count_willing() >= self._terms.fewest)
 
     def _is_open_to_a_stop(self) -> bool:
         """A failure just before a stop is taken for its echo."""
@@ -200,7 +221,7 @@ class Leader:
 
     def _can_do_without(self, unfit: list[Report]) -> bool:
         refused = all(each.position.mishap and each.position.mishap.cause is Cause.PREFLIGHT for each in unfit)
-        enough = len(self._candidates()) - len(unfit) >= self._terms.fewest
+        enough = self._count_willing() - len(unfit) >= self._terms.fewest
         return refused and enough and not any(each.node.is_vital for each in unfit)
 
     def _should_grow(self, positions: list[Position]) -> bool:

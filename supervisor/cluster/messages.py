@@ -25,7 +25,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     node_rank: int | None = None
     #: Orders the nodes that have no rank.
     hint: int = 0
-    #: It serves the store, so the job cannot go on without it.
+    #: It serves the store or runs the batch script, so the job cannot go on without it.
     is_vital: bool = False
     #: The settings that all nodes must share.
     terms: dict[str, str] = {}
@@ -109,6 +109,8 @@ class Board(Struct, kw_only=True, tag="board"):
     ruling: Ruling | None = None
     ruled_round: int = 0
     ending: Ending | None = None
+    #: The node that runs `on_finish`.
+    speaker: str | None = None
     questions: tuple[Question, ...] = ()
 
     def index_of(self, node_id: str) -> int | None:

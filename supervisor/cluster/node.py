@@ -11,8 +11,7 @@ from ..plan.model import Plan, Rendezvous
 from .codec import BadMessage, Codec
 from .leader import Leader
 from .messages import Answer, Board, Question, Report
-
-LEADER = "leader"
+from .stores.base import LEADER
 
 
 class Outbox(Protocol):
@@ -129,6 +128,8 @@ class Node:
         if board is None or not (self.board or any(map(board.knows, present))):
             board = Board(job=self._job)
         self.leader = Leader(self._plan, self._terms, self.report.node, board, present, now)
+        if board.term and not self.board:
+            self.leader.doubt([each for each in present if board.knows(each)], Board(job=self._job, term=1))
         self.tell(self.report, now, again=True)
 
     def on_gone(self, node_id: str) -> None:

@@ -25,7 +25,7 @@ class JobCommand(click.Command):
         sections: dict[str, list[tuple[str, str]]] = {"Options": [], "torchrun's options": []}
         for param in self.get_params(ctx):
             key = self._keys.get(flag_of(param.name or ""))
-            if record := param.get_help_record(ctx):
+            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
                 sections["torchrun's options" if key and key.torchrun else "Options"].append(record)
         for title, records in sections.items():
             with formatter.section(title):

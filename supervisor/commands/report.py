@@ -1,6 +1,7 @@
 """`rankwarden report`."""
 
 import json
+import time
 
 import click
 
@@ -21,7 +22,9 @@ def report(job: str | None, as_json: bool, html: str | None) -> None:
     """Show what happened to a job, and where the time went."""
     found = find(job)
     running = found.is_running()
-    timeline = Timeline([read_journal(node.folder.journal) for node in nodes_of(found)])
+    timeline = Timeline(
+        [read_journal(node.folder.journal) for node in nodes_of(found)], time.time() if running else None
+    )
     if html:
         text = page(timeline.as_json(running))
         try:

@@ -65,6 +65,8 @@ def _first_task() -> dict[str, str]:
 def _launch(plan: Plan, words: list[str]) -> NoReturn:
     if plan.settings.detach:
         raise PlanError("--detach: Slurm would end the job as soon as this command returned")
+    if plan.rendezvous is None and os.environ["SLURM_JOB_NUM_NODES"] != "1" and not plan.settings.standalone:
+        raise PlanError("--nnodes 1 would run a separate job on each node; allocate one node, or give --standalone")
     port = Port()
     command = [*own_command(), *words]
     sys.exit(run_step(plan, command, port.number, lambda: linux.signal_on_parent_death(signal.SIGKILL)))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
+from ..hosts import slurm
 from ..plan.model import Plan
 from ..plan.settings import Settings
 from ..runtime.guardian import guard
@@ -29,10 +30,6 @@ def start(plan: Plan) -> NoReturn:
 
 def placed(settings: Settings, environ: Mapping[str, str] = os.environ) -> Settings:
     """With what Slurm knows about the nodes."""
-    if "SLURM_STEP_NUM_NODES" not in environ:
-        return settings
-    from ..hosts import slurm
-
     return slurm.place(settings, environ)
 
 

@@ -97,5 +97,10 @@ class Framework(Struct, frozen=True, kw_only=True):
         return [(int(pid), how) for pid, how in re.findall(self.worker_error, text)] if self.worker_error else []
 
 
+def thread_limit(seat: Seat, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Each of several processes would otherwise start a thread for every core."""
+    return {"OMP_NUM_THREADS": inherited.get("OMP_NUM_THREADS", "1")} if seat.local_world_size > 1 else {}
+
+
 def _ends_in(stack: Sequence[Frame], pattern: str | None) -> bool:
     return bool(pattern and stack and re.search(pattern, f"{stack[-1].file}:{stack[-1].function}"))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..plan.model import Kind, Plan
-from .base import Framework, Seat
+from .base import Framework, Seat, thread_limit
 
 
 def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -29,10 +29,11 @@ def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[st
             "PADDLE_RANK_IN_NODE": seat.local_rank,
             "PADDLE_LOCAL_SIZE": seat.local_world_size,
             "PADDLE_NNODES": seat.nodes,
-            "FLAGS_selected_gpus": seat.local_rank,
+            "FLAGS_selected_gpus": inherited.get("FLAGS_selected_gpus", 0)
+            if seat.local_world_size == 1
+            else seat.local_rank,
         }
-    if seat.local_world_size > 1:
-        variables["OMP_NUM_THREADS"] = inherited.get("OMP_NUM_THREADS", 1)
+    variables |= thread_limit(seat, inherited)
     return {name: str(value) for name, value in variables.items()}
 
 

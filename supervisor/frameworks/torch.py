@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..plan.errors import PlanError
 from ..plan.model import Plan
-from .base import Framework, Seat
+from .base import Framework, Seat, thread_limit
 
 
 def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -31,8 +31,7 @@ def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[st
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
-    if seat.local_world_size > 1:
-        variables["OMP_NUM_THREADS"] = inherited.get("OMP_NUM_THREADS", 1)
+    variables |= thread_limit(seat, inherited)
     for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if seat.interface else ():
         variables[name] = inherited.get(name, seat.interface)
     if settings.virtual_local_rank:

@@ -14,6 +14,9 @@ from .hostlist import hosts_in
 
 #: Set by `rankwarden slurm` for the supervisors that it starts: the store's port, and a file for the job's ending.
 PORT_VARIABLE, ENDING_VARIABLE = "RANKWARDEN_SLURM_PORT", "RANKWARDEN_SLURM_ENDING"
+#: The step that a supervisor has taken for its own, as its processes see it.
+OWNER_VARIABLE = "RANKWARDEN_SLURM_STEP"
+SECRET_VARIABLE = "RANKWARDEN_SECRET"
 USUAL_KILL_WAIT = 30.0
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "fuse.glusterfs", "cifs")
 
@@ -22,11 +25,17 @@ def _number(environ: Mapping[str, str], name: str) -> int:
     return int(environ[name]) if re.fullmatch("[0-9]{1,18}", environ.get(name, "")) else 0
 
 
+def step_name(environ: Mapping[str, str]) -> str:
+    names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
+    return "slurm-" + ".".join(str(_number(environ, name)) for name in names)
+
+
 def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
     """Fill in what the user left out, if srun has started one supervisor on each of several nodes."""
     nodes, tasks = _number(environ, "SLURM_STEP_NUM_NODES"), _number(environ, "SLURM_STEP_NUM_TASKS")
-    # An interactive shell is a step too, and one of our own processes has its variables.
-    is_task = "SLURM_PTY_PORT" not in environ and "RANKWARDEN_JOB" not in environ
+    # An interactive shell is a step too, and one of our own processes has the variables of ours.
+    is_shell = "SLURM_PTY_PORT" in environ and os.isatty(0)
+    is_task = not is_shell and environ.get(OWNER_VARIABLE) != step_name(environ)
     if nodes < 2 or not is_task or settings.standalone or settings.nnodes == (1, 1):
         return settings
     has_endpoint = settings.rdzv_endpoint is not None or settings.master_addr is not None
@@ -42,8 +51,7 @@ def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
     # No other node can come, so a lost one is not waited for long.
     conf = {"rejoin_timeout": f"{2 * settings.node_timeout}", **settings.rdzv_conf}
     job, step = _number(environ, "SLURM_JOB_ID"), _number(environ, "SLURM_STEP_ID")
-    life = f"slurm-{job}.{_number(environ, 'SLURM_RESTART_COUNT')}.{step}"
-    settings = replace(settings, nnodes=(fewest, most), rdzv_conf=conf, rdzv_id=settings.rdzv_id or life)
+    settings = replace(settings, nnodes=(fewest, most), rdzv_conf=conf, rdzv_id=settings.rdzv_id or step_name(environ))
     if has_endpoint or settings.rdzv_backend.startswith("etcd"):
         return replace(settings, node_rank=node if settings.node_rank is None else settings.node_rank)
     if fewest > nodes:

@@ -18,7 +18,6 @@ from ..plan.errors import PlanError
 from ..plan.model import Plan
 from . import slurm
 
-SECRET_VARIABLE = "RANKWARDEN_SECRET"
 _PATIENCE = 60.0
 
 
@@ -70,7 +69,7 @@ def _start_srun(
         tie_to_us()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
-    env = {SECRET_VARIABLE: os.urandom(32).hex(), **os.environ, **variables}
+    env = {slurm.SECRET_VARIABLE: os.urandom(32).hex(), **os.environ, **variables}
     try:
         # In a session of its own, it is out of reach of `scancel --full` and of the terminal.
         return subprocess.Popen(

@@ -171,7 +171,7 @@ def _without_effect(settings: Settings) -> list[str]:
         "--preload": settings.preload and cold and "the start is cold",
         "a --duplicate-*-filters flag": filters and not teed and "only lines chosen by --tee are copied",
     }
-    return [f"{flag} has no effect: {reason}" for flag, reason in reasons.items() if reason]
+    return _idle_flags(reasons)
 
 
 def _idle_on_one_node(settings: Settings) -> list[str]:
@@ -187,4 +187,8 @@ def _idle_on_one_node(settings: Settings) -> list[str]:
         "--master-port": settings.master_port and not placed_by_master and overridden,
         "--local-addr": settings.local_addr and static and "the static back end sets the address",
     }
+    return _idle_flags(reasons)
+
+
+def _idle_flags(reasons: Mapping[str, object]) -> list[str]:
     return [f"{flag} has no effect: {reason}" for flag, reason in reasons.items() if reason]

@@ -55,6 +55,8 @@ _READERS = {
 def _preflight(value: object) -> Preflight:
     if not isinstance(value, dict | str):
         raise v.expected('a table such as { shm = "8G", gpus = 8 }', value)
+    if isinstance(value, str) and len(v.pairs(value)) < len(v.items(value, v.text)):
+        raise PlanError("a check is given twice; lists need a job file")
     found = {}
     for written, item in (value if isinstance(value, dict) else v.pairs(value)).items():
         try:

@@ -19,11 +19,10 @@ def account(timeline: Timeline, running: bool) -> RenderableType:
     status = job.status(running)
     exit_code = f" (exit {job.exit_code})" if job.exit_code else ""
     doing = "training" if timeline.counts_steps else "running (no steps were seen)"
-    share = timeline.training / timeline.duration if timeline.duration else 0
     took = f"{span(timeline.duration)} and {plural(len(attempts), 'attempt')}"
     lines = [
         f"{job.id}: {status['state']}{exit_code} after {took}",
-        f"{share:.0%} of that time was spent {doing}",
+        f"{timeline.training_share:.0%} of that time was spent {doing}",
     ]
     if culprit := job.verdict and job.verdict["culprit"]:
         lines += [f"culprit: {accusation(culprit, job.roles)}", *(f"  | {line}" for line in evidence_lines(culprit))]
@@ -55,7 +54,7 @@ def _stop_order(timeline: Timeline) -> list[str]:
         return []
     by_role: dict[str, list[Life]] = {}
     for life in sorted((life for life in timeline.lives if life.exited is not None), key=lambda life: life.exited or 0):
-        if life.attempt == last.number or (life.exited or 0) >= last.halted:
+        if (life.attempt == last.number and life.kind == "rank") or (life.exited or 0) >= last.halted:
             by_role.setdefault(life.role, []).append(life)
     lines = ["", "The last stop, in order:"]
     for lives in sorted(by_role.values(), key=lambda lives: lives[-1].exited or 0):
@@ -64,7 +63,7 @@ def _stop_order(timeline: Timeline) -> list[str]:
         asked = "" if signalled is None else f"signalled at {signalled - last.halted:+.3f} s, "
         killed = sum(life.killed is not None for life in lives)
         lines.append(
-            f"  {names}: {asked}gone at {(lives[-1].exited or 0) - last.halted:+.3f} s"
+            f"  {names}: {asked}gone at {max(0, (lives[-1].exited or 0) - last.halted):+.3f} s"
             + f", {killed} killed" * bool(killed)
         )
     return lines

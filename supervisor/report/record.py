@@ -65,7 +65,7 @@ _JOB_STATES = {
 
 class JobRecord:
     def __init__(self) -> None:
-        self.id = self.name = self.host = self.run_dir = self.containment = ""
+        self.id = self.name = self.host = self.run_dir = ""
         self.supervisor_pid: int | None = None
         self.roles: list[Entry] = []
         self.max_restarts = 0
@@ -111,7 +111,7 @@ class JobRecord:
         match entry["event"]:
             case "job_started":
                 self.id, self.name, self.host = entry["id"], entry["name"], entry["host"]
-                self.run_dir, self.containment = entry["run_dir"], entry["containment"]
+                self.run_dir = entry["run_dir"]
                 self.supervisor_pid, self.roles = entry["supervisor_pid"], entry["roles"]
                 self.max_restarts = entry["max_restarts"]
                 self.cluster = entry.get("cluster")

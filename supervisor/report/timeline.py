@@ -63,8 +63,8 @@ class Attempt(Struct, kw_only=True):
 
 
 class Timeline:
-    def __init__(self, journals: Sequence[Iterable[Entry]]) -> None:
-        """The first journal is that of the node that was asked about."""
+    def __init__(self, journals: Sequence[Iterable[Entry]], now: float | None = None) -> None:
+        """The first journal is that of the node that was asked about. Give `now` if the job is running."""
         self.job = JobRecord()
         self.lives: list[Life] = []
         self._attempts: dict[int, Attempt] = {}
@@ -73,7 +73,8 @@ class Timeline:
             entries = list(journal) if number else journal
             self._fold(entries, self._offset_of(entries) if number else None)
         self.attempts = [self._attempts[number] for number in sorted(self._attempts)]
-        self.duration = max([self.job.updated - self.job.started, *(life.exited or 0 for life in self.lives)])
+        until = now if now and self.job.outcome is None else self.job.updated
+        self.duration = max([until - self.job.started, *(life.exited or 0 for life in self.lives)])
         self._work_out_restarts()
 
     @property
@@ -90,6 +91,10 @@ class Timeline:
             total += 0 if began is None else max(0.0, until - began)
         return total
 
+    @property
+    def training_share(self) -> float:
+        return self.training / self.duration if self.duration else 0.0
+
     def as_json(self, running: bool) -> dict[str, Any]:
         status, result = self.job.status(running), self.job.result()
         return {
@@ -98,7 +103,7 @@ class Timeline:
             **{key: result[key] for key in ("culprit", "victims")},
             "duration": self.duration,
             "training": self.training,
-            "training_share": self.training / self.duration if self.duration else 0.0,
+            "training_share": self.training_share,
             "counts_steps": self.counts_steps,
             "roles": [{"name": role["name"], "kind": role["kind"]} for role in self.job.roles],
             "attempts": msgspec.to_builtins(self.attempts),

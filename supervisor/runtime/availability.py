@@ -16,6 +16,12 @@ def missing_variables(plan: Plan, environ: Mapping[str, str]) -> Iterator[str]:
 
 
 def missing_files(plan: Plan, environ: Mapping[str, str]) -> Iterator[str]:
+    hook, checks = plan.settings.on_finish, plan.settings.preflight
+    commands = [("preflight", each) for each in (checks.commands if checks else ())]
+    for where, command in commands + ([("on_finish", hook.command)] if hook else []):
+        program = _fixed(command[0])
+        if program and not shutil.which(os.path.join(plan.folder or "", program) if "/" in program else program):
+            yield f"{where}: there is no program {program}"
     for role in plan.roles:
         cwd = _fixed(role.cwd or ".")
         if cwd is not None and not os.path.isdir(cwd):

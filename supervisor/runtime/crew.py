@@ -13,6 +13,7 @@ from ..core.outcome import shell_code
 from ..core.progress import straggler
 from ..frameworks.base import Framework
 from ..plan.model import Kind
+from ..system import family, procfs
 from ..system.procfs import Sighting
 from ..system.spawn import Launch, SpawnError
 from . import pruning
@@ -43,6 +44,7 @@ class Crew:
         self.launcher = Launcher(run, framework, self.probes.switchboard.address)
         self._plan = run.plan
         self._folder = run.folder
+        self._has_launchers = bool(framework.inner_rank_variables)
         self._journal = journal
         self._processes = processes
         self._post = job.post
@@ -204,6 +206,13 @@ class Crew:
     def forward(self, signum: int, only_if_caught: bool) -> int:
         """Pass a signal to the ranks. Returns how many got it."""
         ranks = [member for member in self.members.values() if member.role.kind is Kind.RANK and member.tree.pid]
+        if self._has_launchers:
+            # A launcher would pass it to ranks that die of it.
+            programs = (program for member in ranks for program in inner.programs_of(member))
+            takers = [each for each in programs if not only_if_caught or procfs.catches(each.pid, signum)]
+            for each in takers:
+                family.send(each, signum)
+            return len(takers)
         return sum(self._processes.forward(member.tree, signum, only_if_caught) for member in ranks)
 
     def follow_screen_size(self) -> None:
@@ -218,7 +227,7 @@ class Crew:
         families = self._processes.members(*(member.tree for member in present))
         slow = straggler({each.unit: list(each.testimony.history) for each in present if each.role.kind is Kind.RANK})
         pairs = zip(present, families, strict=True)
-        return {member.unit: member.details(family) | {"straggler": member.unit == slow} for member, family in pairs}
+        return {member.unit: member.details(kin) | {"straggler": member.unit == slow} for member, kin in pairs}
 
     def _on_ready(self, member: Member) -> None:
         member.ready = True

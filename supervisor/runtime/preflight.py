@@ -63,7 +63,7 @@ class Preflights:
             problem = await asyncio.wait_for(self._first_problem(checks, attempt), checks.timeout)
         except asyncio.TimeoutError:
             problem = f"it did not finish within {checks.timeout:g} s"
-        except OSError as error:
+        except Exception as error:
             problem = str(error)
         return problem and f"the preflight failed: {problem}"
 

@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 
 from .. import frameworks
+from ..frameworks.base import Framework
+from ..hosts import slurm
 from ..hosts.systemd import Service
 from ..plan.errors import PlanError
 from ..plan.model import Kind, Plan
@@ -56,7 +58,7 @@ def prepare(plan: Plan) -> Run:
         cpus=cpus,
         file_limit=file_limit,
         service=Service.claim(),
-        notes=[*plan.notes, *notes, *_unused_variables(), *_exposed_sinks(plan)],
+        notes=[*plan.notes, *notes, *_unused_variables(), *_exposed_sinks(plan), *_unbound_gpus(plan, framework)],
     )
 
 
@@ -81,17 +83,17 @@ def _open_own_run(plan: Plan) -> tuple[str, RunFolder, int]:
 
 def _claim_secret(plan: Plan) -> str | None:
     """The job's own processes do not inherit it."""
-    secret = os.environ.pop("RANKWARDEN_SECRET", None)
+    secret = os.environ.pop(slurm.SECRET_VARIABLE, None)
     if secret or plan.rendezvous is None or "SLURM_JOB_ID" not in os.environ:
         return secret
-    from ..hosts import slurm
-
     return slurm.step_secret(os.environ, jobs_folder().parent)
 
 
 def _claim_batch() -> Batch | None:
-    os.environ.pop("RANKWARDEN_SLURM_PORT", None)
-    if not (ending_file := os.environ.pop("RANKWARDEN_SLURM_ENDING", None)):
+    os.environ.pop(slurm.PORT_VARIABLE, None)
+    if "SLURM_STEP_ID" in os.environ:
+        os.environ[slurm.OWNER_VARIABLE] = slurm.step_name(os.environ)
+    if not (ending_file := os.environ.pop(slurm.ENDING_VARIABLE, None)):
         return None
     orders = os.dup(0)
     with open(os.devnull, "rb") as nothing:
@@ -137,3 +139,8 @@ def _exposed_sinks(plan: Plan) -> list[str]:
         for role in plan.roles
         if "SLURM_JOB_ID" in os.environ and role.kind is Kind.SINK and not role.shield
     ]
+
+
+def _unbound_gpus(plan: Plan, framework: Framework) -> list[str]:
+    is_idle = plan.settings.virtual_local_rank and "CUDA_VISIBLE_DEVICES" not in framework.fixed_variables
+    return [f"--virtual-local-rank has no effect with --framework {plan.settings.framework}"] * is_idle

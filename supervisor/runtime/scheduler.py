@@ -51,11 +51,10 @@ class Scheduler:
 
     async def _learn_deadline(self, signalled_at: float) -> None:
         """`scancel --signal`, and the start of a preemption's GraceTime, are not followed by SIGKILL."""
-        state, config = await asyncio.gather(
-            self._output_of(slurm.state_query(os.environ)), self._output_of(["scontrol", "show", "config"])
-        )
-        # With no Slurm commands at hand, as in a container, a guess could cut a checkpoint short.
-        if config and state.strip() != "RUNNING":
+        query = slurm.state_query(os.environ)
+        state, config = await asyncio.gather(self._output_of(query), self._output_of(["scontrol", "show", "config"]))
+        # With no answer, as in a container or from a busy controller, a guess could cut a checkpoint short.
+        if config and (state or await self._output_of(query)).strip() not in ("RUNNING", ""):
             wait = slurm.kill_wait_in(config)
             self._journal.record("host_deadline", seconds=wait)
             # SIGKILL can come half a second early, and the result has still to be written.

@@ -99,16 +99,17 @@ class Seating:
         site = replace(self.placement.here, ports=tuple(range(1, self.ports_needed + 1)))
         other = Seating(self._plan, self._framework, Placement((site,)))
         if self._plan.rendezvous:
-            elsewhere = replace(site, address="elsewhere")
-            other = Seating(self._plan, self._framework, Placement((elsewhere, elsewhere), 1), "other")
+            sites = (replace(site, address="elsewhere"), replace(site, counts=self._plan.counts(first_node=False)))
+            other = Seating(self._plan, self._framework, Placement(sites, int(not role.first_node_only)), "other")
         first = self.environment(UnitId(role.name, 0), 0, "", inherited, role.env)
-        last = other.environment(UnitId(role.name, role.count - 1), 1, "other", inherited, role.env)
+        last_unit = UnitId(role.name, max(0, other.placement.here.counts[role.name] - 1))
+        last = other.environment(last_unit, 1, "other", inherited, role.env)
         return {name for name in last if first.get(name) != last[name]}
 
     def rehearse(self, inherited: Mapping[str, str]) -> None:
         """Raise now the PlanError that the framework would raise when the processes start."""
         for role in filter(self.in_world, self._plan.roles):
-            self.environment(UnitId(role.name, role.count - 1), 0, "", inherited, role.env)
+            self.varying(role, inherited)
 
     def _list_endpoints(self) -> tuple[Endpoint, ...]:
         endpoints, used = [], [0] * len(self.placement.sites)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-import subprocess
+import time
 
 import pytest
 
@@ -110,7 +110,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(lab):
     ranks(lab, 0, 2)
     frozen = [process for job in jobs for process in freeze(job)]
     # The length of the suspension is the fault itself, and no wait for something else.
-    subprocess.run(["sleep", "5"], check=True)
+    time.sleep(5)
     send(frozen, signal.SIGCONT)
     assert lab.rankwarden("status", jobs[1].run_dir).returncode == 0
     (lab / "done").touch()
@@ -162,3 +162,36 @@ def test_etcd_with_tls_takes_only_nodes_with_a_certificate(lab):
         assert refused.status == 1 and "TLS failed" in refused.stderr
         jobs = nodes.start_all(2, script, conf=["ca_cert=cert.pem", "ssl_cert=cert.pem", "ssl_cert_key=key.pem"])
         assert finish_alike(jobs)["outcome"] == "completed"
+
+
+def test_a_short_outage_costs_nothing(lab, network, meet):
+    """TCP retransmits after 6.2 s and then not until 12.6 s, when the node would have given up."""
+    nodes, script = meet("10.78.0.1", prefix=network.inside(0)), lab.script(LIVES)
+    jobs = [nodes.start(node, script, nnodes=2, prefix=network.inside(node)) for node in range(2)]
+    ranks(lab, 0, 2)
+    # The times are the fault itself, and then the span in which it could do harm.
+    for connected, seconds in ((False, 7.5), (True, 5)):
+        network.plug(1, connected)
+        time.sleep(seconds)
+    (lab / "done").touch()
+    assert finish_alike(jobs)["outcome"] == "completed"
+
+
+def test_a_run_does_not_inherit_from_one_that_was_just_killed(lab):
+    with etcd_server(lab.folder) as port:
+        nodes = Nodes(lab, "etcd", port)
+        first, second = nodes.start_in_turn(2, QUICK, lab.script(LIVES), nnodes=2)
+        ranks(lab, 0, 2)
+        crash(first)
+        crash(second)
+        assert finish_alike(nodes.start_all(2, QUICK, lab.script("")))["outcome"] == "completed"
+
+
+def test_a_node_can_be_stopped_though_its_leader_is_frozen(lab):
+    port = Port()
+    jobs = Nodes(lab, "c10d", port.number).start_all(2, "--node-timeout=3", lab.script(LIVES))
+    ranks(lab, 0, 2)
+    os.kill(jobs[0].supervisor_pid, signal.SIGSTOP)
+    assert jobs[1].signal(signal.SIGTERM).wait().result["outcome"] == "stopped"
+    os.kill(jobs[0].supervisor_pid, signal.SIGCONT)
+    assert jobs[0].wait().result["outcome"] == "stopped"

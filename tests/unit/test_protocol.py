@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from rankwarden.cluster.codec import Codec
 from rankwarden.cluster.messages import Dossier, Offer, Report
-from rankwarden.cluster.node import LEADER, Node
+from rankwarden.cluster.node import Node
+from rankwarden.cluster.stores.base import LEADER
 from rankwarden.core import actions as act
 from rankwarden.core import events as ev
 from rankwarden.core.evidence import Evidence

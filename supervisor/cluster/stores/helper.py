@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import queue
@@ -17,6 +18,7 @@ from .etcd import EtcdStore
 from .tcp import TcpStore
 
 STORES: Mapping[str, Callable[[Mapping[str, Any], Emit], Store]] = {"tcp": TcpStore, "etcd": EtcdStore}
+_MOST_RENEWALS = 8
 
 
 def main() -> None:
@@ -35,13 +37,15 @@ def main() -> None:
         emit("host_name", _own_name_is_reachable())
         store = STORES[config["store"]](config, emit)
         store.open()
-        renewals: queue.SimpleQueue[float] = queue.SimpleQueue()
         writes: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
-        # Apart, so that a long message never holds up a heartbeat.
-        store.in_background(lambda: _renew(store, renewals))
         store.in_background(lambda: _write(store, writes))
+        renewing = threading.Semaphore(_MOST_RENEWALS)
         for request in requests:
-            renewals.put(request[1]) if request[0] == "renew" else writes.put(request)
+            if request[0] != "renew":
+                writes.put(request)
+            elif renewing.acquire(blocking=False):
+                # A thread each, so that neither a long message nor a stuck renewal holds up the next.
+                store.in_background(functools.partial(_renew, store, request[1], renewing))
     except Refusal as refusal:
         emit("refused", str(refusal))
     except Exception as error:
@@ -50,15 +54,13 @@ def main() -> None:
         os._exit(0)
 
 
-def _renew(store: Store, renewals: queue.SimpleQueue[float]) -> None:
-    while True:
-        sent_at = renewals.get()
-        while not renewals.empty():
-            sent_at = renewals.get()
-        try:
-            store.emit("renewed" if store.renew() else "expired", sent_at)
-        except ConnectionError as error:
-            store.emit("waiting", str(error))
+def _renew(store: Store, sent_at: float, renewing: threading.Semaphore) -> None:
+    try:
+        store.emit("renewed" if store.renew() else "expired", sent_at)
+    except OSError as error:
+        store.emit("waiting", brief(error))
+    finally:
+        renewing.release()
 
 
 def _write(store: Store, writes: queue.SimpleQueue[list[str]]) -> None:

@@ -43,12 +43,12 @@ class TcpStore(Store):
         if not config["resume"] and (config["is_host"] or (config["is_host"] is None and _is_local(config["host"]))):
             self._serve()
         address = self._await_server(must_be_there=False)
-        self._writer, self._heart = self._connect(), self._connect()
+        self._writer, self._hearts = self._connect(), [self._connect()]
         owner = self._writer.compare_set("rankwarden/owner", "", config["run_id"]).decode(errors="replace")
         if owner != config["run_id"]:
             raise Refusal(f"it belongs to the job with --rdzv-id {owner[:80]!r}; give each job a port of its own")
         if not self._server:
-            self._heart.add(f"rankwarden/beat/{self.id}", 1)
+            self.renew()
             self._ring(LEADER, f"+{self.id}")
         self.emit("connected", address, self._server is not None)
         if self._server:
@@ -59,7 +59,15 @@ class TcpStore(Store):
         self.in_background(self._read_boards)
 
     def renew(self) -> bool:
-        return bool(self._heart.add(f"rankwarden/beat/{self.id}", 1) > 0)
+        try:
+            heart = self._hearts.pop()
+        except IndexError:
+            # After an outage, TCP may not retry on the old connection for as long again.
+            self.own_address()
+            heart = self._connect()
+        is_member = heart.add(f"rankwarden/beat/{self.id}", 1) > 0
+        self._hearts.append(heart)
+        return bool(is_member)
 
     def send(self, to: str, text: str) -> None:
         self._letters += 1

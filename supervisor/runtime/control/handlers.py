@@ -34,7 +34,12 @@ def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
     async def signal_from_a_peer(details: Mapping[str, Any]) -> object:
         return job.forward(details["signal"], only_if_caught=details["signal"] in FORWARDED)
 
-    job.peers.handlers.update(status=status_for_a_peer, stacks=stacks_for_a_peer, signal=signal_from_a_peer)
+    async def restart_from_a_spare(_: Mapping[str, Any]) -> None:
+        job.post(ev.RestartRequested())
+
+    job.peers.handlers.update(
+        restart=restart_from_a_spare, status=status_for_a_peer, stacks=stacks_for_a_peer, signal=signal_from_a_peer
+    )
 
     async def status(_: Mapping[str, Any]) -> Mapping[str, object]:
         answers = [each for each in (await job.peers.ask("status")).values() if each]
@@ -57,6 +62,8 @@ def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
             raise Refusal("the job is ending")
         if job.lifecycle.state in (State.CLEARING, State.JUDGING):
             raise Refusal("the group is already being stopped")
+        if job.cluster and journal.job.node is None:
+            job.peers.tell("restart")
         job.post(ev.RestartRequested())
         return {}
 

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 #: So that the leader is the first to say that too few nodes have come.
 _LEADERS_LEAD = 5.0
+#: In node timeouts, so that etcd has time to find another leader.
+_LEADERS_TIMEOUTS = 3
 
 
 class Cluster:
@@ -55,6 +57,7 @@ class Cluster:
         self._answered: set[tuple[str, int]] = set()
         self._errands: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._unanswered: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
         self._stranded = False
         self._fence: float | None = None
@@ -81,12 +84,14 @@ class Cluster:
             return False
         if board.ending is None:
             return self._membership.store_has_gone and node.index == 1
-        staying = (site.id for site in board.sites if site.id not in (*board.lost, *board.dismissed))
-        return next(staying, node.id if node.leader else None) == node.id
+        return board.speaker == node.id
 
     @property
     def could_be_replaced(self) -> bool:
-        return self._lifecycle.restarts_are_left and not (self._obeyed and self._obeyed.ending)
+        # The others go on without a node that is leaving, and that takes no restart.
+        may_be_leaving = self._lifecycle.is_ending and self._terms.fewest < self._terms.most
+        is_over = self._obeyed is not None and (self._obeyed.ending or self._obeyed.stop)
+        return (self._lifecycle.restarts_are_left or may_be_leaving) and not is_over
 
     def report(self) -> None:
         """Call whenever the core has moved."""
@@ -96,6 +101,11 @@ class Cluster:
         if node is None or self._stranded:
             return
         is_over = board is not None and board.halt is not None
+        is_heard = is_over or (board is not None and node.id in board.dismissed)
+        is_pressing = position.stop or (
+            board and position.round == board.round and (position.failure or position.mishap)
+        )
+        self._expect_an_answer(bool(is_pressing and not is_heard))
         holding = self._holding.get(position.round) if is_over else None
         if is_over and holding is None and not self._job.crew.has(Kind.RANK):
             holding = 0
@@ -113,6 +123,16 @@ class Cluster:
         if report != node.report:
             node.tell(report, time.monotonic())
             self._decide()
+
+    def _expect_an_answer(self, is_due: bool) -> None:
+        """The store may live on while the leader's supervisor is frozen."""
+        if self._unanswered and not is_due:
+            self._unanswered.cancel()
+            self._unanswered = None
+        elif is_due and not self._unanswered:
+            patience = _LEADERS_TIMEOUTS * self._run.plan.settings.node_timeout
+            why = f"the leading node has not answered for {patience:g} s"
+            self._unanswered = asyncio.get_running_loop().call_later(patience, self.on_stranded, why)
 
     async def close(self, impatient: asyncio.Event) -> None:
         """The leader stays until the others have ended, since they need its word for each stage."""
@@ -148,7 +168,7 @@ class Cluster:
             address=run.plan.settings.local_addr or (self._terms.host if is_host else address),
             node_rank=_node_rank(run.plan),
             hint=run.node_hint,
-            is_vital=is_host,
+            is_vital=is_host or (run.batch is not None and run.plan.settings.node_rank == 0),
             terms=_shared_terms(run.plan, self._terms),
             counts_if_first=run.plan.counts(),
             counts=run.plan.counts(first_node=False),
@@ -219,8 +239,8 @@ class Cluster:
 
     def on_lease(self, guardian_kills_at: float | None) -> None:
         """The guardian does the killing if this process is frozen."""
-        node = self._node
-        fence = guardian_kills_at if node and (node.index is not None or not self._lifecycle.position.idle) else None
+        may_start = self._node is not None and self._node.index is not None and not self._membership.is_cut_off
+        fence = guardian_kills_at if may_start or not self._lifecycle.position.idle else None
         if fence != self._fence:
             self._fence = fence
             self._link.send(fence=fence)

@@ -16,7 +16,8 @@ from .switchboard import Caller
 def take(outer: Member, caller: Caller, message: m.Message | None, rank_variables: Sequence[str]) -> Member | None:
     """Pass a message on to the inner rank that it is about, and return that rank."""
     if isinstance(message, m.Hello) and (rank := _rank_of(caller.pid, rank_variables)) is not None:
-        if rank not in outer.inner and message.program:
+        # Under a shell, one program may follow another.
+        if message.program and (rank not in outer.inner or outer.inner[rank].tree.status == 0):
             outer.inner[rank] = _new_rank(outer, rank, caller.pid)
         caller.inner_rank = rank
     inner = None if caller.inner_rank is None else outer.inner.get(caller.inner_rank)
