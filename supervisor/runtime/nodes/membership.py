@@ -143,12 +143,13 @@ class Membership:
                 self._request("renew", now)
             case ["renewed", sent_at] if self._lease:
                 self._lease.renew(sent_at)
-                self._obstacle = "no answer"
+                self._obstacle, self._hopeful_until = "no answer", 0.0
                 if self.is_cut_off and time.monotonic() < self._lease.stop_at:
                     self.is_cut_off = False
                     self._member.on_back()
                 self.check_lease()
             case ["expired", _]:
+                self._hopeful_until = time.monotonic() + _TO_IMPORT_TORCH
                 self._cut_off("the other nodes have given this one up for lost")
                 self._member.on_fenced()
                 self._rejoin()
@@ -197,9 +198,8 @@ class Membership:
             self._cut_off(silence)
         if now >= lease.kill_at and self._member.could_be_replaced:
             self._member.on_fenced()
-        if now >= max(lease.give_up_at, self._hopeful_until) or (
-            now >= lease.expires_at and not self._member.could_be_replaced
-        ):
+        give_up_at = lease.give_up_at if self._member.could_be_replaced else lease.expires_at
+        if now >= max(give_up_at, self._hopeful_until):
             self._strand(f"{silence}; the node that serves it is lost, or this one is cut off")
         elif now >= lease.expires_at and self._was_member:
             self._rejoin()
