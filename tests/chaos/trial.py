@@ -147,7 +147,18 @@ class Trial:
             each["pid"] for each in self.events(self.jobs[0], "store_helper_started") if alive(each["pid"])
         ]:
             send([psutil.Process(helpers[-1])], signal.SIGKILL)
+            # One that dies before it serves is simply started again.
+            return bool(self.events(self.jobs[0], "nodes_agreed")) or self.first_node_gives_up(helpers[-1])
+        else:
+            return False
         return True
+
+    def first_node_gives_up(self, killed):
+        first = self.jobs[0]
+        wait_for(
+            lambda: first.process.poll() is not None or self.events(first, "store_helper_started")[-1]["pid"] != killed
+        )
+        return first.process.poll() is not None
 
     def run(self):
         self.launch()
@@ -185,6 +196,8 @@ class Trial:
                 f"the order was broken: {entry}"
             )
 
+        if done >= set(FATAL):
+            return  # With both killed, nobody may have been left to write a result.
         results = [job.result for job in self.jobs]
         failures = sum(fault in FAILURES for fault in self.done)
         allowed = {"stopped"} if done & set(STOPS) else set() if broken else {"completed"}

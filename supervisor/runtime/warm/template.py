@@ -221,7 +221,7 @@ class Template:
         self._deaths += 1
         if status == 0:
             self.cold = Cold("this Python does not load the probe, which needs 3.9 or later")
-        elif self._deaths >= _MOST_DEATHS or not self._was_ever_ready:
+        elif self._deaths >= _MOST_DEATHS or not (self._was_ever_ready or status == -signal.SIGKILL):
             self.cold = Cold(f"the template died, with status {status}")
         else:
             self._journal.record("template_replaced", status=status)
