@@ -221,6 +221,10 @@ class Trial:
 
 if __name__ == "__main__":
     linux.become_subreaper()
+    # Started in the background or under nohup, we would pass these on as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for signum in (signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(signum, signal.SIG_DFL)
     trial = Trial(Scenario.of(int(sys.argv[1])), Path(sys.argv[2]))
     try:
         trial.run()
