@@ -14,7 +14,7 @@ demo: setup
 test: lint
 	$(BIN)/pytest -n 3
 
-# Needs root, and the Debian packages that .ci/run lists.
+# Needs root, micromamba, and the Debian packages that .ci/run lists.
 test-system: setup
 	$(BIN)/pytest -n 3 tests/system
 

@@ -32,11 +32,12 @@ class ControlServer:
         self._job_id = job_id
         self._handlers = handlers
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        # From Python 3.13 on, starting the server looks the address up again.
+        self._address = contextlib.ExitStack()
         try:
             folder.socket.unlink(missing_ok=True)
             os.fchmod(self._socket.fileno(), 0o600)
-            with short_address(folder.socket) as address:
-                self._socket.bind(address)
+            self._socket.bind(self._address.enter_context(short_address(folder.socket)))
         except OSError:
             self._socket.bind(spare_address(job_id))
         self._socket.listen(128)
@@ -44,6 +45,7 @@ class ControlServer:
     async def start(self) -> None:
         # uvloop closes a server that is garbage-collected.
         self._server = await asyncio.start_unix_server(self._serve, sock=self._socket, limit=_LONGEST_REQUEST)
+        self._address.close()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
