@@ -80,7 +80,9 @@ def loader_script(lab, on_item, loop, dataset="Numbers()", options="num_workers=
 
 
 def on_stop(action):
-    return f"batches = iter(loader); next(batches); on_term(lambda: {action}); mark('up'); idle()"
+    # After a SIGTERM to everyone the rank gets ours too, and must not enter its loader a second time.
+    once = f"(signal.signal(signal.SIGTERM, lambda *_: None), {action})"
+    return f"batches = iter(loader); next(batches); on_term(lambda: {once}); mark('up'); idle()"
 
 
 @pytest.mark.parametrize("flags", [[], ["--start", "cold"]], ids=["warm ranks", "cold ranks"])
