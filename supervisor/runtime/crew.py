@@ -13,7 +13,7 @@ from ..core.outcome import shell_code
 from ..core.progress import straggler
 from ..frameworks.base import Framework
 from ..plan.model import Kind
-from ..system import family, procfs
+from ..system import family, linux, procfs
 from ..system.procfs import Sighting
 from ..system.spawn import Launch, SpawnError
 from . import pruning
@@ -32,6 +32,7 @@ from .warm.template import Template
 #: Helpers such as multiprocessing's resource tracker follow their rank within this, unremarked.
 _WORTH_A_MENTION = 1.0
 _MOST_NAMED = 20
+_TIDY_EVERY = 50
 
 
 class Crew:
@@ -59,6 +60,8 @@ class Crew:
             del self.members[unit]
         self._journal.consoles.take_back_room()
         self.router.begin_attempt(attempt)
+        if attempt and attempt % _TIDY_EVERY == 0:
+            linux.give_back_memory()
         if (too_old := attempt - self._plan.settings.log_attempts) > 0:
             # A sink may still be writing in the folder of the attempt that started it.
             group = [role.name for role in self._plan.roles if role.in_group]

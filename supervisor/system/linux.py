@@ -1,6 +1,7 @@
 """The Linux calls that the standard library does not wrap."""
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -47,3 +48,10 @@ def die_by(signum: int) -> None:
     signal.signal(signum, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
     signal.raise_signal(signum)
+
+
+def give_back_memory() -> None:
+    """Free what old attempts have left in cycles, and return the gaps to the kernel where the C library can."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
