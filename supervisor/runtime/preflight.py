@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..plan.preflight import Preflight
 from ..system import fitness
+from ..system.linux import scratch_file
 from ..system.spawn import SpawnError
 from . import traces
 from .journal import Journal
@@ -95,7 +96,7 @@ class Preflights:
 
     async def _try(self, command: Sequence[str], attempt: int) -> str | None:
         launch = self._launcher.launch_of_command(command, attempt)
-        with open(os.memfd_create("preflight"), "rb") as output:
+        with open(scratch_file(), "rb") as output:
             try:
                 status = await self._processes.run(launch, output.fileno(), output.fileno())
             except SpawnError as error:

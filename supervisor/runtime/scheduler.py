@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ..core import events as ev
 from ..hosts import slurm
+from ..system.linux import scratch_file
 from ..system.spawn import Launch, SpawnError
 from .journal import Journal
 from .processes import Processes
@@ -64,7 +65,7 @@ class Scheduler:
         launch = Launch(
             argv=command, env=os.environ, shares_stdin=False, shielded=True, file_limit=self._run.file_limit
         )
-        with open(os.memfd_create("output"), "rb") as output:
+        with open(scratch_file(), "rb") as output:
             with contextlib.suppress(SpawnError, asyncio.TimeoutError):
                 await asyncio.wait_for(self._processes.run(launch, stdout=output.fileno()), _PATIENCE)
             output.seek(0)

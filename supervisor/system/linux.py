@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import signal
+import tempfile
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -55,3 +56,11 @@ def give_back_memory() -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def scratch_file() -> int:
+    """A descriptor of a file with no name. conda's Python is built without memfd_create."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rankwarden")
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())

@@ -57,6 +57,10 @@ class Starter:
         except Cold as cold:
             self._fall_back(cold, may_insist=template.cold is not None and not cold.quiet)
             return False
+        except Exception as error:
+            # Nothing else would ever report on this process, and the job would wait for good.
+            self._fall_back(Cold(f"the template cannot be used: {error!r}"), may_insist=True)
+            return False
         self._processes.adopt(member.tree, newborn.pid, tag, newborn.lifeline)
         return True
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ...inside.channel import PROBE_VARIABLE, TEMPLATE_VARIABLE
 from ...plan.settings import Settings
 from ...system import procfs
+from ...system.linux import scratch_file
 from ...system.spawn import Launch, Lifeline, SpawnError
 from ..journal import Journal
 from ..output.routing import Router
@@ -261,7 +262,7 @@ class Newborn:
 
 def _send_now(connection: socket.socket, kind: bytes, body: object, descriptors: Sequence[int]) -> None:
     """The body goes in a file, since an environment can be larger than a message."""
-    with open(os.memfd_create("rankwarden-request"), "w+") as file:
+    with open(scratch_file(), "w+") as file:
         json.dump(body, file)
         file.seek(0)
         socket.send_fds(connection, [kind], [file.fileno(), *descriptors])
