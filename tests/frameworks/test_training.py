@@ -78,7 +78,10 @@ def test_horovod_ranks_have_their_own_stacks_and_each_cleans_up(lab):
     await_steps(job, 5)
     stacks = lab.rankwarden("stacks", "--no-native", job.run_dir).stdout
     assert "horovod_train.py" in stacks and any(word in stacks for word in ("rank 1", "ranks 0, 1"))
-    job.signal(signal.SIGUSR1).await_event("signal_unwanted")
+    # MPICH catches USR1 in each rank. Nothing there catches USR2, though mpirun would pass it on.
+    job.signal(signal.SIGUSR1).await_event("signal_forwarded")
+    job.signal(signal.SIGUSR2).await_event("signal_unwanted")
+    await_steps(job, len(steps(job)) + 5)
     assert job.signal(signal.SIGTERM).wait().result["cut_short"] == []
     assert sorted(path.name for path in job.run_dir.glob("horovod-*.pt")) == ["horovod-0.pt", "horovod-1.pt"]
 
