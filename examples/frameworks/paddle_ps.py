@@ -8,6 +8,8 @@ import paddle
 from paddle.distributed import fleet
 
 options = common.options()
+# Paddle leaves descriptions of its programs in the working folder.
+os.chdir(options.folder)
 paddle.enable_static()
 fleet.init()
 inputs = paddle.static.data("inputs", [None, common.FEATURES])
