@@ -18,7 +18,6 @@ from . import restart
 from .events import UnitId
 from .orders import Failure, Ruling, Stop
 from .outcome import COMPLETED, Cause, Culprit, Ending, Outcome, Verdict, failed, shell_code, stopped
-from .stopper import HURRIED_GRACE as HURRIED_GRACE
 from .stopper import Stopper
 from .turn import Turn
 from .units import Phase, Unit, Units

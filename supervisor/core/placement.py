@@ -34,11 +34,3 @@ class Placement(Struct, frozen=True):
     def in_job(self, unit: UnitId) -> UnitId:
         """A unit of this node, numbered among its role's processes on all nodes."""
         return UnitId(unit.role, unit.position + sum(site.counts[unit.role] for site in self.sites[: self.node]))
-
-    def node_of(self, unit: UnitId) -> int:
-        """Where a unit that is numbered by `in_job` runs."""
-        position = unit.position
-        for node, site in enumerate(self.sites):
-            if (position := position - site.counts[unit.role]) < 0:
-                return node
-        return 0

@@ -31,7 +31,7 @@ def install() -> int:
     """Returns the file that faulthandler writes to, for the supervisor to read even after our death."""
     global _dump_file, _main_thread, _reports_crashes
     inherited, _main_thread = _dump_file, get_ident()
-    _dump_file = channel.out_of_the_way(_anonymous_file())
+    _dump_file = channel.out_of_the_way(anonymous_file())
     if inherited is None:
         _reports_crashes = not faulthandler.is_enabled()
         listener.orders["stacks"] = report
@@ -49,9 +49,9 @@ def install() -> int:
     return _dump_file
 
 
-def _anonymous_file() -> int:
+def anonymous_file() -> int:
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("rankwarden-stacks")
+        return os.memfd_create("rankwarden")
     return os.open("/tmp", os.O_RDWR | os.O_TMPFILE, 0o600)
 
 

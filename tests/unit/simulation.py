@@ -6,8 +6,9 @@ import signal
 
 from rankwarden.core import actions as act
 from rankwarden.core import events as ev
-from rankwarden.core.lifecycle import HURRIED_GRACE, Lifecycle
+from rankwarden.core.lifecycle import Lifecycle
 from rankwarden.core.outcome import Cause, Culprit, Verdict, shell_code
+from rankwarden.core.stopper import HURRIED_GRACE
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.model import Kind, OnFailure, Readiness, Role
 from rankwarden.plan.settings import Settings

@@ -12,7 +12,7 @@ from multiprocessing import connection, context, reduction, resource_tracker, sp
 from typing import Any
 
 from .. import channel
-from .wires import anonymous_file
+from ..stacks import anonymous_file
 
 #: The kernel passes at most 253 descriptors in one message.
 DESCRIPTORS_A_MESSAGE = 200

@@ -15,6 +15,8 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..stacks import anonymous_file
+
 _DONE, _TASK = 0, 1
 IDLE = -1
 
@@ -54,12 +56,6 @@ class Board:
 
 def _rebuild_board(duplicate: Any) -> Board:
     return Board(duplicate.detach())
-
-
-def anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("rankwarden-pool")
-    return os.open("/tmp", os.O_RDWR | os.O_TMPFILE, 0o600)
 
 
 class Inbox:

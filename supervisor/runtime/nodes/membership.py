@@ -61,7 +61,6 @@ class Membership:
         self._next_beat = self._hopeful_until = 0.0
         self._is_host = self._connected = self._was_member = self._over = False
         self._obstacle, self._mentioned = "no answer", False
-        self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
         self._spawn()
@@ -182,7 +181,7 @@ class Membership:
             self._request("renew", now)
         limits = (self._lease.stop_at, self._lease.kill_at) if self._lease else ()
         self._due = min([now + beat, *(at + 0.002 for at in limits if at > now)])
-        self._timer = self._loop.call_later(self._due - now, self._tick)
+        self._loop.call_later(self._due - now, self._tick)
 
     def check_lease(self) -> None:
         now, lease = time.monotonic(), self._lease
