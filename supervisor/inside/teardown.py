@@ -49,6 +49,10 @@ _HOUSEKEEPERS = frozenset(("multiprocessing", "shutil", "tempfile", "weakref"))
 #: The script's `on_shutdown` functions, and then our own steps, for each stage.
 hooks: dict[str, list[Callable[[], object]]] = {stage: [] for stage in STAGES}
 steps: dict[str, list[Callable[[], object]]] = {stage: [] for stage in STAGES}
+#: Run last of all, after every exit hook.
+before_finalizing: list[Callable[[], object]] = []
+#: The supervisor will start the next attempt as soon as this process has gone.
+restart_is_waiting = False
 _register, _unregister = atexit.register, atexit.unregister
 _put_off: list[Callable[[], object]] = []
 _tracker_put_off = False
@@ -56,7 +60,6 @@ _owner = 0
 _exiting = False
 _exit_code: int | None = None
 _step_is_stuck = False
-_restart_is_waiting = False
 
 
 def install(probing: bool) -> None:
@@ -201,19 +204,20 @@ def _finish() -> None:
 
         # A framework's destructor may deadlock from here on, and then nothing would flush them.
         quietly(files.flush_all)
-        if _step_is_stuck or (_restart_is_waiting and _exit_code is not None and not files.has_native_writer()):
-            # All that finalization would add to this is freeing memory, which takes most of a second with torch.
+        if _step_is_stuck:
             quietly(files.run_destructors)
             quietly(files.close_all)
             os._exit(1 if _exit_code is None else _exit_code)
     sigterm.ignore_from_now_on()
     stacks.retire()
     channel.leave_open()
+    for step in before_finalizing:
+        quietly(step)
 
 
 def _on_restart() -> None:
-    global _restart_is_waiting
-    _restart_is_waiting = True
+    global restart_is_waiting
+    restart_is_waiting = True
 
 
 listener.orders["restarting"] = _on_restart
