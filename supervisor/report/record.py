@@ -63,6 +63,20 @@ _JOB_STATES = {
 }
 
 
+def bare_result(outcome: str, exit_code: int, verdict: Entry | None) -> dict[str, object]:
+    """`result.json` with all its keys, for when the fold cannot give it."""
+    return {
+        "version": RESULT_VERSION,
+        "outcome": outcome,
+        "exit_code": exit_code,
+        "attempts": 0,
+        "culprit": verdict["culprit"] if verdict else None,
+        "victims": verdict["victims"] if verdict else [],
+        **{key: [] for key in ("cut_short", "history", "leftovers", "stuck")},
+        **dict.fromkeys(("id", "name", "started", "finished")),
+    }
+
+
 class JobRecord:
     def __init__(self) -> None:
         self.id = self.name = self.host = self.run_dir = ""
@@ -96,7 +110,7 @@ class JobRecord:
         record = cls()
         for entry in entries:
             # One damaged entry must not hide the rest.
-            with contextlib.suppress(LookupError, TypeError):
+            with contextlib.suppress(Exception):
                 record.apply(entry)
         return record
 
@@ -210,9 +224,9 @@ class JobRecord:
         if entry["event"] in ("process_started", "process_not_started"):
             identity = {name: entry.get(name) for name in ("role", "kind", "rank", "index", "pid", "attempt")}
             self.processes[key] = identity | {"status": None, "step": None, "straggler": False, "children": []}
-        self.processes[key].update(
-            state=_PROCESS_STATES[entry["event"]], status=entry.get("status"), step=entry.get("step")
-        )
+        # A full disk can have cost the journal the line of its start.
+        if process := self.processes.get(key):
+            process.update(state=_PROCESS_STATES[entry["event"]], status=entry.get("status"), step=entry.get("step"))
 
     def _owner(self, entry: Entry) -> Entry:
         return {"role": entry["role"], "rank": entry["rank"], "attempt": self.attempts - 1}

@@ -11,6 +11,7 @@ from ..hosts import systemd
 from ..report import messages
 from ..report.record import JobRecord
 from ..report.summary import summary
+from .guarding import guarded
 from .output.consoles import Consoles
 from .output.logfile import Disk, LogFile
 from .run import Run
@@ -48,11 +49,14 @@ class Journal:
         ).bind()
 
     def record(self, event: str, **fields: object) -> None:
-        getattr(self._log, messages.level_of(event))(event, **msgspec.to_builtins(fields))
+        """Never raises: the callers are in the middle of starting or stopping the job."""
+        with guarded():
+            getattr(self._log, messages.level_of(event))(event, **msgspec.to_builtins(fields, enc_hook=repr))
 
     def show_last_screen(self) -> None:
-        if not self._as_json:
-            self._say(summary(self.job), "error" if self.job.outcome == "failed" else "info")
+        with guarded():
+            if not self._as_json:
+                self._say(summary(self.job), "error" if self.job.outcome == "failed" else "info")
 
     def _say(self, text: str, level: str) -> None:
         self.consoles.say(systemd.with_priority(text, level) if self._to_journald else text)
@@ -66,9 +70,12 @@ class Journal:
         entry = {"event": fields["event"], **fields}
         line = str(self._render(logger, method, entry))
         self._file.put(line.encode() + b"\n")
-        self.job.apply(entry)
-        if text := line if self._as_json else messages.describe(entry, self.job):
-            self._say(text, entry["level"])
+        with guarded():
+            self.job.apply(entry)
+        with guarded():
+            if text := line if self._as_json else messages.describe(entry, self.job):
+                self._say(text, entry["level"])
         for listener in self.listeners:
-            listener(entry)
+            with guarded():
+                listener(entry)
         return line

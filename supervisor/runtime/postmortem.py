@@ -31,8 +31,9 @@ def report_lost_supervisor(run: Run, status: int) -> int:
     if record.outcome is None:
         entry = _append(run, _failure(run, record, status))
         record.apply(entry)
-        text = json.dumps(entry) if run.plan.settings.log_format == "json" else summary(record)
-        with contextlib.suppress(OSError):
+        # An error in the summary must not cost the result.
+        with contextlib.suppress(Exception):
+            text = json.dumps(entry) if run.plan.settings.log_format == "json" else summary(record)
             if select.select([], [2], [], 1.0)[1]:
                 os.write(2, f"{text}\n".encode(errors="replace")[: select.PIPE_BUF])
     with contextlib.suppress(OSError):

@@ -30,6 +30,7 @@ class ReadinessCheck:
         self._processes = processes
         self._on_ready: Callable[[], None] | None = on_ready
         self._task: asyncio.Task[None] | None = None
+        self._started = False
         self._stale_file = self._file_state() if check == "file" else None
         #: What the last try found, for the report if it never succeeds.
         self.obstacle = {
@@ -38,6 +39,7 @@ class ReadinessCheck:
         }.get(check, f"{' '.join(target)} gave no answer")
 
     def start(self, streams: Sequence[Stream]) -> None:
+        self._started = True
         tries = {"tcp": self._tcp, "http": self._http, "file": self._file, "command": self._command}
         if self._check in tries:
             self._task = asyncio.ensure_future(self._keep_trying(tries[self._check]))
@@ -50,8 +52,8 @@ class ReadinessCheck:
             self._succeed()
 
     def finish(self) -> None:
-        """The process has exited or is being stopped."""
-        if self._check == "file" and self._file_state() not in (None, self._stale_file):
+        """The process has exited or is being stopped. One that never started cannot have made the file."""
+        if self._started and self._check == "file" and self._file_state() not in (None, self._stale_file):
             self._succeed()
         self._on_ready = None
         if self._task:

@@ -9,15 +9,17 @@ import time
 import warnings
 from typing import Any
 
+import msgspec
 import uvloop
 
 from ..core.outcome import Ending, Outcome
-from ..report.record import JOURNAL_VERSION
+from ..report.record import JOURNAL_VERSION, bare_result
 from ..system import linux
 from ..system.signals import SignalQueue
 from . import pruning, traces
 from .control.handlers import handlers
 from .control.server import ControlServer
+from .guarding import guarded
 from .job import Job
 from .journal import Journal
 from .link import Link
@@ -42,7 +44,8 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     journal = Journal(run)
     _survive_own_errors(journal)
     service = ServiceReporter(run, link, journal)
-    job = Job(run, journal, link, signals, service.on_deadline)
+    on_deadline = guarded()(service.on_deadline)
+    job = Job(run, journal, link, signals, on_deadline)
     control = ControlServer(run.folder, run.job_id, handlers(run, job, journal))
     journal.record(
         "job_started",
@@ -65,9 +68,10 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     for note in run.notes:
         journal.record("note", text=note)
     if address := run.plan.settings.metrics_port:
-        from .metrics_server import serve_metrics
+        with guarded():
+            from .metrics_server import serve_metrics
 
-        serve_metrics(address, job, journal)
+            serve_metrics(address, job, journal)
     job.begin()
     pruner = threading.Thread(target=_prune, daemon=True)
     pruner.start()
@@ -81,8 +85,9 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     if (hook := run.plan.settings.on_finish) and is_our_turn and not job.interrupted.is_set():
         from .finish_hook import run_finish_hook
 
-        service.on_deadline(time.monotonic() + hook.timeout)
-        await run_finish_hook(hook, ending, job, journal)
+        on_deadline(time.monotonic() + hook.timeout)
+        with guarded():
+            await run_finish_hook(hook, ending, job, journal)
     journal.show_last_screen()
     link.send(ending=_exit_of(run, ending))
     if run.batch:
@@ -134,16 +139,20 @@ def _prune() -> None:
 async def _conclude(run: Run, journal: Journal, ending: Ending) -> None:
     await journal.flush()
     journal.record("job_finished", outcome=ending.outcome, exit_code=ending.exit_code, verdict=ending.verdict)
-    result = journal.job.result()
+    # How it ended comes from the core, so an error in the fold can cost only the details.
+    bare = bare_result(ending.outcome.value, ending.exit_code, msgspec.to_builtins(ending.verdict))
+    result = bare | {"id": run.job_id, "name": run.plan.name}
+    with guarded():
+        result = journal.job.result() | {key: bare[key] for key in ("outcome", "exit_code", "culprit", "victims")}
 
     def write(_: bytes) -> None:
-        if ending.verdict:
-            traces.pass_on_error_file(ending.verdict.culprit, time.time())
         try:
             run.folder.write_result(result)
         except OSError as error:
             journal.disk.trouble(f"{run.folder.result}: {error.strerror}")
 
+    if verdict := ending.verdict:
+        journal.disk.writer.put(lambda _: traces.pass_on_error_file(verdict.culprit, time.time()))
     journal.disk.writer.put(write)
     await journal.flush()
 

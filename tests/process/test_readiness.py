@@ -1,8 +1,10 @@
 """Each way of telling that a role is ready."""
 
+import signal
+
 import pytest
 
-from harness import role
+from harness import descendants, role, wait_for
 
 HTTP = """
     import http.server
@@ -80,3 +82,12 @@ def test_a_sink_that_did_not_come_up_gets_another_try_with_the_next_attempt(lab)
 def test_ready_is_harmless_with_no_supervisor(lab):
     for env in ({}, {"RANKWARDEN_SOCKET": f"{lab.folder.name}-gone"}):
         assert lab.call("python", "-c", "import rankwarden; rankwarden.ready()", env=env).returncode == 0
+
+
+def test_a_role_that_is_stopped_before_it_starts_was_never_ready(lab):
+    server = role("server", "import torch; idle()", kind="rpc", ready={"file": "made_by_another"})
+    job = lab.up(server, role("rank", ""), preload=["torch"])
+    wait_for(lambda: any("rankwarden-template" in each.cmdline() for each in descendants()), "the template")
+    (lab / "made_by_another").touch()
+    assert job.signal(signal.SIGTERM).wait().result["outcome"] == "stopped"
+    assert not job.events("process_started", "process_ready")

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from ...system import terminal
+from ..guarding import guarded
 from .lines import LineChannel, LineConsole
 from .logfile import LogFile
 from .rows import width
@@ -94,10 +95,18 @@ class Stream:
             self._end()
             return False
         self.tail = data[-_TAIL:] if len(data) >= _TAIL else (self.tail + data)[-_TAIL:]
-        self._log(self._channel.feed(data) if self._channel else data)
-        for listener in self.listeners:
-            listener(data)
+        logged = data
+        if self._channel:
+            with guarded():
+                logged = self._channel.feed(data)
+        self._log(logged)
+        self._tell_listeners(data)
         return True
+
+    def _tell_listeners(self, data: bytes) -> None:
+        for listener in self.listeners:
+            with guarded():
+                listener(data)
 
     def _log(self, data: bytes) -> None:
         for log in self._logs:
@@ -110,8 +119,8 @@ class Stream:
         os.close(self._descriptor)
         self._descriptor = None
         if self._channel:
-            self._log(self._channel.close())
-        for listener in self.listeners:
-            listener(b"")
+            with guarded():
+                self._log(self._channel.close())
+        self._tell_listeners(b"")
         for log in self._logs:
             log.close()

@@ -1,0 +1,14 @@
+"""Keeping an error in reporting or relaying away from the job."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def guarded() -> Iterator[None]:
+    """An error ends only the block. The loop's handler records it as `internal_error`."""
+    try:
+        yield
+    except Exception as error:
+        asyncio.get_running_loop().call_exception_handler({"message": "a guarded step failed", "exception": error})
