@@ -1,7 +1,5 @@
 """Reading a job's log files, across their rotations."""
 
-import contextlib
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +8,12 @@ from ...core.events import UnitId
 from ...report.record import Entry, JournalReader
 from ..output.lines import LONGEST_LINE, labelled
 from .directory import ControlError, KnownJob
+from .rotated import RotatedLog
 
 _FOLLOW_INTERVAL = 0.1
+#: While output is coming, so that it is read before rotation deletes it.
+_BUSY_INTERVAL = 0.01
+_NAMES = ("stdout.log", "stderr.log")
 
 
 def read_logs(job: KnownJob, role: str | None, rank: int | None, attempt: int | None, follow: bool) -> Iterator[bytes]:
@@ -30,56 +32,44 @@ def read_logs(job: KnownJob, role: str | None, rank: int | None, attempt: int | 
         return started and rank in (None, entry["rank"]) and attempt in (None, entry["attempt"])
 
     journal = JournalReader(job.folder.journal)
-    tails: dict[Path, _Tail] = {}
+    tails: dict[tuple[UnitId, int], list[_Tail]] = {}
+    latest: dict[UnitId, int] = {}
     while True:
         more_may_come = follow and job.is_running() and KnownJob(job.folder).header.id == job.header.id
         for entry in filter(wanted, journal.read()):
-            folder = job.folder.logs_of(UnitId(entry["role"], entry["index"]), entry["attempt"])
+            unit = UnitId(entry["role"], entry["index"])
+            latest[unit] = entry["attempt"]
+            folder = job.folder.logs_of(unit, latest[unit])
             label = f"[{entry['role']}:{entry['rank']}] ".encode() * with_labels
-            for path in (folder / "stdout.log", folder / "stderr.log"):
-                tails.setdefault(path, _Tail(path, label))
-        for tail in tails.values():
-            yield from tail.read(to_the_end=not more_may_come)
+            tails.setdefault((unit, latest[unit]), [_Tail(folder / name, label) for name in _NAMES])
+        is_idle = True
+        for unit, its_attempt in list(tails):
+            # One thread writes the logs and the journal in order, so an earlier attempt's log is complete.
+            is_over = its_attempt != latest[unit] or not more_may_come
+            for tail in tails.pop((unit, its_attempt)) if is_over else tails[unit, its_attempt]:
+                for text in tail.read(to_the_end=is_over):
+                    is_idle = False
+                    yield text
         if not more_may_come:
             break
-        time.sleep(_FOLLOW_INTERVAL)
-    if not tails and (rank, attempt) != (None, None):
+        time.sleep(_FOLLOW_INTERVAL if is_idle else _BUSY_INTERVAL)
+    if not latest and (rank, attempt) != (None, None):
         raise ControlError("no process of this job matches")
 
 
 class _Tail:
     def __init__(self, path: Path, label: bytes) -> None:
-        self._path = path
+        self._log = RotatedLog(path)
         self._label = label
-        self._inode: int | None = None
-        self._offset = 0
         self._held = b""
 
     def read(self, to_the_end: bool) -> Iterator[bytes]:
-        for chunk in self._new_bytes():
+        for chunk in self._log.read():
             text = self._held + chunk
             end = text.rfind(b"\n") + 1 or len(text) * (len(text) > LONGEST_LINE)
             self._held = text[end:]
             yield labelled(self._label, text[:end])
+        if to_the_end:
+            self._log.close()
         if to_the_end and self._held:
             yield labelled(self._label, self._held + b"\n")
-
-    def _new_bytes(self) -> Iterator[bytes]:
-        with contextlib.ExitStack() as stack:
-            # Newest first, back to the file that we were reading. Open files cannot be rotated from under us.
-            files = {}
-            for age in range(1001):
-                try:
-                    file = stack.enter_context(open(f"{self._path}.{age}" if age else self._path, "rb"))
-                except FileNotFoundError:
-                    break
-                files[os.fstat(file.fileno()).st_ino] = file
-                if self._inode in files:
-                    break
-            for inode, file in reversed(files.items()):
-                if inode != self._inode or os.fstat(file.fileno()).st_size < self._offset:
-                    self._inode, self._offset = inode, 0
-                file.seek(self._offset)
-                while chunk := file.read(2**20):
-                    self._offset += len(chunk)
-                    yield chunk
