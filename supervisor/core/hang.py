@@ -1,5 +1,6 @@
 """Which rank the others are waiting for: a pure function of their stacks and counts."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -7,6 +8,8 @@ from msgspec import Struct
 
 from .events import UnitId
 from .stacks import Snapshot
+
+_STEP_WAIT = re.compile("reduce|backward")
 
 
 class Standing(Struct, frozen=True, kw_only=True):
@@ -47,6 +50,12 @@ def find_holdout(ranks: Sequence[Standing]) -> Finding | None:
         odd = _odd_one(ranks, [rank.snapshots[0].main for rank in ranks], lowest=False)
         return _finding(odd, "all the other ranks are at one place, and it is elsewhere") if odd else None
     return None
+
+
+def awaits_a_step(rank: Standing) -> bool:
+    """It waits in a reduction. Start-up waits in barriers, broadcasts and gathers."""
+    frames = rank.snapshots[0].main if rank.snapshots else ()
+    return rank.in_collective and any(_STEP_WAIT.search(frame.function) for frame in frames)
 
 
 def _awaited_worker(rank: Standing) -> Snapshot | None:

@@ -1,6 +1,7 @@
 """When a group has been still for too long, and which rank keeps the others waiting."""
 
 import bisect
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -15,6 +16,8 @@ _COLLECTIVES_WITHOUT_OPTIMIZER, _COLLECTIVES_WITH_OPTIMIZER = 2, 100
 _LINES_OF_A_PLAIN_SCRIPT, _LINES_WITH_A_FRAMEWORK = 3, 20
 #: Output has to come at this many different moments before we know its usual pace.
 _MOMENTS_FOR_A_PACE = 10
+#: A framework's banner, or a script's list of its settings, comes at fewer moments than this.
+_MOMENTS_PAST_A_BANNER = 5
 _SAME_MOMENT = 0.1
 _USUAL_STEPS = 10
 _START_UP_WARNING = 600.0
@@ -35,7 +38,7 @@ class Counts(Struct, frozen=True, kw_only=True):
 
 
 class Stillness:
-    """One attempt's clock. Steps, collectives and heartbeats reset it, and output only where there are none."""
+    """One attempt's clock. Steps, collectives and heartbeats reset it, and during start-up so does output."""
 
     def __init__(self, now: float, timeout: float | None, least_warning: float) -> None:
         self.since = now
@@ -45,37 +48,56 @@ class Stillness:
         self._expects_steps = False
         self._stepped = False
         self._collectives = 0
+        self._collective_moments = 0
         self._lines = 0
+        self._output_moments = 0
+        self._output_moment = -math.inf
         self._gaps: deque[float] = deque(maxlen=50)
         self._longest_gap = 0.0
         self._warned = False
 
     @property
     def counted(self) -> bool:
-        """The group has got past its start-up, and has shown it by better means than output."""
+        """The group has started the clock by better means than output."""
         enough = _COLLECTIVES_WITH_OPTIMIZER if self._expects_steps else _COLLECTIVES_WITHOUT_OPTIMIZER
         return self._stepped or self._collectives >= enough
 
     @property
+    def may_be_starting(self) -> bool:
+        """Collectives can start the clock, but only a long and steady run of them shows that start-up is over."""
+        steady = self._collectives >= _COLLECTIVES_WITH_OPTIMIZER and self._collective_moments >= _MOMENTS_FOR_A_PACE
+        return not self._stepped and (self._expects_steps or not steady)
+
+    @property
     def under_way(self) -> bool:
-        enough = _LINES_WITH_A_FRAMEWORK if self.has_framework else _LINES_OF_A_PLAIN_SCRIPT
-        return self.counted or (self._lines >= enough and not self._expects_steps)
+        if self.has_framework:
+            has_printed = self._lines >= _LINES_WITH_A_FRAMEWORK and self._output_moments >= _MOMENTS_PAST_A_BANNER
+        else:
+            has_printed = self._lines >= _LINES_OF_A_PLAIN_SCRIPT
+        return self.counted or (has_printed and not self._expects_steps)
 
     def on_counts(self, now: float, before: Counts, after: Counts) -> None:
         self._expects_steps |= after.expects_steps
         if after.position != before.position:
             self._moved(now)
             self._stepped |= bool(after.steps or after.heartbeats)
+            self._collective_moments += after.collectives > self._collectives
             self._collectives = max(self._collectives, after.collectives)
 
     def on_output(self, now: float, lines_so_far: int) -> None:
-        if not self.counted:
+        if self.may_be_starting:
+            if now - self._output_moment > _SAME_MOMENT:
+                self._output_moments, self._output_moment = self._output_moments + 1, now
             self._moved(now)
             self._lines = max(self._lines, lines_so_far)
 
     def excuse(self, now: float) -> None:
         """The stillness so far has a reason, such as a debugger."""
         self.since = now
+
+    @property
+    def has_warned(self) -> bool:
+        return self._warned
 
     def note_warning(self) -> None:
         self._warned = True

@@ -122,7 +122,7 @@ class Timeline:
         attempt, node = Attempt(number=0, started=0), 0
         for entry in entries:
             # One damaged entry must not hide the rest.
-            with contextlib.suppress(LookupError, TypeError):
+            with contextlib.suppress(Exception):
                 if offset is None:
                     self.job.apply(entry)
                 event, at = entry["event"], round(entry["time"] + (-self.job.started if offset is None else offset), 4)
@@ -175,6 +175,9 @@ def _follow(attempt: Attempt, entry: Entry, at: float) -> None:
             attempt.failed = _earliest(attempt.failed, max(attempt.started, at - entry["seconds"]))
         case "failure_noticed" | "restart_requested" | "group_changing" | "stop_requested" | "stage_stopping":
             attempt.halted = _earliest(attempt.halted, at)
+        case "process_restarting" | "process_given_up" if attempt.halted is None:
+            # The attempt has outlived any hang so far.
+            attempt.failed = None
         case "port_lost":
             attempt.halted = attempt.ready = None
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import wait_for
+from harness import role, wait_for
 
 BEAT = """
     import rankwarden, threading
@@ -155,3 +155,59 @@ def test_status_marks_a_persistent_straggler(lab):
     assert wait_for(stragglers) == [1]
     assert "straggler" in lab.rankwarden("status").stdout
     job.signal(signal.SIGTERM).wait()
+
+
+@pytest.mark.parametrize(
+    ("opening", "preparing"),
+    [
+        ("[dist.barrier() for _ in range(3)]", "print('shard'); time.sleep(0.1)"),
+        ("[dist.broadcast(torch.ones(1), 0) for _ in range(150)]", "sys.stderr.write('.'); time.sleep(0.1)"),
+        ("[dist.barrier() for _ in range(3)]", "sum(range(10**5))"),
+    ],
+    ids=["printing", "after many collectives", "computing"],
+)
+def test_preparing_data_before_the_first_step_is_no_hang(lab, opening, preparing):
+    script = lab.torch_script(f"""
+        join()
+        {opening}
+        until = time.monotonic() + 3
+        while RANK == 0 and time.monotonic() < until:
+            {preparing}
+        dist.barrier()
+    """)
+    assert lab.run("--nproc-per-node", 2, "--hang-timeout", 1, script).status == 0
+
+
+def test_a_rank_that_spins_while_the_others_reduce_has_hung(lab):
+    script = lab.torch_script("""
+        join()
+        for number in range(10):
+            while (RANK, number) == (1, 5):
+                pass
+            step()
+    """)
+    job = lab.run("--nproc-per-node", 2, "--hang-timeout", 1, script)
+    assert (job.status, job.culprit["rank"]) == (124, 1)
+
+
+def test_the_second_program_of_a_shell_has_a_start_up_of_its_own(lab):
+    first = lab.script(BEAT + "\n    beat(5)", "first.py")
+    second = lab.script(BEAT + "\n    time.sleep(2); beat(1)", "second.py")
+    assert lab.run("--hang-timeout", 1, "--no-python", "sh", "-c", f"python {first} && python {second}").status == 0
+
+
+def test_a_hang_that_was_cured_counts_neither_against_the_next_life_nor_in_its_failure(lab):
+    code = """
+    if not (HERE / "hung").exists():
+        beat(5)
+        mark("hung")
+        idle()
+    time.sleep(2)
+    beat(5)
+    sys.exit(42)
+    """
+    trainer = role("trainer", BEAT + code, on_failure="restart-self")
+    job = lab.up(trainer, hang_timeout=1, fatal_exit_codes=[42], max_restarts=1).wait()
+    assert (job.status, job.culprit["cause"], job.result["attempts"]) == (42, "exit", 1)
+    assert len(job.events("group_hung")) == 1
+    assert json.loads(lab.rankwarden("report", "--json").stdout)["attempts"][0]["failed"] > 3

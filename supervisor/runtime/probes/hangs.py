@@ -12,24 +12,28 @@ from msgspec.structs import replace
 
 from ...core import events as ev
 from ...core.evidence import Tally
-from ...core.hang import Standing, find_holdout
+from ...core.hang import Standing, awaits_a_step, find_holdout
 from ...core.placement import Placement
 from ...core.progress import Counts, Stillness
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
 from ...report.stacks import fold
+from ...system.activity import activity_of
 from ..journal import Journal
 from ..member import Member
 from ..nodes.peers import Details, Peers
 from .inner import opened
 from .inspector import Inspector, standing_of
+from .messages import Hello
 
 #: How long all remaining ranks must wait in a collective that a departed rank never joined.
 _DESERTED = 5.0
 #: A timer this late means that we were suspended, and the job with us.
 _OVERSLEPT = 2.0
 _MOST_STACKS = 64
+#: How long a group that may be starting up is watched for signs of work.
+_WORK_LOOK = 0.5
 
 
 #: The first node looks first, and tells the others what it finds.
@@ -49,6 +53,8 @@ class Glimpse(Struct, frozen=True, kw_only=True):
     leavers: tuple[Tally, ...]
     # The rest only if stacks were taken.
     debugging: bool = False
+    #: It may be starting up, and a rank outside any collective is computing or moving data.
+    preparing: bool = False
     #: With units numbered across the job.
     standings: tuple[Standing, ...] = ()
     identities: tuple[dict[str, Any], ...] = ()
@@ -88,9 +94,42 @@ class HangWatch:
         self._closed = self._progressed = self._debugging = self._someone_left = False
         self._desertion_ruled_out_at = 0.0
         self._standings: dict[ev.UnitId, Standing] = {}
+        self._started: set[ev.UnitId] = set()
+        #: The ranks that were given a standing by the last alarm.
+        self._marked: list[Member] = []
+
+    def on_start(self, member: Member) -> None:
+        if member.role.kind is Kind.RANK and member.unit in self._started:
+            self._start_over()
+        self._started.add(member.unit)
+
+    def on_hello(self, member: Member, hello: Hello) -> None:
+        """Under a shell, one program may follow another."""
+        told = member.testimony
+        follows = told.trainer is not None and told.trainer not in told.callers
+        if member.role.kind is Kind.RANK and hello.program and not hello.again and follows and len(told.programs) == 1:
+            self._start_over()
+
+    def _start_over(self) -> None:
+        """A new program has a start-up of its own, and what was found out about the last one is void."""
+        if self._closed:
+            return
+        self.close()
+        self._withdraw_alarm()
+        has_framework = self.stillness.has_framework
+        self.stillness = Stillness(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
+        self.stillness.has_framework, self._standings, self._closed = has_framework, {}, False
+        self._set_timer()
+
+    def _withdraw_alarm(self) -> None:
+        for member in self._marked:
+            member.standing = None
+        self.alarm, self._marked = None, []
 
     def on_counts(self, before: Counts, after: Counts) -> None:
         self.stillness.on_counts(time.monotonic(), before, after)
+        if after.position != before.position and not self._closed:
+            self._withdraw_alarm()
         if self.stillness.counted and not self._progressed:
             self._progressed = True
             self._journal.record("group_progressed")
@@ -98,7 +137,7 @@ class HangWatch:
         self._set_timer()
 
     def on_output(self, member: Member, data: bytes) -> None:
-        if data and not self.stillness.counted:
+        if data and self.stillness.may_be_starting:
             member.testimony.lines += data.count(b"\n", 0, 4096) or data.count(b"\r", 0, 4096)
             self.stillness.on_output(time.monotonic(), member.testimony.lines)
             self._set_timer()
@@ -177,6 +216,9 @@ class HangWatch:
             stillness.excuse(now)
             return
         deserted = now - since >= _DESERTED and all(waiting) and _is_deserted(glimpses)
+        if timed_out and not deserted and _is_preparing(glimpses):
+            timed_out, warns = False, bool(self._settings.hang_warning) and not stillness.has_warned
+            stillness.excuse(now)
         if timed_out or deserted or warns:
             news = self._describe(glimpses, now - since, hung=timed_out or deserted, deserted=deserted)
             self._peers.tell("stillness", **news)
@@ -205,14 +247,29 @@ class HangWatch:
         )
         if not stacks:
             return glimpse
+        working = await self._working(running)
         snapshots = await self._inspector.snapshots(each for each in self._members.values() if each.role.in_group)
         self._standings = {member.unit: standing_of(member, snapshots, self._framework) for member in running}
         return replace(
             glimpse,
             debugging=any(each.is_in_debugger for each in snapshots),
+            preparing=any(not self._standings[unit].in_collective for unit in working),
             standings=tuple(replace(each, unit=self._placement.in_job(each.unit)) for each in self._standings.values()),
             identities=tuple(member.identity for member in running),
         )
+
+    async def _working(self, ranks: list[Member]) -> list[ev.UnitId]:
+        """Those that are at work, if that could be a framework's start-up and would save the group."""
+        stillness, since = self.stillness, self.stillness.since
+        if not (self._settings.hang_timeout and stillness.has_framework and stillness.may_be_starting):
+            return []
+        before = {each: activity_of(each.tree.pid) for each in ranks if each.tree.pid}
+        await asyncio.sleep(_WORK_LOOK)
+        return [
+            each.unit
+            for each, earlier in before.items()
+            if stillness.since != since or activity_of(each.tree.pid).shows_work_since(earlier)
+        ]
 
     def _describe(self, glimpses: list[Glimpse], seconds: float, hung: bool, deserted: bool) -> dict[str, object]:
         standings = [standing for each in glimpses for standing in each.standings]
@@ -239,13 +296,16 @@ class HangWatch:
         if not news["to_fail"]:
             return
         self.stillness.excuse(time.monotonic())
-        ranks = [member for member in self._ranks() if member.unit in self._standings]
+        ranks = self._marked = [member for member in self._ranks() if member.unit in self._standings]
         for member in ranks:
             member.standing = self._standings[member.unit]
         for member in ranks:
             if list(self._placement.in_job(member.unit)) == list(news["to_fail"]) and not self._closed:
                 self.alarm = member.owner, news["entry"]["seconds"]
                 self._post(ev.Faulted(member.owner))
+                if not self._closed:
+                    # The group goes on, since the role restarts itself or is ignored.
+                    self._withdraw_alarm()
 
     def _ranks(self) -> list[Member]:
         return opened(member for member in self._members.values() if member.role.kind is Kind.RANK)
@@ -256,6 +316,11 @@ class HangWatch:
         return any(
             each.missed_one_of(tallies) or (self._peers.others and each.left_after is not None) for each in leavers
         )
+
+
+def _is_preparing(glimpses: list[Glimpse]) -> bool:
+    standings = (standing for each in glimpses for standing in each.standings)
+    return any(each.preparing for each in glimpses) and not any(map(awaits_a_step, standings))
 
 
 def _is_deserted(glimpses: list[Glimpse]) -> bool:

@@ -1,0 +1,28 @@
+"""Whether the processes of a tree are computing or moving data."""
+
+import re
+
+from msgspec import Struct
+
+from . import procfs
+
+# Well above what a loop uses that sleeps and looks for a file. A tick is 10 ms.
+_LEAST_TICKS, _LEAST_BYTES = 5, 64 * 1024
+
+
+class Activity(Struct, frozen=True):
+    """Totals, including those of children that have been waited for."""
+
+    ticks: int
+    moved: int
+
+    def shows_work_since(self, earlier: "Activity") -> bool:
+        return self.ticks - earlier.ticks >= _LEAST_TICKS or self.moved - earlier.moved >= _LEAST_BYTES
+
+
+def activity_of(root: int) -> Activity:
+    ticks = moved = 0
+    for process in procfs.trees([root]):
+        ticks += sum(map(int, procfs.read(f"/proc/{process.pid}/stat").rpartition(b") ")[2].split()[11:15]))
+        moved += sum(map(int, re.findall(rb"[rw]char: ([0-9]+)", procfs.read(f"/proc/{process.pid}/io"))))
+    return Activity(ticks, moved)
