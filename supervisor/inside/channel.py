@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import _socket
-import fcntl
+import errno
 import os
 from _json import encode_basestring_ascii
-from time import monotonic
+from _thread import allocate_lock
+from time import monotonic, sleep
+
+from .connection import Connection
+from .connection import out_of_the_way as out_of_the_way
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,98 +23,167 @@ LOADER_VARIABLE = "RANKWARDEN_LOADER_START"
 #: Starts a pool worker in a fresh Python.
 WORKER_COMMAND = "from _rankwarden_probe.pool.worker import main; main({})"
 LONGEST_MESSAGE = 128 * 1024
-# Far above what a script opens. One that closes all descriptors will not soon reuse the number,
-# and below 1024 so that the usual limit allows it.
-_OUT_OF_THE_WAY = 900
+#: For a supervisor that has more connections waiting than the kernel allows.
+_CONNECT_LIMIT, _PAUSE = 1.0, 0.01
+#: Notices that describe the process, so a new connection has to repeat them.
+_LASTING = ("listening", "cooperating")
+_MOST_HELD = 100_000
+#: Errors that pass once the supervisor catches up, and all that may pass.
+_BUSY = (errno.EAGAIN, errno.ETOOMANYREFS)
+_TEMPORARY = (*_BUSY, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EBADF)
 
-_connection: _socket.socket | None = None
-_inode = 0
-
-
-def out_of_the_way(descriptor: int) -> int:
-    try:
-        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _OUT_OF_THE_WAY)
-    except OSError:
-        return descriptor
-    os.close(descriptor)
-    return moved
+_connection: Connection | None = None
+#: Kept, since the script may clear its environment. Empty with no supervisor.
+_address = ""
+_connecting = allocate_lock()
+_hello: dict[str, object] | None = None
+_greeted = False
+_lasting: list[bytes] = []
+#: What could not be sent yet, oldest first.
+_held: list[bytes] = []
+_sending_held = allocate_lock()
+_finalizing = False
 
 
 def connect() -> bool:
-    global _connection, _inode
-    if descriptor() is None and (address := os.environ.get(ADDRESS_VARIABLE)):
+    """Returns whether there is a supervisor. If it is too busy to take us, each send tries again."""
+    global _address
+    _address = _address or os.environ.get(ADDRESS_VARIABLE, "")
+    deadline = monotonic() + _CONNECT_LIMIT
+    while _address:
         try:
-            fresh = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        except OSError:
-            return False
-        connection = _socket.socket(fileno=out_of_the_way(fresh.detach()))
-        connection.setblocking(False)
-        if connection.connect_ex(f"\0{address}"):
-            connection.close()
-            return False
-        _connection, _inode = connection, os.fstat(connection.fileno()).st_ino
-    return _connection is not None
+            _open()
+            return True
+        except OSError as error:
+            if error.errno not in _TEMPORARY:
+                _address = ""
+            elif error.errno != errno.EAGAIN or monotonic() > deadline:
+                return True
+            else:
+                sleep(_PAUSE)
+    return False
 
 
 def descriptor() -> int | None:
-    """None with no supervisor, or if the script has closed our descriptor."""
-    global _connection
-    if (connection := _connection) is None:
-        return None
-    try:
-        if os.fstat(connection.fileno()).st_ino == _inode:
-            return connection.fileno()
-    except OSError:
-        pass
-    _connection = None
-    connection.detach()
-    return None
+    """None with no supervisor, or from when the script closes our descriptor until the next send."""
+    connection = _connection
+    return connection.descriptor.number if connection and connection.descriptor.status() else None
 
 
 def close() -> None:
-    global _connection
-    if descriptor() is not None and _connection:
-        connection, _connection = _connection, None
+    """Also forgets what was said, which in a fork was the parent's."""
+    global _connection, _address, _connecting, _hello, _greeted, _lasting, _held, _sending_held, _finalizing
+    connection, _connection, _address = _connection, None, ""
+    _hello, _greeted, _lasting, _held, _finalizing = None, False, [], [], False
+    _connecting, _sending_held = allocate_lock(), allocate_lock()
+    if connection:
         connection.close()
 
 
 def leave_open() -> None:
-    """The supervisor takes the end of the connection for the end of the process, so it must last that long."""
-    global _connection
-    if connection := _connection:
-        _connection = None
-        connection.detach()
+    """The supervisor takes the end of the connection for the end of the process, so this one is the last."""
+    global _finalizing
+    deadline = monotonic() + _CONNECT_LIMIT
+    while not send_held() and _address and monotonic() < deadline:
+        sleep(_PAUSE)
+    _finalizing = True
 
 
-def send(kind: str, attached: Sequence[int] = (), **fields: object) -> None:
-    """Never blocks and never raises: the job matters more than what we have to say."""
-    if descriptor() is not None and (connection := _connection):
-        data = _encode({"type": kind, "at": monotonic(), **fields}).encode()
-        passed = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, b"".join(map(_as_c_int, attached)))] if attached else []
-        try:
-            connection.sendmsg([data], passed, _socket.MSG_NOSIGNAL)
-        except OSError:
-            return
+def send(kind: str, attached: Sequence[int] = (), **fields: object) -> bool:
+    """Returns whether the supervisor is sure to get it. If not, it is held, and goes before the next one.
+
+    It never raises. It waits only with descriptors attached, and only while a live supervisor cannot take them.
+    """
+    global _hello, _greeted
+    if not _address:
+        return False
+    message = _message(kind, fields)
+    if kind == "hello":
+        # It is never waited for, and without a connection it opens the next one.
+        _hello = fields
+        _greeted = descriptor() is not None and not (_try(message, attached) and _try(message))
+        return _greeted
+    is_next = send_held()
+    if attached:
+        while (error := _try(message, attached)) in _BUSY and not _finalizing:
+            sleep(_PAUSE)
+        return not error
+    error = _try(message) if is_next else errno.EAGAIN
+    if error in _TEMPORARY and len(_held) < _MOST_HELD:
+        _held.append(message)
+    return not error
 
 
 def notice(what: str) -> None:
     send("notice", what=what)
+    if what in _LASTING:
+        _lasting.append(_message("notice", {"what": what}))
+
+
+def send_held() -> bool:
+    """Returns whether nothing is held any more."""
+    if _held and (lock := _sending_held).acquire(blocking=False):
+        try:
+            while _held and _try(_held[0]) not in _TEMPORARY:
+                del _held[:1]
+        finally:
+            lock.release()
+    return not _held
 
 
 def receive() -> list[str] | None:
-    """The next order's words: none if there is no order yet, and None if there never will be."""
+    """The next order's words: none if there is no order yet, and None if this connection will bring no more."""
+    connection = _connection
+    if connection is None or not connection.descriptor.status():
+        return None
     try:
-        return _connection.recv(1024).decode().split() or None if _connection else None
+        return connection.socket.recv(1024).decode().split() or None
     except BlockingIOError:
         return []
     except OSError:
         return None
 
 
-def _as_c_int(number: int) -> bytes:
-    cell = memoryview(bytearray(4)).cast("i")
-    cell[0] = number
-    return cell.tobytes()
+def _try(message: bytes, attached: Sequence[int] = ()) -> int:
+    """Returns the error's number, or 0."""
+    global _address
+    try:
+        _open().send(message, attached)
+    except OSError as error:
+        if isinstance(error, ConnectionError):
+            _address = ""
+        return error.errno or errno.EIO
+    return 0
+
+
+def _open() -> Connection:
+    """The connection, made anew if the script has closed it."""
+    global _connection, _greeted
+    if (connection := _connection) and connection.descriptor.status():
+        return connection
+    if _finalizing or not (lock := _connecting).acquire(blocking=False):
+        raise BlockingIOError(errno.EAGAIN, "cannot connect now")
+    try:
+        if _connection and _connection is not connection:
+            return _connection
+        _connection = None
+        if connection:
+            connection.close()
+        connection = Connection(_address)
+        try:
+            for message in () if _hello is None else (_message("hello", {**_hello, "again": _greeted}), *_lasting):
+                connection.send(message)
+        except BaseException:
+            connection.close()
+            raise
+        _connection, _greeted = connection, _hello is not None
+        return connection
+    finally:
+        lock.release()
+
+
+def _message(kind: str, fields: dict[str, object]) -> bytes:
+    return _encode({"type": kind, "at": monotonic(), **fields}).encode()
 
 
 def _encode(value: object) -> str:

@@ -7,11 +7,12 @@ one thread. `threading` does not know of it.
 from __future__ import annotations
 
 import os
-import select
 from _thread import allocate_lock, get_ident, start_new_thread
+from select import POLLIN, poll
 from time import monotonic
 
 from . import channel
+from .connection import Descriptor
 from .disguise import quietly
 from .native import signals
 
@@ -30,7 +31,7 @@ running = False
 thread_id = 0
 _busy = allocate_lock()
 _errands: list[Callable[[], None]] = []
-_doorbell: tuple[int, ...] = ()
+_doorbell: tuple[Descriptor, ...] = ()
 
 
 def start() -> None:
@@ -38,7 +39,7 @@ def start() -> None:
     if running:
         return
     running = True
-    _doorbell = tuple(map(channel.out_of_the_way, os.pipe()))
+    _doorbell = tuple(map(Descriptor, os.pipe()))
     # The thread inherits this mask, so it never takes a signal that is meant for the script.
     mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
     try:
@@ -53,7 +54,8 @@ def start() -> None:
 def hand_over(errand: Callable[[], None]) -> None:
     """Have the thread run something. Python refuses new threads once it is exiting."""
     _errands.append(errand)
-    os.write(_doorbell[1], b".")
+    if _has_doorbell():
+        os.write(_doorbell[1].number, b".")
 
 
 def halt() -> None:
@@ -73,25 +75,34 @@ def take_orders() -> bool:
 def forget_after_fork() -> None:
     global running, thread_id, _busy, _doorbell
     for descriptor in _doorbell:
-        os.close(descriptor)
+        descriptor.close()
+    _errands.clear()
     running, thread_id, _busy, _doorbell = False, 0, allocate_lock(), ()
+
+
+def _has_doorbell() -> bool:
+    """If the script has closed it, an errand waits for the next tick."""
+    return all(end.status() for end in _doorbell)
 
 
 def _listen() -> None:
     global thread_id
     thread_id = get_ident()
-    sources = select.poll()
-    sources.register(_doorbell[0], select.POLLIN)
-    if (connection := channel.descriptor()) is not None:
-        sources.register(connection, select.POLLIN)
+    has_orders = True
     while True:
+        # Made anew each time, since the script may close our descriptors and the channel reconnect.
+        sources = poll()
+        doorbell = _doorbell[0].number if _has_doorbell() else None
+        connection = channel.descriptor() if has_orders else None
+        for source in (doorbell, connection):
+            if source is not None:
+                sources.register(source, POLLIN)
         ready = dict(sources.poll(1 + 1000 * (TICK - monotonic() % TICK)))
-        if ready.get(_doorbell[0], select.POLLIN) != select.POLLIN:
-            return  # The script has closed our descriptors.
         with _busy:
-            if connection is not None and connection in ready and not take_orders():
-                sources.unregister(connection)
-            if _doorbell[0] in ready and os.read(_doorbell[0], 1):
+            has_orders = connection not in ready or take_orders()
+            if doorbell in ready and _has_doorbell():
+                quietly(os.read, doorbell, 1)
+            while _errands:
                 quietly(_errands.pop(0))
-            for action in () if ready else on_tick:
+            for action in () if ready else (channel.send_held, *on_tick):
                 quietly(action)

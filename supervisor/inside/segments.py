@@ -13,29 +13,36 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PREFIXES = {"shared_memory": "", "semaphore": "sem."}
+_STICKY = 0o1000
 
 
 def watch(resource_tracker: Any) -> None:
-    register, unregister = resource_tracker.register, resource_tracker.unregister
+    # Every way to register or unregister ends in this method.
+    tracker = resource_tracker._resource_tracker
+    send = tracker._send
 
-    def registering(name: str, rtype: str) -> None:
-        quietly(_report_made, name, rtype)
-        register(name, rtype)
+    def sending(command: str, name: str, rtype: str) -> None:
+        if rtype in _PREFIXES and command == "REGISTER":
+            quietly(_report_made, name, rtype)
+        elif rtype in _PREFIXES and command == "UNREGISTER":
+            quietly(_report_released, name, rtype)
+        send(command, name, rtype)
 
-    def unregistering(name: str, rtype: str) -> None:
-        if rtype in _PREFIXES:
-            channel.send("segment", name=_PREFIXES[rtype] + name.lstrip("/"), inode=None)
-        unregister(name, rtype)
-
-    replace(resource_tracker, "register", registering)
-    replace(resource_tracker, "unregister", unregistering)
+    replace(tracker, "_send", sending)
 
 
 def _report_made(name: str, rtype: str) -> None:
     caller = sys._getframe()
-    while is_ours(caller) and caller.f_back:
+    while caller.f_back and (is_ours(caller) or caller.f_globals.get("__name__") == "multiprocessing.resource_tracker"):
         caller = caller.f_back
     # Attaching to another program's segment registers it too, and that one is not ours to remove.
-    if rtype == "semaphore" or (rtype == "shared_memory" and caller.f_locals.get("create")):
+    if rtype == "semaphore" or caller.f_locals.get("create"):
         name = _PREFIXES[rtype] + name.lstrip("/")
         channel.send("segment", name=name, inode=os.stat(f"/dev/shm/{name}").st_ino)
+
+
+def _report_released(name: str, rtype: str) -> None:
+    name = _PREFIXES[rtype] + name.lstrip("/")
+    if not channel.send("segment", name=name, inode=None) and os.path.isfile(path := f"/dev/shm/{name}"):
+        # This needs no descriptor. The supervisor leaves a file with the bit, and Linux ignores it.
+        os.chmod(path, os.stat(path).st_mode | _STICKY)

@@ -134,6 +134,7 @@ class Crew:
         self._started(member)
 
     def _started(self, member: Member) -> None:
+        self.probes.hangs.on_start(member)
         for stream in member.streams:
             stream.started()
             if member.role.kind is Kind.RANK:
@@ -239,6 +240,8 @@ class Crew:
 
     def _on_exit(self, unit: UnitId, status: int) -> None:
         member = self.members[unit]
+        # It may have spoken and exited between the drain before reaping and the reaping.
+        self.probes.switchboard.drain()
         for stream in member.streams:
             stream.drain()
         member.stop_checking()

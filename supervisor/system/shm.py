@@ -6,6 +6,7 @@ import fnmatch
 import os
 import re
 import signal
+import stat
 from collections.abc import Mapping, Sequence
 
 _FOLDER = "/dev/shm"
@@ -35,22 +36,31 @@ def _is_in_use(path: str) -> bool:
         # Breaking a lease sends its holder a signal, and the usual one would kill us.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    except OSError:
+        return True  # Also where there are no leases, since then we cannot know.
     finally:
         os.close(descriptor)
     return False
 
 
+def names() -> set[str]:
+    with contextlib.suppress(OSError):
+        return set(os.listdir(_FOLDER))
+    return set()
+
+
 def remove(segments: Mapping[str, int], keep: Sequence[str]) -> list[str]:
-    """Unlink those that are still the very files that we were told of."""
+    """Unlink those that are still the very files that we were told of.
+
+    The sticky bit is set by a process that has unregistered a segment and could not tell us.
+    """
     patterns = [pattern.removeprefix(_FOLDER).lstrip("/") for pattern in keep]
     removed = []
     for name, inode in segments.items():
         if "/" not in name and not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
             with contextlib.suppress(OSError, ValueError):
                 status = os.lstat(f"{_FOLDER}/{name}")
-                if (status.st_ino, status.st_uid) == (inode, os.geteuid()):
+                if (status.st_ino, status.st_uid) == (inode, os.geteuid()) and not status.st_mode & stat.S_ISVTX:
                     os.unlink(f"{_FOLDER}/{name}")
                     removed.append(name)
     return removed

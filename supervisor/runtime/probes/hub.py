@@ -144,11 +144,14 @@ class Hub:
                     caller.order("peer_gone")
 
     def _reclaim(self, owners: str) -> None:
-        self.switchboard.drain()
-        if names := self._segments[owners].reclaim(self._settings.keep_shm):
+        if names := self._segments[owners].reclaim(self._settings.keep_shm, self.switchboard.hear_all()):
             self._journal.record("shm_reclaimed", count=len(names), names=names[:20])
 
     def _on_message(self, caller: Caller, message: m.Message | None) -> None:
+        if isinstance(message, m.Segment) and message.inode is None:
+            # From anyone, even a process that was gone before we could tell whose it was.
+            for each in self._segments.values():
+                each.note_released(message.name, message.at)
         member = self._members.get(caller.tree.unit) if caller.tree.unit else None
         if member is None or member.tree is not caller.tree:
             return
@@ -170,6 +173,7 @@ class Hub:
         match message:
             case m.Hello():
                 segments.note_start(caller.pid)
+                self.hangs.on_hello(member, message)
             case m.Notice(what=what):
                 self._on_notice(member, caller, what)
             case m.Raised(uncaught=True) if caller.is_program:
@@ -204,8 +208,8 @@ class Hub:
                 member.template.distrust(
                     message.library, f"the script changes {message.what} before importing {message.library}"
                 )
-            case m.Segment():
-                segments.note(message.name, message.inode)
+            case m.Segment(inode=int(inode)):
+                segments.note_made(message.name, inode, message.at, member.tree)
             case m.Holding():
                 self.agreement.take(caller, message.calls)
             case m.Stacks():

@@ -17,12 +17,16 @@ def _tag(class_name: str) -> str:
 
 class Message(Struct, kw_only=True, tag=_tag):
     at: float
+    #: The size of the sender's spool. What is in it was said before this.
+    spooled: int = 0
 
 
 class Hello(Message):
     program: bool
     #: False without the probe, where the script has only called one of our functions.
     answers: bool = True
+    #: On a new connection, after the script has closed the last one.
+    again: bool = False
 
 
 class Notice(Message):

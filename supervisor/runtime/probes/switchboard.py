@@ -13,15 +13,18 @@ import msgspec
 
 from ...core.progress import Counts
 from ...inside.channel import LONGEST_MESSAGE
+from ...inside.connection import NEW_SPOOL
 from ...system import family, procfs
 from ...system.peers import peer_of
 from ...system.procfs import Sighting
+from ..guarding import guarded
 from ..processes import Processes, Tree
 from . import messages
+from .spool import Spool
 
 _LONGEST_DUMP = 256 * 1024
-# So that a process that never stops talking cannot hold the loop.
-_MOST_ROUNDS = 200
+# So that a job that never stops talking or forking cannot hold the loop. Each is more than usually waits.
+_MOST_PACKETS, _MOST_CALLERS = 4096, 8192
 
 
 class Caller:
@@ -44,6 +47,7 @@ class Caller:
         self.attached: list[int] = []
         self.dump_file: int | None = None
         self._dump_read = 0
+        self.spool: Spool | None = None
 
     def order(self, *words: object) -> None:
         with contextlib.suppress(OSError):
@@ -67,7 +71,9 @@ class Switchboard:
         self._processes = processes
         self._on_message = on_message
         self._callers: dict[int, Caller] = {}
+        self._by_process: dict[tuple[int, int], Caller] = {}
         self._draining = False
+        self._has_missed_some = False
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
@@ -78,70 +84,144 @@ class Switchboard:
 
     def drain(self) -> None:
         """Take all that has been said. Call it before acting on an exit, which may have come after last words."""
+        self._drain()
+
+    def hear_all(self) -> bool:
+        """Drain, and say whether every message so far is known to have been taken."""
+        return self._drain() and not self._has_missed_some
+
+    def _drain(self) -> bool:
         if self._draining:
-            return
+            return False
         self._draining = True
         try:
-            for _ in range(_MOST_ROUNDS):
-                if not (ready := self._sources.poll(0)):
-                    break
-                for descriptor, _ in ready:
-                    if descriptor == self._listener.fileno():
-                        self._accept_all()
-                    elif caller := self._callers.get(descriptor):
-                        self._read(caller)
+            complete = self._accept_all()
+            for descriptor, _ in self._sources.poll(0, len(self._callers) + 1):
+                if descriptor == self._listener.fileno():
+                    complete &= self._accept_all()
+                elif caller := self._callers.get(descriptor):
+                    complete &= self._read(caller)
+            return complete
         finally:
             self._draining = False
 
-    def _accept_all(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
-                process = procfs.sight(peer_of(connection).pid)
-                if process and (tree := self._processes.tree_of(process.pid)):
-                    connection.setblocking(False)
-                    self._callers[connection.fileno()] = Caller(connection, process, tree)
-                    self._sources.register(connection, select.EPOLLIN)
-                else:
-                    connection.close()
+    def _accept_all(self) -> bool:
+        """Returns whether nobody is left waiting."""
+        for _ in range(_MOST_CALLERS):
+            try:
+                self._admit(self._listener.accept()[0])
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+        asyncio.get_running_loop().call_soon(self.drain)
+        return False
 
-    def _read(self, caller: Caller) -> None:
+    def _admit(self, connection: socket.socket) -> None:
+        peer = peer_of(connection)
+        process = procfs.sight(peer.pid)
+        tree = process and self._processes.tree_of(process.pid)
+        if not tree and peer.uid != os.geteuid():
+            # One that has gone may have been the job's, under another user.
+            self._has_missed_some |= process is None
+            connection.close()
+            return
+        if process and (earlier := self._by_process.get(process.identity)):
+            # It has closed that connection, by exec or otherwise, and what it said there comes first.
+            self._read(earlier)
+            if earlier.connected:
+                self._hang_up(earlier)
+        # One that has gone may have been the job's. It speaks for no unit, but can keep a segment from deletion.
+        process = process or Sighting(peer.pid, 0, 0, 0, "Z", "")
+        tree = tree or Tree(on_exit=lambda _: None, on_empty=lambda: None, whole=False)
+        connection.setblocking(False)
+        caller = self._callers[connection.fileno()] = self._by_process[process.identity] = Caller(
+            connection, process, tree
+        )
+        self._sources.register(connection, select.EPOLLIN)
+        self._read(caller)
+
+    def _read(self, caller: Caller) -> bool:
+        """Returns whether it has nothing more to say for now."""
+        for _ in range(_MOST_PACKETS):
+            # Measured first: if the socket is then empty, nothing older than this part of the spool is unread.
+            spooled = caller.spool.size if caller.spool else 0
+            try:
+                data, attached, _, _ = socket.recv_fds(caller.connection, LONGEST_MESSAGE, 2)
+            except ConnectionResetError:
+                continue  # That only says that an order went unread. Its messages are still there.
+            except BlockingIOError:
+                self._read_spool(caller, spooled)
+                return True
+            if not data:
+                self._hang_up(caller)
+                return True
+            for descriptor in attached:
+                os.set_inheritable(descriptor, False)
+            try:
+                self._take_packet(caller, data, attached)
+            finally:
+                while attached:
+                    os.close(attached.pop())
+        # The socket may be empty just now, and then nothing else would bring us back to the spool.
+        asyncio.get_running_loop().call_soon(self._read_on, caller)
+        return False
+
+    def _read_on(self, caller: Caller) -> None:
+        self._draining = True
         try:
-            data, attached, _, _ = socket.recv_fds(caller.connection, LONGEST_MESSAGE, 2)
-        except (BlockingIOError, ConnectionResetError):
-            return  # After a reset, which only says that an order went unread, its messages are still there.
-        for descriptor in attached:
-            os.set_inheritable(descriptor, False)
-        caller.attached = attached
-        try:
-            self._deliver(caller, data)
+            if caller.connected:
+                self._read(caller)
         finally:
-            while caller.attached:
-                os.close(caller.attached.pop())
+            self._draining = False
 
-    def _deliver(self, caller: Caller, data: bytes) -> None:
-        if not data:
-            self._hang_up(caller)
+    def _take_packet(self, caller: Caller, data: bytes, attached: list[int]) -> None:
+        if data == NEW_SPOOL:
+            self._close_spool(caller)
+            caller.spool = Spool(attached.pop()) if attached else None
+            # We had no descriptor free to take it.
+            self._has_missed_some |= caller.spool is None
         elif data == bytes([signal.SIGTERM]):
             # Written by Python's own C handler; see `inside/sigterm.py`.
-            self._on_message(caller, messages.Notice(at=time.monotonic(), what="sigterm_pending"))
-        elif len(data) > 1:
-            try:
-                message = messages.decode(data)
-            except (msgspec.DecodeError, RecursionError):
-                return
-            if isinstance(message, messages.Hello) and caller.attached and caller.dump_file is None:
-                caller.dump_file = caller.attached.pop()
+            self._deliver(caller, messages.Notice(at=time.monotonic(), what="sigterm_pending"))
+        elif message := _decode(data):
+            self._read_spool(caller, message.spooled)
+            if isinstance(message, messages.Hello) and attached and caller.dump_file is None:
+                caller.dump_file = attached.pop()
+            caller.attached = attached
+            self._deliver(caller, message)
+
+    def _read_spool(self, caller: Caller, until: int) -> None:
+        try:
+            for message in filter(None, map(_decode, caller.spool.lines(until) if caller.spool else ())):
+                self._deliver(caller, message)
+        except OSError:
+            self._has_missed_some = True
+
+    def _close_spool(self, caller: Caller) -> None:
+        if spool := caller.spool:
+            self._read_spool(caller, spool.size)
+            spool.close()
+            caller.spool = None
+
+    def _deliver(self, caller: Caller, message: messages.Message | None) -> None:
+        """An error over one message must not cost us those behind it."""
+        with guarded():
             self._on_message(caller, message)
 
     def _hang_up(self, caller: Caller) -> None:
+        self._close_spool(caller)
         del self._callers[caller.connection.fileno()]
+        self._by_process.pop(caller.process.identity, None)
         self._sources.unregister(caller.connection)
         caller.connection.close()
         caller.connected = False
-        try:
-            self._on_message(caller, None)
-        finally:
-            if caller.dump_file is not None:
-                os.close(caller.dump_file)
-                caller.dump_file = None
+        self._deliver(caller, None)
+        if caller.dump_file is not None:
+            os.close(caller.dump_file)
+            caller.dump_file = None
+
+
+def _decode(data: bytes) -> messages.Message | None:
+    try:
+        return messages.decode(data) if len(data) > 1 else None
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+        return None

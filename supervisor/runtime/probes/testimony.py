@@ -55,7 +55,9 @@ class Testimony:
         match message:
             case m.Hello():
                 caller.is_program, caller.answers = message.program, message.answers
-                if message.program:
+                if message.program and message.again and caller.pid in self.programs:
+                    self.vanished = False
+                elif message.program:
                     self.programs = [pid for pid in self.programs if pid in self.callers and pid != caller.pid]
                     if not self.programs:
                         self._forget_ending()
