@@ -82,8 +82,9 @@ def test_none_of_many_unregistered_segments_is_deleted(lab, left):
         "resource_tracker._resource_tracker.unregister(f'/{HERE.name}-kept', 'shared_memory')",
         "signal.signal(signal.SIGUSR1, lambda *_: release('kept')); signal.raise_signal(signal.SIGUSR1)",
         "os.closerange(100, 2000); release('kept')",
+        "signal.signal(10, lambda *_: 0); [signal.raise_signal(10) for _ in range(999)]; release('kept')",
     ],
-    ids=["plain", "fork", "method", "handler", "closed"],
+    ids=["plain", "fork", "method", "handler", "closed", "after many signals"],
 )
 def test_a_suspended_supervisor_holds_nobody_up_and_misses_nothing(lab, left, way):
     flood = """
