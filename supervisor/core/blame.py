@@ -136,6 +136,8 @@ def _explain(evidence: Evidence) -> Charge:
         cause, message = Cause.EXCEPTION, raised.message
     elif evidence.out_of_memory:
         cause, message = Cause.OOM, "killed by the kernel, for want of memory"
+    elif evidence.stuck_exiting and status == -signal.SIGKILL:
+        cause, message = Cause.SIGNAL, "its script had ended"
     else:
         cause, message = Cause.SIGNAL if status < 0 else Cause.EXIT, _ending(status)
     if not evidence.was_ready and cause is not Cause.OOM:

@@ -35,7 +35,7 @@ def _prepare() -> None:
             channel.close()
         if channel.connect():
             channel.send("hello", program=False, answers=False)
-    teardown.install(probing=False)
+    teardown.install()
 
 
 def should_stop() -> bool:

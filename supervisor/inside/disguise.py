@@ -15,26 +15,38 @@ OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 class StandIn:
-    """Not a function, because like the built-ins that it replaces it must not bind as a method."""
+    """Calls the replacement, and has the original's attributes: with `__class__`, enough to satisfy `inspect`.
+
+    It is not a function, because like the built-ins that it replaces it must not bind as a method.
+    """
+
+    __slots__ = ("__weakref__", "original", "replacement")
 
     def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-        self.__wrapped__ = original
-        self._replacement = replacement
-        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
-            setattr(self, name, getattr(original, name, None))
+        object.__setattr__(self, "original", original)
+        object.__setattr__(self, "replacement", replacement)
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         try:
-            return self._replacement(*arguments, **keywords)
+            return _own(self, "replacement")(*arguments, **keywords)
         except BaseException as error:
             hide_our_frames(error)
             raise
 
-    def __reduce__(self) -> str:
-        return self.__wrapped__.__name__
+    def __getattribute__(self, name: str) -> Any:
+        return _own(self, name) if name in ("__call__", "__reduce_ex__") else getattr(_own(self, "original"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(_own(self, "original"), name, value)
+
+    def __reduce_ex__(self, protocol: object) -> str:
+        return str(_own(self, "original").__name__)
 
     def __repr__(self) -> str:
-        return repr(self.__wrapped__)
+        return repr(_own(self, "original"))
+
+
+_own = object.__getattribute__
 
 
 def replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:

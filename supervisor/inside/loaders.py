@@ -170,4 +170,14 @@ def _end_workers() -> None:
     deadline = monotonic() + _WORKERS_LIMIT
     for worker in workers:
         worker.join(max(0, deadline - monotonic()))
+        if teardown.is_clean_finish() and worker.is_alive() and not _blocks_sigterm(worker.pid):
+            worker.join()  # It is in a handler of its own, and multiprocessing would wait for that too.
         worker.kill()
+
+
+def _blocks_sigterm(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/status", "rb") as status:
+            return bool(int(status.read().partition(b"SigBlk:")[2].split()[0], 16) >> (sigterm.SIGTERM - 1) & 1)
+    except OSError:
+        return True

@@ -1,47 +1,36 @@
-"""How the script has ended: its uncaught exception, reported as it is raised, and its exit code."""
+"""How the script has ended: its uncaught exception, and its exit code where that is certain."""
 
 from __future__ import annotations
 
 import sys
 
 from . import channel
-from .disguise import StandIn, hide_our_frames, quietly, replace, without_our_frames
+from .disguise import hide_our_frames, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType, TracebackType
+    from types import FrameType
+    from typing import Any
 
 _LONGEST_TEXT = 8000
 
 raised = False
-#: The code of the latest SystemExit that we know of.
-requested_code: int | None = None
+#: The code of the latest `sys.exit`, where we watch that.
+_requested_code: int | None = None
 _outermost_frame: FrameType | None = None
 
 
-def install() -> None:
-    original_hook, original_exit = sys.excepthook, sys.exit
+def watch_exit_calls() -> None:
+    """For a rank inside a launcher such as mpirun, whose status the supervisor never sees. It serves only blame."""
+    original = sys.exit
 
-    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        quietly(look_for_uncaught)
-        hide_our_frames(error if isinstance(error, BaseException) else None)
-        original_hook(kind, error, without_our_frames(traceback))
+    def exit(*arguments: Any, **keywords: Any) -> None:
+        global _requested_code
+        code = arguments[0] if arguments else None
+        _requested_code = int(code) & 0xFF if isinstance(code, int) else int(code is not None)
+        original(*arguments, **keywords)
 
-    def exit(code: str | int | None = None, /) -> None:
-        global requested_code
-        requested_code = code_of(code)
-        original_exit(code)
-
-    # Libraries compare the two to see whether a hook is installed.
-    stand_in = StandIn(original_hook, excepthook)
-    if sys.excepthook is sys.__excepthook__:
-        sys.__excepthook__ = stand_in
-    sys.excepthook = stand_in
     replace(sys, "exit", exit)
-
-
-def code_of(requested: object) -> int:
-    return int(requested) & 0xFF if isinstance(requested, int) else int(requested is not None)
 
 
 def look_for_uncaught() -> None:
@@ -53,7 +42,19 @@ def look_for_uncaught() -> None:
     is_real = _is_outermost(traceback.tb_frame) if traceback else isinstance(error, SyntaxError) and _never_ran()
     if not raised and error is not None and is_real:
         raised = True
-        report(error, uncaught=True)
+        try:
+            report(error, uncaught=True)
+        finally:
+            if type(error) is KeyboardInterrupt:
+                _exit_by_sigint_again()
+
+
+def _exit_by_sigint_again() -> None:
+    """Python means to if the last string that it ran raised this, and our imports have run others since."""
+    try:
+        exec("raise KeyboardInterrupt")
+    except KeyboardInterrupt:
+        pass
 
 
 def _is_outermost(frame: FrameType) -> bool:
@@ -83,14 +84,24 @@ def report(error: BaseException, uncaught: bool) -> None:
     channel.send("raised", at=at, message="".join(lines[:1]).strip()[:2000], traceback=text, uncaught=uncaught)
 
 
+def script_is_running() -> bool:
+    """Whether it is the script that has called us, and not Python as it exits."""
+    return _runs_the_script(_bottom_frame())
+
+
 def watch_the_script() -> None:
     """Call from the main thread while the script runs."""
     global _outermost_frame
-    frame = sys._getframe()
-    while frame.f_back:
-        frame = frame.f_back
+    frame = _bottom_frame()
     if _runs_the_script(frame) and frame.f_globals.get("__name__") in ("__main__", "runpy"):
         _outermost_frame = frame
+
+
+def _bottom_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back:
+        frame = frame.f_back
+    return frame
 
 
 def exit_code() -> int | None:
@@ -100,11 +111,11 @@ def exit_code() -> int | None:
     if raised:
         return 1
     if frame is None:
-        return requested_code or 0
+        return _requested_code
     import opcode
 
     returned = opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
-    return 0 if returned else requested_code
+    return 0 if returned else _requested_code
 
 
 def forget_after_fork() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import channel, imports, listener, outcome, progress, sigterm, stacks, teardown
+from . import channel, checkpoints, imports, listener, outcome, progress, sigterm, stacks, teardown, unwinding
 from .disguise import quietly
 
 TYPE_CHECKING = False
@@ -15,29 +15,38 @@ if TYPE_CHECKING:
 
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle")
 _GRPC_THREADS = (b"event_engine", b"grpc_global_tim", b"lifeguard")
+#: A private function that every save of each module goes through.
+_INSIDE_SAVES = {
+    "torch.serialization": "_save",
+    "torch.distributed.checkpoint.state_dict_saver": "_stateful_to_state_dict",
+    "safetensors.torch": "serialize_file",
+    "safetensors.numpy": "serialize_file",
+}
+_LAUNCHERS_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 #: Connected to a supervisor. In the template it is installed, but not active.
 active = False
 _looked_at_grpc = False
 _kind = ""
+#: False in a helper that has imported no framework: its signals and functions are as Python made them.
+_stands_in = False
 
 
 def start() -> None:
     if os.environ.get(channel.PROBE_VARIABLE) and channel.connect():
-        install()
+        install(is_helper=not _is_program())
         attach()
 
 
-def install() -> None:
+def install(is_helper: bool = False) -> None:
     """The part that has to come before any library is imported."""
-    outcome.install()
-    sigterm.install()
-    teardown.install(probing=True)
+    teardown.install()
     os.register_at_fork(before=lambda: quietly(_look_for_grpc), after_in_child=lambda: quietly(_start_in_fork))
     sys.meta_path.insert(0, imports.Watcher())
-    imports.after_import(
-        "threading", lambda threading: teardown.notice_exit_through(threading, lambda: _kind == "rank")
-    )
+    if not is_helper:
+        _stand_in()
+    for module, name in _INSIDE_SAVES.items():
+        imports.after_import(module, checkpoints.watcher_of(name))
     imports.after_import("multiprocessing.resource_tracker", _in("segments", "watch"))
     imports.after_import("torch.utils.data.dataloader", _in("loaders", "watch"))
     imports.after_import("torch.optim.optimizer", _in("torch_hooks", "watch_optimizers"))
@@ -51,16 +60,35 @@ def attach() -> None:
     global active, _kind
     active = True
     channel.connect()
-    _kind, _, first_python = os.environ.get(channel.PROBE_VARIABLE, "").partition(":")
-    # The unit's first Python process is its program. What that starts is a helper.
-    is_program = first_python in ("", str(os.getpid()))
+    _kind, is_program = os.environ.get(channel.PROBE_VARIABLE, "").partition(":")[0], _is_program()
     if is_program:
         os.environ[channel.PROBE_VARIABLE] = f"{_kind}:{os.getpid()}"
+        checkpoints.is_program = True
         sigterm.unwind_by_default()
+        # srun sets some of these for the supervisor too, but only ranks that we start have LOCAL_WORLD_SIZE.
+        if "LOCAL_WORLD_SIZE" not in os.environ and any(name in os.environ for name in _LAUNCHERS_VARIABLES):
+            outcome.watch_exit_calls()
+    stacks.forget_after_fork()
     _greet(is_program)
-    teardown.install(probing=False)
+    teardown.install()
     for name in _FRAMEWORKS:
         imports.before_import(name, _on_framework)
+
+
+def _is_program() -> bool:
+    """The unit's first Python process is its program. What that starts is a helper."""
+    return os.environ.get(channel.PROBE_VARIABLE, "").partition(":")[2] in ("", str(os.getpid()))
+
+
+def _stand_in() -> None:
+    global _stands_in
+    _stands_in = True
+    sigterm.install()
+    stacks.hide_faulthandler()
+    teardown.order_exit_hooks()
+    imports.after_import(
+        "threading", lambda threading: teardown.notice_exit_through(threading, lambda: _kind == "rank")
+    )
 
 
 def _in(module: str, function: str) -> Callable[[Any], None]:
@@ -70,13 +98,16 @@ def _in(module: str, function: str) -> Callable[[Any], None]:
 
 def _greet(is_program: bool) -> None:
     try:
-        dump_files = [stacks.install()]
+        dump_files = [stacks.install()] if _stands_in else []
     except OSError:
         dump_files = []
-    channel.send("hello", dump_files, program=is_program)
+    channel.send("hello", dump_files, program=is_program, answers=_stands_in)
 
 
 def _on_framework() -> None:
+    if not _stands_in:
+        _stand_in()
+        _greet(is_program=False)
     outcome.watch_the_script()
     listener.orders["unwind"] = sigterm.unwind_if_swallowed
     channel.notice("framework")
@@ -87,7 +118,7 @@ def _start_in_fork() -> None:
     """It gets a connection of its own, and so is never taken for its parent."""
     if not active:
         return
-    for module in (sigterm, listener, progress, outcome, teardown):
+    for module in (stacks, sigterm, unwinding, checkpoints, listener, progress, outcome, teardown):
         quietly(module.forget_after_fork)
     channel.close()
     if channel.connect():

@@ -23,6 +23,10 @@ def count_step() -> None:
         listener.start()
 
 
+def steps_made() -> int:
+    return _steps + _heartbeats
+
+
 def heartbeat(step: int | None) -> None:
     global _heartbeats, _own_step
     _heartbeats += 1

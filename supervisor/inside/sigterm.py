@@ -6,19 +6,18 @@ framework installs or chains its own exactly as it would without us.
 
 from __future__ import annotations
 
-import os
 import sys
-from _thread import start_new_thread
 from time import sleep
 
-from . import channel, outcome
+from . import channel, outcome, stacks, unwinding
 from .disguise import quietly, replace
-from .native import get_handler, set_handler, set_wakeup_fd, signals
+from .native import ASK_SIGNAL, DUMP_SIGNAL, get_handler, set_handler, set_wakeup_fd, signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
+    from typing import Any
 
 SIGTERM: int = signals.SIGTERM
 
@@ -26,19 +25,18 @@ SIGTERM: int = signals.SIGTERM
 _SIGNALS_LEAD = 0.1
 
 received = False
-#: False once the script is on its way out, when raising would only break its clean-up.
-may_raise = True
 #: Set by `should_stop`, which takes the signal over.
 taken_over_by: Callable[[], None] | None = None
 #: Told when the script sets a handler for SIGTERM.
 on_own_handler: Callable[[], None] | None = None
 _unwinds = False
 _scripts_wakeup = -1
+_wakeup_is_ours = False
 
 
 def install() -> None:
     replace(signals, "signal", _signal)
-    replace(signals, "getsignal", lambda signum: _as_the_script_sees(get_handler(signum)))
+    replace(signals, "getsignal", lambda *given, **named: _as_the_script_sees(get_handler(*given, **named)))
     replace(signals, "set_wakeup_fd", _set_wakeup_fd)
     if "signal" in sys.modules:
         vars(sys.modules["signal"])["set_wakeup_fd"] = signals.set_wakeup_fd
@@ -66,29 +64,21 @@ def forget_after_fork() -> None:
 def ignore_from_now_on() -> None:
     """Finalization resets handlers, and a late SIGTERM would then cost the exit code and unflushed files."""
     if is_ours():
-        set_handler(SIGTERM, signals.SIG_IGN)
+        stacks.absorb(SIGTERM)
         _point_wakeup()
 
 
 def _on_sigterm(signum: int, frame: FrameType | None) -> None:
-    global received, may_raise
+    global received
     if taken_over_by:
         taken_over_by()
         return
     received = True
-    channel.notice("unwinding")
-    if may_raise and _is_in_destructor(frame):
-        # Python would print the exception and carry on, so try again in a moment.
-        start_new_thread(_resend, ())
-        return
     quietly(outcome.look_for_uncaught)
-    if may_raise and not outcome.raised:
-        may_raise = False
-        # We may be breaking into the `finally` of the very error that brought the group down.
-        if isinstance(pending := sys.exc_info()[1], Exception):
-            quietly(outcome.report, pending, False)
-        outcome.requested_code = 128 + SIGTERM
-        raise SystemExit(128 + SIGTERM)
+    if unwinding.allowed and not outcome.raised:
+        unwinding.on_sigterm(frame)
+    else:
+        channel.notice("unwinding")
 
 
 def unwind_if_swallowed(*listeners: str) -> None:
@@ -104,26 +94,21 @@ def unwind_if_swallowed(*listeners: str) -> None:
         _thread.interrupt_main(SIGTERM)  # type: ignore[arg-type]
 
 
-def _is_in_destructor(frame: FrameType | None) -> bool:
-    while frame and frame.f_code.co_name != "__del__":
-        frame = frame.f_back
-    return frame is not None
-
-
-def _resend() -> None:
-    sleep(0.05)
-    os.kill(os.getpid(), SIGTERM)
-
-
-def _signal(signum: int, handler: object, /) -> object:
-    is_default = isinstance(handler, int) and handler == signals.SIG_DFL
-    # Whoever restores the default from inside its handler wants to die of the signal now.
-    ours = signum == SIGTERM and is_default and _unwinds and may_raise and not _inside_handler()
+def _signal(*arguments: Any, **keywords: object) -> object:
+    if len(arguments) != 2 or keywords:
+        return set_handler(*arguments, **keywords)
+    signum, handler = arguments
+    is_default = type(handler) is int and handler == signals.SIG_DFL
+    # Whoever restores the default from inside its handler, or on its way out, wants to die of the signal.
+    can_unwind = _unwinds and unwinding.allowed and not unwinding.in_flight
+    ours = signum == SIGTERM and is_default and can_unwind and not _inside_handler()
     previous = set_handler(signum, _on_sigterm if ours else handler)
     if signum == SIGTERM:
         _point_wakeup()
         if on_own_handler and not is_default:
             on_own_handler()
+    elif signum in (ASK_SIGNAL, DUMP_SIGNAL):
+        channel.notice("owns_stack_signal")
     return _as_the_script_sees(previous)
 
 
@@ -137,15 +122,16 @@ def _inside_handler() -> bool:
 
 
 def _as_the_script_sees(handler: object) -> object:
-    return signals.SIG_DFL if handler is _on_sigterm else handler
+    return signals.SIG_DFL if handler is _on_sigterm or handler is stacks.on_ask else handler
 
 
-def _set_wakeup_fd(descriptor: int, /, **options: bool) -> int:
-    global _scripts_wakeup
-    set_wakeup_fd(descriptor, **options)
-    previous, _scripts_wakeup = _scripts_wakeup, descriptor
+def _set_wakeup_fd(*arguments: int, **options: bool) -> int:
+    global _scripts_wakeup, _wakeup_is_ours
+    previous = set_wakeup_fd(*arguments, **options)
+    was_ours, _scripts_wakeup = _wakeup_is_ours, arguments[0]
+    _wakeup_is_ours = False
     _point_wakeup()
-    return previous
+    return -1 if was_ours else int(previous)
 
 
 def _point_wakeup() -> None:
@@ -154,9 +140,11 @@ def _point_wakeup() -> None:
     That is how the supervisor tells a process that cannot begin to unwind from one whose own
     handler, in Python or in C, is entitled to the whole grace.
     """
-    if _scripts_wakeup == -1:
-        connection = channel.descriptor() if is_ours() and not taken_over_by else None
+    global _wakeup_is_ours
+    connection = channel.descriptor() if is_ours() and not taken_over_by else None
+    if _scripts_wakeup == -1 and (_wakeup_is_ours or connection is not None):
         set_wakeup_fd(-1 if connection is None else connection, warn_on_full_buffer=False)
+        _wakeup_is_ours = connection is not None
 
 
 def take_over(handler: Callable[[], None]) -> None:

@@ -9,37 +9,55 @@ import sys
 from _thread import get_ident
 
 from . import channel, listener
-from .disguise import is_ours, quietly
-from .native import ASK_SIGNAL, DUMP_SIGNAL, set_handler, signals
+from .disguise import is_ours, quietly, replace
+from .native import ASK_SIGNAL, DUMP_SIGNAL, get_handler, set_handler, signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
+    from typing import Any
 
 _MOST_FRAMES = 100
 _ROOM = channel.LONGEST_MESSAGE // 2
 
 #: Each adds what it knows to a report of the stacks.
 details: list[Callable[[], dict[str, object]]] = []
+main_thread = get_ident()
 _dump_file: int | None = None
-_main_thread = 0
+#: faulthandler is on for our sake alone, so to the script it is off.
 _reports_crashes = False
+_enable, _disable, _is_enabled = faulthandler.enable, faulthandler.disable, faulthandler.is_enabled
+
+
+def hide_faulthandler() -> None:
+    def enable(*arguments: Any, **keywords: Any) -> None:
+        global _reports_crashes
+        _enable(*arguments, **keywords)
+        _reports_crashes = False
+
+    def disable(*arguments: Any, **keywords: Any) -> object:
+        return False if _reports_crashes and not (arguments or keywords) else _disable(*arguments, **keywords)
+
+    replace(faulthandler, "enable", enable)
+    replace(faulthandler, "disable", disable)
+    replace(faulthandler, "is_enabled", lambda *given, **named: _is_enabled(*given, **named) and not _reports_crashes)
 
 
 def install() -> int:
     """Returns the file that faulthandler writes to, for the supervisor to read even after our death."""
-    global _dump_file, _main_thread, _reports_crashes
-    inherited, _main_thread = _dump_file, get_ident()
+    global _dump_file, _reports_crashes
+    inherited = _dump_file
     _dump_file = channel.out_of_the_way(anonymous_file())
     if inherited is None:
-        _reports_crashes = not faulthandler.is_enabled()
+        _reports_crashes = not _is_enabled()
         listener.orders["stacks"] = report
         listener.on_start.append(_register_dump)
-        set_handler(ASK_SIGNAL, lambda *_: quietly(report))
-        signals.siginterrupt(ASK_SIGNAL, False)
+        if get_ident() == main_thread and get_handler(ASK_SIGNAL) == signals.SIG_DFL:
+            set_handler(ASK_SIGNAL, on_ask)
+            signals.siginterrupt(ASK_SIGNAL, False)
         if _reports_crashes:
-            faulthandler.enable(_dump_file)
+            _enable(_dump_file)
     else:
         # After a fork: faulthandler keeps its descriptor, or the file that the script has given it since.
         os.dup2(_dump_file, inherited, inheritable=False)
@@ -47,6 +65,15 @@ def install() -> int:
         _dump_file = inherited
     _register_dump()
     return _dump_file
+
+
+def forget_after_fork() -> None:
+    global main_thread
+    main_thread = get_ident()
+
+
+def on_ask(signum: int, frame: FrameType | None) -> None:
+    quietly(report)
 
 
 def anonymous_file() -> int:
@@ -58,24 +85,37 @@ def anonymous_file() -> int:
 def _register_dump() -> None:
     # faulthandler reads stacks without the GIL, which is safe only for threads that stand still. If
     # our own thread cannot answer then all of them do; with no such thread we know that of one only.
-    if _dump_file is not None:
+    if _dump_file is not None and get_handler(DUMP_SIGNAL) == signals.SIG_DFL:
         faulthandler.register(DUMP_SIGNAL, _dump_file, all_threads=listener.running)
 
 
 def retire() -> None:
-    """Finalization resets the handlers, and a request that is on its way would then kill the process."""
-    if _dump_file is not None:
-        faulthandler.unregister(DUMP_SIGNAL)
-        for signum in (ASK_SIGNAL, DUMP_SIGNAL):
-            set_handler(signum, signals.SIG_IGN)
+    """Finalization resets Python's handlers, and a request that is on its way would then kill the process."""
+    if _dump_file is not None and get_handler(ASK_SIGNAL) is on_ask:
+        absorb(ASK_SIGNAL)
+    if _dump_file is not None and get_handler(DUMP_SIGNAL) == signals.SIG_DFL:
+        absorb(DUMP_SIGNAL)
+
+
+def absorb(signum: int) -> None:
+    """From now on the signal only dumps the stack. Ignoring it would pass to the programs that destructors start."""
+    mask = signals.pthread_sigmask(signals.SIG_BLOCK, [signum])
+    try:
+        faulthandler.unregister(signum)
+        # faulthandler goes back to this when the last destructor has run.
+        set_handler(signum, signals.SIG_IGN)
+        if _dump_file is not None:
+            faulthandler.register(signum, _dump_file, all_threads=False)
+    finally:
+        signals.pthread_sigmask(signals.SIG_SETMASK, mask)
 
 
 def around_native_handlers(install_them: Callable[[], None]) -> None:
     """Keep a crash's stack coming to us, and then go on to the handlers that this installs."""
     if _reports_crashes and _dump_file is not None:
-        faulthandler.disable()
+        _disable()
         install_them()
-        faulthandler.enable(_dump_file)
+        _enable(_dump_file)
     else:
         install_them()
 
@@ -83,10 +123,10 @@ def around_native_handlers(install_them: Callable[[], None]) -> None:
 def report() -> None:
     known = getattr(sys.modules.get("threading"), "_active", {})
     threads, room = [], _ROOM
-    for ident, frame in sorted(_current_frames().items(), key=lambda item: item[0] != _main_thread):
+    for ident, frame in sorted(current_frames().items(), key=lambda item: item[0] != main_thread):
         frames = _frames_from(frame)
         room -= sum(len(file) + len(function) + 20 for file, _, function in frames)
-        is_main = ident == _main_thread
+        is_main = ident == main_thread
         if room > 0 and (is_main or (frames and ident != listener.thread_id)):
             threads.append(
                 {"name": "MainThread" if is_main else getattr(known.get(ident), "name", "thread"), "frames": frames}
@@ -97,7 +137,7 @@ def report() -> None:
     channel.send("stacks", threads=threads, **extra)  # type: ignore[arg-type]
 
 
-def _current_frames() -> dict[int, FrameType]:
+def current_frames() -> dict[int, FrameType]:
     # Some releases of 3.11 deadlock if a collection starts inside this call.
     collecting = gc.isenabled()
     gc.disable()

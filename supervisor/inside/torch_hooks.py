@@ -6,11 +6,12 @@ import os
 import sys
 import time
 
-from . import channel, listener, progress, sigterm, stacks, teardown
+from . import channel, destructors, listener, progress, sigterm, stacks, teardown
 from .disguise import quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 #: How long a rank that ends without `rpc.shutdown()` goes on serving the peers that are still at work.
@@ -125,8 +126,8 @@ class Groups:
         return {"collectives": self._retired + sum(self._counts.values()), "world_collectives": self._world_count}
 
     def _destroy(self) -> None:
-        if self._owner == os.getpid() and self._c10d.is_initialized():
-            teardown.within(_STEP_LIMIT, self._c10d.destroy_process_group)
+        if self._owner == os.getpid() and self._c10d.is_initialized() and not _is_needed_by(destructors.may_use_groups):
+            teardown.attempt(self._c10d.destroy_process_group)
 
 
 class Agent:
@@ -148,13 +149,14 @@ class Agent:
 
     def _shut_down(self) -> None:
         """An agent that outlives the interpreter aborts the process if a call is in flight."""
-        if not self._api._is_current_rpc_agent_set():
+        if not self._api._is_current_rpc_agent_set() or _is_needed_by(destructors.may_use_rpc):
             return
         if teardown.is_clean_finish() and not self._peer_has_gone:
-            teardown.within(
-                _PEERS_LIMIT + _STEP_LIMIT,
-                lambda: self._api.shutdown(graceful=True, timeout=_PEERS_LIMIT),
-                abandon_if=lambda: sigterm.received,
-            )
+            teardown.attempt(lambda: self._api.shutdown(graceful=True, timeout=_PEERS_LIMIT))
         else:
-            teardown.within(_STEP_LIMIT, lambda: self._api.shutdown(graceful=False))
+            teardown.attempt(lambda: self._api.shutdown(graceful=False))
+
+
+def _is_needed_by(look: Callable[[], bool]) -> bool:
+    """The look takes in the whole heap. SIGTERM under torchrun runs no destructor, and a restart must not wait."""
+    return not (sigterm.received or teardown.restart_is_waiting) and look()

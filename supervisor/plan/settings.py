@@ -51,6 +51,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     hang_warning: Annotated[
         float, Key(v.DURATION, "Never warn of stillness sooner than this; 0 for no warning. Default: 20s.")
     ] = 20.0
+    exit_timeout: Annotated[
+        float | None, Key(v.POSITIVE_DURATION, "Kill a rank that is still there this long after its script has ended.")
+    ] = None
     probe: Annotated[bool, Key(v.SWITCH, "Load the probe into the job's Python processes. Default: on.")] = True
     start: Annotated[
         str, Key(v.one_of("auto", "warm", "cold"), "Fork Python ranks from a template that has the libraries loaded.")

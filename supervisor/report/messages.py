@@ -25,6 +25,8 @@ _WARNINGS = {
     "group_still",
     "leftovers_killed",
     "process_cannot_unwind",
+    "process_exit_timed_out",
+    "process_slow_finalizing",
     "process_slow_to_exit",
     "process_stuck_finalizing",
     "logs_unwritable",
@@ -133,8 +135,15 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
                 f"{who(entry, job.roles)} has raised and is stuck while exiting, in {function} ({file}:{line}); "
                 f"it has {span(entry['grace'])} in all"
             )
+        case "process_holds_sigterm":
+            return f"{who(entry, job.roles)} will stop when the checkpoint is whole"
+        case "process_slow_finalizing":
+            headline = f"{who(entry, job.roles)} has been in its destructors for {span(entry['seconds'])}; waiting"
+            return "\n".join(filter(None, [headline, show(entry["stacks"], job.roles, innermost=4)]))
         case "process_stuck_finalizing":
             return f"{who(entry, job.roles)} had run all its exit hooks but was stuck in a destructor, so it was ended"
+        case "process_exit_timed_out":
+            return f"{who(entry, job.roles)} was still exiting after --exit-timeout, so it was killed"
         case "forked_with_grpc":
             return f"{who(entry, job.roles)} forked with gRPC threads live, which can hang the child; {GRPC_CURE}"
         case "starting_cold" if not entry["quiet"]:

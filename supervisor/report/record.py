@@ -153,7 +153,7 @@ class JobRecord:
                     del self.history[1]
             case "stop_requested":
                 self.stop = entry
-            case "process_killed" | "process_cannot_unwind":
+            case "process_killed" | "process_cannot_unwind" | "process_exit_timed_out":
                 self.cut_short.append({**self._owner(entry), "pid": entry["pid"]})
             case "leftovers_signalled" | "leftovers_killed":
                 left = self._listed(entry)

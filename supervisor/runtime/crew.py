@@ -9,7 +9,6 @@ import time
 from ..core import events as ev
 from ..core.events import UnitId
 from ..core.evidence import CannotStart
-from ..core.outcome import shell_code
 from ..core.progress import straggler
 from ..frameworks.base import Framework
 from ..plan.model import Kind
@@ -245,11 +244,7 @@ class Crew:
         for stream in member.streams:
             stream.drain()
         member.stop_checking()
-        told = member.testimony
-        if told.was_ended and told.exit_code is not None and shell_code(status) == 128 + signal.SIGKILL:
-            # It had run to its end, and only its destructors were cut off.
-            status = member.tree.status = told.exit_code
-        self._journal.record("process_exited", **member.identity, status=status, step=told.step)
+        self._journal.record("process_exited", **member.identity, status=status, step=member.testimony.step)
         self.probes.on_exit(member)
         self._post(ev.Exited(unit, status))
 

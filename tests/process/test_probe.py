@@ -12,11 +12,29 @@ from harness import wait_for
 OBSERVER = """
 import sys
 loaded = [name for name in ("json", "socket", "signal", "threading", "enum", "re") if name in sys.modules]
-import atexit, json, os, pickle, signal, threading
+import atexit
+hooks = atexit._ncallbacks()
+import faulthandler, inspect, json, os, pickle, signal, threading
+def described(function):
+    try:
+        signature = str(inspect.signature(function))
+    except ValueError:
+        signature = None
+    try:
+        function(1, 2, 3, x=4)
+    except TypeError as error:
+        kinds = inspect.isbuiltin(function), inspect.isfunction(function), hasattr(function, "__wrapped__")
+        return kinds, signature, str(error), function.__doc__, function.__module__
+functions = [sys.exit, sys.excepthook, atexit.register, atexit._clear, atexit._ncallbacks, threading._shutdown]
+functions += [signal.set_wakeup_fd, signal._signal.signal, faulthandler.disable, faulthandler.is_enabled]
 class Holder:
     leave = sys.exit
 seen = {
     "loaded": loaded,
+    "functions": [described(each) for each in functions],
+    "exit hooks": hooks,
+    "handlers": [repr(signal.getsignal(each)) for each in sorted(signal.valid_signals())],
+    "faulthandler": [faulthandler.is_enabled(), faulthandler.disable(), faulthandler.enable(), faulthandler.disable()],
     "path": sys.path,
     "sitecustomize": getattr(sys.modules.get("sitecustomize"), "__file__", None),
     "handler": repr(signal.getsignal(signal.SIGTERM)),
@@ -46,6 +64,38 @@ def test_a_script_sees_what_it_would_without_the_probe(lab, env):
     assert probed.stdout == plain.stdout
     assert probed.stdout.startswith("customized") == bool(env)
     assert probed.log(0, "stderr").read_text() == plain.log(0, "stderr").read_text() == probed.culprit["traceback"]
+
+
+def test_a_child_python_has_the_signals_and_functions_that_python_gave_it(lab):
+    lab.file(
+        "child.py",
+        """
+        import atexit, signal, sys, threading
+        print([line for line in open("/proc/self/status") if line.startswith(("SigBlk", "SigIgn", "SigCgt"))])
+        print([type(each) for each in (sys.exit, atexit.register, signal.set_wakeup_fd, threading._shutdown)])
+        raise KeyboardInterrupt
+        """,
+    )
+    script = lab.script("print(subprocess.run([sys.executable, 'child.py']).returncode)")
+    assert lab.run(script).stdout == lab.run("--no-probe", script).stdout
+
+
+def test_an_uncaught_keyboard_interrupt_ends_a_rank_by_sigint(lab):
+    job = lab.run(lab.file("job.py", "raise KeyboardInterrupt"))
+    assert job.await_event("process_exited")["status"] == -signal.SIGINT
+
+
+def test_a_script_may_run_or_clear_the_exit_hooks_and_go_on(lab):
+    script = lab.script("""
+        import atexit, rankwarden
+        atexit.register(note, "early")
+        atexit._run_exitfuncs()
+        atexit._clear()
+        rankwarden.on_shutdown(lambda: note("at the end"))
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(5)
+    """)
+    assert (lab.run(script).status, lab.notes) == (143, ["early", "at the end"])
 
 
 def test_no_probe_loads_nothing(lab):

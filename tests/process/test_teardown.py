@@ -78,21 +78,87 @@ def test_after_a_clean_finish_threads_and_hooks_take_as_long_as_they_need(lab):
     assert (job.status, lab.notes) == (0, ["thread", "hook"])
 
 
-@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3)", 3), ("raise SystemExit(3)", 137)])
-def test_a_rank_that_deadlocks_in_a_destructor_is_ended_and_keeps_its_outcome(lab, ending, status):
-    lab.file("jax.py", "")
-    script = lab.script(f"""
-        import jax
+SLOW_DESTRUCTOR = """
+    class Upload:
+        def __del__(self, exists=os.path.exists, sleep=time.sleep):
+            while not exists("go"):
+                sleep(0.05)
+    upload = Upload()
+"""
+
+
+def test_a_slow_destructor_gets_one_warning_with_its_stack_and_the_status_stands(lab):
+    endings = {"pass": 0, "raise SystemExit(3)": 3}
+    jobs = [
+        lab.start("--grace", 1, lab.script(f"{SLOW_DESTRUCTOR}\n    {each}", f"{len(each)}.py")) for each in endings
+    ]
+    wait_for(lambda: all("in __del__" in job.stderr or job.process.poll() is not None for job in jobs))
+    (lab / "go").touch()
+    assert [job.wait().status for job in jobs] == list(endings.values())
+    assert [job.stderr.count("has been in its destructors") for job in jobs] == [1, 1]
+
+
+def test_the_users_own_limit_ends_it_and_that_is_no_success(lab):
+    job = lab.run("--exit-timeout", 0.5, lab.script(SLOW_DESTRUCTOR))
+    assert (job.status, len(job.result["cut_short"])) == (137, 1)
+    assert "stuck while exiting" in job.culprit["message"]
+
+
+def test_a_proven_deadlock_in_a_destructor_is_ended(lab):
+    script = lab.script("""
+        import threading, rankwarden
+        rankwarden.heartbeat()
         class Deadlock:
-            def __del__(self, sleep=time.sleep):
-                sleep(1000)
-        held, unflushed = Deadlock(), open("data", "w")
-        unflushed.write("kept")
-        {ending}
+            def __del__(self, lock=threading.Lock()):
+                with lock, lock:
+                    pass
+        held = Deadlock()
     """)
     job = lab.run(script)
-    assert (job.status, (lab / "data").read_text()) == (status, "kept")
-    assert "stuck in a destructor" in job.stderr
+    assert (job.status, "stuck in a destructor" in job.stderr) == (137, True)
+
+
+def test_a_slow_teardown_of_ours_costs_neither_finalization_nor_the_status(lab):
+    script = lab.torch_script("""
+        join()
+        destroy = dist.distributed_c10d.destroy_process_group
+        dist.distributed_c10d.destroy_process_group = lambda: (time.sleep(3.5), destroy(), note("destroyed"))
+        raise SystemExit(3)
+    """)
+    assert (lab.run(script).status, lab.notes) == (3, ["destroyed"])
+
+
+def test_a_destructor_still_has_the_process_group(lab):
+    script = lab.torch_script("""
+        join()
+        class Reporter:
+            def __del__(self, dist=dist, print=print):
+                print(dist.get_world_size())
+                dist.destroy_process_group()
+        reporter = Reporter()
+    """)
+    job = lab.run("--start", "cold", script)
+    assert (job.status, job.stdout, "Exception ignored" in job.stderr) == (0, "1\n", False)
+
+
+def test_a_program_that_a_destructor_starts_inherits_no_ignored_signal(lab):
+    script = lab.script("""
+        class Sync:
+            def __del__(self, system=os.system):
+                system("grep -E 'SigIgn|SigBlk' /proc/self/status")
+        sync = Sync()
+    """)
+    assert lab.run(script).stdout == lab.run("--no-probe", script).stdout != ""
+
+
+def test_a_workers_own_handler_is_waited_for_after_a_clean_finish(lab):
+    script = lab.torch_script("""
+        def prepare(_):
+            on_term(lambda: (time.sleep(1.5), note("flushed")))
+        batches = iter(torch.utils.data.DataLoader(Numbers(), num_workers=1, worker_init_fn=prepare))
+        next(batches)
+    """)
+    assert (lab.run(script).status, lab.notes) == (0, ["flushed"])
 
 
 RPC_IN_FLIGHT = """

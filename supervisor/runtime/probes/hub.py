@@ -23,6 +23,7 @@ from ..warm.starter import Starter
 from . import inner
 from . import messages as m
 from .agreement import StopAgreement
+from .checkpoints import Checkpoints
 from .endings import Endings
 from .hangs import HangWatch
 from .inspector import Inspector
@@ -59,7 +60,8 @@ class Hub:
         self._journal = journal
         self._job = job
         self._starter = starter
-        self._endings = Endings(journal, self.inspector)
+        self._checkpoints = Checkpoints(members, framework, self.inspector)
+        self._endings = Endings(journal, self.inspector, self._checkpoints, settings.exit_timeout)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._framework = framework
         self._releasing: asyncio.Task[None] | None = None
@@ -164,12 +166,15 @@ class Hub:
             self.inspector.take(caller, None)
             self.agreement.take(caller, 0)
             self._endings.on_hang_up(caller)
+            self._checkpoints.note(caller, False)
             member.tree.disposable.discard(caller.process.identity)
             for requester, worker in member.pool_workers.values():
                 if requester == caller.pid:
                     family.send(worker, signal.SIGKILL)
             return
         member.testimony.take(caller, message)
+        if isinstance(message, m.Exiting) and caller.is_program:
+            self._endings.on_exiting(rank or member, caller)
         match message:
             case m.Hello():
                 segments.note_start(caller.pid)
@@ -228,6 +233,12 @@ class Hub:
                 self._endings.on_sigterm(
                     member, caller, self._framework.servers_never_return and member.role.kind is Kind.RPC
                 )
+            case "holding_sigterm":
+                self._endings.on_holding(member, caller)
+            case "checkpointing" | "checkpoint_over":
+                self._checkpoints.note(caller, what == "checkpointing")
+            case "joined_group":
+                self._checkpoints.tell_peers()
             case "cooperating" if is_rank:
                 self.agreement.join(caller)
             case "asked_to_stop" if not is_rank:

@@ -58,8 +58,9 @@ def _note_end(outer: Member, inner: Member) -> None:
     told, tree = inner.testimony, inner.tree
     others_failed = any(each.tree.status or each.has_raised for each in outer.inner.values() if each is not inner)
     tree.exited_at = time.monotonic()
-    if told.is_exiting:
-        tree.status = 1 if told.exit_code is None else told.exit_code
+    if told.is_exiting and not told.was_ended:
+        unknown = 128 + signal.SIGTERM if told.sigterm_at < math.inf else 1
+        tree.status = unknown if told.exit_code is None else told.exit_code
     elif told.crashes.get(tree.pid):
         tree.status = -signal.SIGSEGV if "Segmentation" in told.crashes[tree.pid] else -signal.SIGABRT
     else:

@@ -61,9 +61,7 @@ class Inspector:
                     found.append(replace(snapshot, threads=answer.threads, **details))
                 elif caller.connected:
                     threads = dumps.get(caller, ())
-                    found.append(
-                        replace(snapshot, threads=threads, holds_gil=bool(threads) and "listening" in caller.said)
-                    )
+                    found.append(replace(snapshot, threads=threads, holds_gil=bool(threads) and _has_thread(caller)))
             return found
 
     async def _ask(self, callers: Collection[Caller]) -> set[Caller]:
@@ -79,7 +77,7 @@ class Inspector:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._all_in.wait(), _ANSWER_LIMIT)
         silent, self._awaited = self._awaited, set()
-        return silent
+        return silent | {each for each in callers if "finalizing" in each.said}
 
 
 def standing_of(member: Member, snapshots: Iterable[Snapshot], framework: Framework) -> Standing:
@@ -96,13 +94,17 @@ def standing_of(member: Member, snapshots: Iterable[Snapshot], framework: Framew
     )
 
 
+def _has_thread(caller: Caller) -> bool:
+    return "listening" in caller.said and "finalizing" not in caller.said
+
+
 def _state(caller: Caller) -> str:
     seen = procfs.sight(caller.pid)
     return _STATES.get(seen.state, "running") if seen else "running"
 
 
 def _signal_if_caught(caller: Caller, signum: int) -> None:
-    if procfs.catches(caller.pid, signum):
+    if "owns_stack_signal" not in caller.said and procfs.catches(caller.pid, signum):
         caller.signal(signum)
 
 

@@ -33,6 +33,7 @@ class Testimony:
         self.raised: Raised | None = None
         self.leaving_at = math.inf
         self.is_exiting = False
+        #: Where the probe could tell. It serves blame, and never stands for the real status.
         self.exit_code: int | None = None
         self.sigterm_at = math.inf
         #: The collectives of the whole world that it had begun when it left the group.
@@ -67,7 +68,7 @@ class Testimony:
                 caller.said.add(what)
                 if what == "joined_group":
                     self.groups_joined, self.left_after, self.leaving_at = self.groups_joined + 1, None, math.inf
-                elif what in ("sigterm_pending", "unwinding") and caller.is_program:
+                elif what in ("sigterm_pending", "holding_sigterm", "unwinding") and caller.is_program:
                     self.sigterm_at = min(self.sigterm_at, message.at)
             case m.Raised() if caller.is_program and not (self.raised and self.raised.uncaught):
                 self.raised = Raised(message.message, message.traceback, message.at, message.uncaught)

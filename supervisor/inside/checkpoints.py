@@ -1,0 +1,182 @@
+"""Whether a checkpoint is being written, here or in a peer, so that SIGTERM has to wait.
+
+A checkpoint begins with a save and may have more files to come. It is over when the next step
+begins, or when its thread has ended or has written nothing for a while.
+"""
+
+from __future__ import annotations
+
+import os
+from _thread import allocate_lock, get_ident
+from time import monotonic
+
+from . import channel, listener, progress, saves, stacks
+from .disguise import quietly, replace
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any
+
+#: The longest pause between two files of one checkpoint.
+_PAUSE = 3.0
+#: The same once SIGTERM has been seen inside a save, where no next step will show the end.
+_PAUSE_AFTER_SIGTERM = 6.0
+#: More than this, written between two looks this far apart, is a file and not a log line.
+_FILE_BYTES, _FILE_LOOK = 256 * 1024, 0.2
+
+#: Only a unit's program tells the supervisor of its checkpoints.
+is_program = False
+#: By thread: when it was last seen saving, and how many steps had been made by then.
+_latest: dict[int, tuple[float, int]] = {}
+#: The threads that are inside one of the functions that we stand in for.
+_writing: set[int] = set()
+#: The threads that were found inside a save while SIGTERM waited.
+_found_saving: set[int] = set()
+_written: int | None = None
+_looked_at = 0.0
+_peer_is_saving = False
+_grace_is_ending = False
+_waiting = False
+_told = False
+_telling = allocate_lock()
+
+
+def watcher_of(name: str) -> Callable[[Any], None]:
+    """The stack cannot show that a save has just ended, so we stand in for a private function inside it."""
+    return lambda module: _watch(module, name)
+
+
+def _watch(module: Any, name: str) -> None:
+    original = getattr(module, name)
+
+    def write(*arguments: object, **keywords: object) -> object:
+        thread = get_ident()
+        _writing.add(thread)
+        try:
+            _note_save(thread)
+            quietly(_tell, True)
+            return original(*arguments, **keywords)
+        finally:
+            _note_save(thread)
+            _writing.discard(thread)
+
+    replace(module, name, write)
+
+
+def hold_sigterm(main: FrameType | None) -> bool:
+    """`main` is where the main thread stands."""
+    global _waiting
+    _waiting = True
+    frames = {**stacks.current_frames(), stacks.main_thread: main}
+    for thread, frame in frames.items():
+        if saves.in_save(frame):
+            _found_saving.add(thread)
+            _note_save(thread)
+        elif _grace_is_ending or _has_moved_on(thread, frame):
+            _latest.pop(thread, None)
+    for thread in _latest.copy().keys() - frames.keys():
+        _latest.pop(thread, None)
+    is_open = _is_open()
+    _tell(is_open)
+    # A peer's save may need us in a collective, unless we have been through the same one.
+    is_past_it = stacks.main_thread in _found_saving and saves.in_step(main)
+    return is_open or (_peer_is_saving and not is_past_it and not _grace_is_ending)
+
+
+def is_open_elsewhere() -> bool:
+    """For when the script has ended, and a daemon thread may still be saving."""
+    _latest.pop(stacks.main_thread, None)
+    hold_sigterm(None)
+    return bool(_latest)
+
+
+def close() -> None:
+    """The script has ended, so no peer needs to wait for it."""
+    _latest.pop(stacks.main_thread, None)
+    _tell(_is_open())
+
+
+def forget_after_fork() -> None:
+    global is_program, _peer_is_saving, _waiting
+    is_program = _peer_is_saving = _waiting = False
+    for each in (_latest, _writing, _found_saving):
+        each.clear()
+
+
+def _note_save(thread: int) -> None:
+    _latest[thread] = monotonic(), progress.steps_made()
+
+
+def _has_moved_on(thread: int, frame: FrameType | None) -> bool:
+    if thread == stacks.main_thread or frame is None:
+        return saves.in_step(frame)
+    # A pool's thread, or the reader of a queue, that waits for more work.
+    places = ((each.f_code.co_filename, each.f_code.co_name) for each in saves.outwards(frame))
+    return frame.f_code.co_name == "_worker" or any(
+        file.endswith("/queue.py") and name == "get" for file, name in places
+    )
+
+
+def _is_open() -> bool:
+    now, steps, busy = monotonic(), progress.steps_made(), _is_writing_files()
+    for thread, (at, steps_then) in _latest.copy().items():
+        is_main = thread == stacks.main_thread
+        if thread in _writing:
+            continue
+        if is_main and steps != steps_then:
+            _latest.pop(thread, None)
+        elif busy:
+            _note_save(thread)
+        elif thread not in _found_saving:
+            if now - at > _PAUSE:
+                _latest.pop(thread, None)
+        elif now - at > _PAUSE_AFTER_SIGTERM and not (is_main and steps):
+            _latest.pop(thread, None)
+    return bool(_latest)
+
+
+def _is_writing_files() -> bool:
+    """Files that no known save writes, such as a copy of the checkpoint, are part of it."""
+    global _written, _looked_at
+    if _latest and monotonic() < _looked_at + _FILE_LOOK:
+        return False
+    before, _written, _looked_at = _written, None, monotonic()
+    try:
+        if _latest:
+            with open(f"/proc/{os.getpid()}/io", "rb", buffering=0) as counts:
+                _written = int(counts.read().split()[3])
+    except (OSError, IndexError):
+        pass
+    return before is not None and _written is not None and _written - before > _FILE_BYTES
+
+
+def _tell(is_open: bool) -> None:
+    global _told
+    # Whatever is left untold here, the next tick tells.
+    if is_open != _told and is_program and listener.running and _telling.acquire(blocking=False):
+        try:
+            _told = is_open
+            channel.notice("checkpointing" if is_open else "checkpoint_over")
+        finally:
+            _telling.release()
+
+
+def _on_tick() -> None:
+    if (_latest or _told) and not _waiting:
+        _tell(_is_open())
+
+
+def _on_peers(saving: str) -> None:
+    global _peer_is_saving
+    _peer_is_saving = saving == "1"
+
+
+def _on_grace_ending() -> None:
+    global _grace_is_ending
+    _grace_is_ending = True
+
+
+listener.on_tick.append(_on_tick)
+listener.orders.update(peer_saving=_on_peers, grace_ending=_on_grace_ending)

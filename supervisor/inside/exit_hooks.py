@@ -1,0 +1,132 @@
+"""Our place among the `atexit` hooks: the oldest, so the last to run, and not to be seen or removed.
+
+The hooks of logging and of trackers would come before ours, and are put off.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from .disguise import hide_our_frames, quietly, replace
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_TRACKERS = frozenset(
+    (
+        "aim",
+        "clearml",
+        "comet_ml",
+        "dvclive",
+        "loguru",
+        "mlflow",
+        "neptune",
+        "sentry_sdk",
+        "swanlab",
+        "tensorboard",
+        "tensorboardX",
+        "trackio",
+        "wandb",
+    )
+)
+# These remove temporary folders and end child processes, so they must stay behind a tracker's upload.
+_HOUSEKEEPERS = frozenset(("multiprocessing", "shutil", "tempfile", "weakref"))
+
+#: Each with its package, in the order in which they are to run.
+put_off: list[tuple[str, Callable[[], object]]] = []
+#: The process whose exit `_last` is for.
+owner = 0
+_register, _unregister, _count = atexit.register, atexit.unregister, atexit._ncallbacks
+_last: Callable[[], None] | None = None
+_first: Callable[[], None] | None = None
+_ours = 0
+_tracker_put_off = False
+
+
+def run_last(hook: Callable[[], None]) -> None:
+    global owner, _last
+    if _last is None:
+        _last = hook
+        _add_ours(hook)
+        for name in ("_clear", "_run_exitfuncs"):
+            replace(atexit, name, _keeping_ours(getattr(atexit, name)))
+        replace(atexit, "_ncallbacks", lambda *given, **named: _count(*given, **named) - _ours)
+    owner = os.getpid()
+
+
+def put_in_order(first: Callable[[], None]) -> None:
+    """`first` is run before every other hook, in a script without `threading`."""
+    global _first
+    _first = first
+    replace(atexit, "register", _register_in_order)
+
+
+def run(hook: Callable[[], object]) -> None:
+    """As under `atexit`, a hook that fails is reported and the rest still run."""
+    try:
+        hook()
+    except SystemExit:
+        pass
+    except BaseException as error:
+        import traceback
+
+        hide_our_frames(error)
+        lines = traceback.format_exception(type(error), error, error.__traceback__)
+        quietly(sys.stderr.writelines, ["Exception ignored in an exit hook:\n", *lines])
+
+
+def _add_ours(hook: Callable[[], None]) -> None:
+    global _ours
+    before = _count()
+    _unregister(hook)
+    _register(hook)
+    _ours += _count() - before
+
+
+def _keeping_ours(remove_all: Callable[..., None]) -> Callable[..., None]:
+    def call(*arguments: object, **keywords: object) -> None:
+        global _ours, _tracker_put_off
+        remove_all(*arguments, **keywords)
+        _ours, _tracker_put_off = 0, False
+        if _last:
+            _add_ours(_last)
+
+    return call
+
+
+class _LateHook:
+    """Equal to the function that it holds, so that `atexit.unregister` finds it."""
+
+    def __init__(self, function: Callable[..., object], package: str) -> None:
+        self._function = function
+        self._package = package
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> None:
+        global _tracker_put_off
+        _tracker_put_off |= self._package in _TRACKERS
+
+        def call() -> None:
+            self._function(*arguments, **keywords)
+
+        if os.getpid() == owner and (_tracker_put_off or self._package == "logging"):
+            put_off.append((self._package, call))
+        else:
+            run(call)
+
+    def __eq__(self, other: object) -> bool:
+        return self._function == other
+
+
+def _register_in_order(*arguments: Any, **keywords: object) -> object:
+    if not (arguments and callable(function := arguments[0])):
+        return _register(*arguments, **keywords)
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    is_late = package == "logging" or package in _TRACKERS or package in _HOUSEKEEPERS
+    _register(_LateHook(function, package) if is_late else function, *arguments[1:], **keywords)
+    if _first and "threading" not in sys.modules:
+        _add_ours(_first)
+    return function

@@ -1,0 +1,69 @@
+"""Recognising a save, and a training step, from the stack. The supervisor uses the same tables."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import FrameType
+
+_LIGHTNING = ("/lightning/", "/pytorch_lightning/", "/lightning_fabric/")
+_DCP = "/torch/distributed/checkpoint/"
+_ANYWHERE = ("",)
+
+#: By a function's name, parts of the paths of the files in which it is a save.
+_SAVES: dict[str, tuple[str, ...]] = {
+    "save": (
+        "/torch/serialization.py",
+        "/torch/jit/",
+        "/torch/export/",
+        "/safetensors/",
+        "/accelerate/",
+        _DCP,
+        *_LIGHTNING,
+    ),
+    "save_file": ("/safetensors/",),
+    "save_model": ("/safetensors/", "/transformers/", "/accelerate/"),
+    "save_state": ("/transformers/", "/accelerate/"),
+    "save_state_dict": (_DCP,),
+    "async_save": (_DCP,),
+    "save_wrapper": (_DCP,),
+    "_execute_save_impl": (_DCP,),
+    "save_pretrained": _ANYWHERE,
+    "save_checkpoint": ("/deepspeed/", *_LIGHTNING),
+    "_save_checkpoint": ("/transformers/", *_LIGHTNING),
+    "_save_topk_checkpoint": _LIGHTNING,
+    "_save_last_checkpoint": _LIGHTNING,
+}
+#: The same for what only a step does. A collective is not among them, since checkpoints have those too.
+_STEPS: dict[str, tuple[str, ...]] = {
+    "_call_impl": ("/torch/nn/modules/module.py",),
+    "compile_wrapper": ("/torch/_dynamo/eval_frame.py",),
+    "backward": ("/torch/autograd/__init__.py",),
+    "wrapper": ("/torch/optim/optimizer.py",),
+    "__next__": ("/torch/utils/data/dataloader.py",),
+    "_get_iterator": ("/torch/utils/data/dataloader.py",),
+    "training_step": ("/transformers/trainer.py",),
+}
+
+
+def is_save(file: str, function: str) -> bool:
+    return function in _SAVES and any(part in file for part in _SAVES[function])
+
+
+def is_step(file: str, function: str) -> bool:
+    return function in _STEPS and any(part in file for part in _STEPS[function])
+
+
+def in_save(frame: FrameType | None) -> bool:
+    return any(is_save(each.f_code.co_filename, each.f_code.co_name) for each in outwards(frame))
+
+
+def in_step(frame: FrameType | None) -> bool:
+    return any(is_step(each.f_code.co_filename, each.f_code.co_name) for each in outwards(frame))
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back

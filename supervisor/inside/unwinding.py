@@ -1,0 +1,223 @@
+"""Raising SystemExit for SIGTERM: not inside a checkpoint, and again if it is swallowed.
+
+Nothing here runs before the signal. After it, a trace function finds the exact place to raise, and
+a thread sends the signal again when what it waited for has ended somewhere else.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from _thread import get_ident, start_new_thread
+from time import monotonic, sleep
+
+from . import channel, checkpoints, listener, outcome, saves, stacks
+from .disguise import is_ours, quietly
+from .native import set_handler, signals
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+_LOOK = 0.02
+#: How long a destructor that SIGTERM has found running gets to finish.
+_DESTRUCTOR_LIMIT = 1.0
+#: Looks in a row with no exception being handled, after which ours has been caught and kept.
+_LOOKS_UNTIL_KEPT = 10
+_MOST_RAISES = 10
+_PLACES_TO_RAISE = ("CALL", "JUMP_BACKWARD", "POP_JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_")
+
+#: False once the script has ended, when raising would only break its clean-up.
+allowed = True
+#: How many times we have raised.
+raises = 0
+#: The number of the raise whose exception is on its way up, or 0.
+in_flight = 0
+_asked_at: float | None = None
+_deciding = False
+_resent = False
+_held = False
+_scripts_unraisablehook: Any = None
+_cleanup_lines: dict[str, set[int]] = {}
+
+
+def on_sigterm(frame: FrameType | None) -> None:
+    global _asked_at, _resent
+    _resent = False
+    if _asked_at is None:
+        _asked_at = monotonic()
+        quietly(start_new_thread, _watch, ())
+    if not (in_flight or _deciding) and _may_raise_at(frame):
+        raise _new_exit()
+
+
+def forget_after_fork() -> None:
+    global _asked_at, _held, raises, in_flight
+    _asked_at, _held, raises, in_flight = None, False, 0, 0
+    stop_tracing()
+
+
+def stop_tracing() -> None:
+    if sys.gettrace() is _on_call:
+        sys.settrace(None)
+
+
+def _may_raise_at(frame: FrameType | None) -> bool:
+    """In the main thread. If not, the trace function is left to find the place."""
+    global _deciding, _held
+    _deciding = True
+    try:
+        if checkpoints.hold_sigterm(frame):
+            if not _held:
+                _held = True
+                listener.start()
+                channel.notice("holding_sigterm")
+            _trace(frame, opcodes=False)
+            return False
+        if _is_in_cleanup(frame, isinstance(sys.exc_info()[1], GeneratorExit)):
+            _trace(frame, opcodes=True)
+            return False
+        return True
+    except Exception:
+        return True
+    finally:
+        _deciding = False
+
+
+def _is_in_cleanup(frame: FrameType | None, closing_generator: bool = False) -> bool:
+    frames = list(saves.outwards(frame))
+    is_destructor = closing_generator or any(each.f_code.co_name == "__del__" for each in frames)
+    if is_destructor and monotonic() < (_asked_at or 0) + _DESTRUCTOR_LIMIT:
+        return True
+    # What follows the `except` that swallowed it is often the very clean-up that we unwind for.
+    return raises > 0 and not saves.in_step(frame) and any(map(_is_on_cleanup_line, frames))
+
+
+def _is_on_cleanup_line(frame: FrameType) -> bool:
+    """In a `finally` block, or entering or leaving a `with`."""
+    file = frame.f_code.co_filename
+    if file not in _cleanup_lines:
+        _cleanup_lines[file] = set()
+        if file.endswith(".py") and not is_ours(frame):
+            quietly(_find_cleanup_lines, file)
+    return frame.f_lineno in _cleanup_lines[file]
+
+
+def _find_cleanup_lines(file: str) -> None:
+    import ast
+
+    with open(file, "rb") as source:
+        tree = ast.parse(source.read())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.With):
+            _cleanup_lines[file].update(range(node.lineno, node.body[0].lineno))
+        elif block := getattr(node, "finalbody", None):
+            _cleanup_lines[file].update(range(block[0].lineno, block[-1].end_lineno + 1))
+
+
+def _trace(frame: FrameType | None, opcodes: bool) -> None:
+    if opcodes:
+        __import__("opcode")
+    for each in saves.outwards(frame):
+        if not is_ours(each):
+            each.f_trace, each.f_trace_opcodes = _on_opcode if opcodes else None, opcodes
+    sys.settrace(_on_call)
+
+
+def _on_call(frame: FrameType, event: str, argument: object) -> None:
+    code = frame.f_code
+    if saves.is_step(code.co_filename, code.co_name) and _is_due() and _may_raise_at(frame):
+        raise _new_exit()
+
+
+def _on_opcode(frame: FrameType, event: str, argument: object) -> Any:
+    """It raises only at a call, a loop's end or a return. Elsewhere the script's `finally` may not cover it."""
+    if event == "opcode" and _is_due():
+        name = sys.modules["opcode"].opname[frame.f_code.co_code[frame.f_lasti]]
+        is_last = name.startswith("RETURN_") and frame.f_back is None and raises > 0
+        if is_last or (name.startswith(_PLACES_TO_RAISE) and _may_raise_at(frame)):
+            raise _new_exit()
+    return frame.f_trace
+
+
+def _is_due() -> bool:
+    return allowed and not (in_flight or _deciding or outcome.raised)
+
+
+def _new_exit() -> SystemExit:
+    global raises, in_flight, _scripts_unraisablehook
+    stop_tracing()
+    in_flight = raises = raises + 1
+    channel.notice("unwinding")
+    if raises > _MOST_RAISES:
+        _die()
+    # We may be breaking into the `finally` of the very error that brought the group down.
+    if raises == 1 and isinstance(pending := sys.exc_info()[1], Exception):
+        quietly(outcome.report, pending, False)
+    if sys.unraisablehook is not _on_unraisable:
+        _scripts_unraisablehook, sys.unraisablehook = sys.unraisablehook, _on_unraisable
+    error = SystemExit(128 + signals.SIGTERM)
+    vars(error)["_rankwarden"] = _Tag(raises)
+    return error
+
+
+class _Tag:
+    """Freed with its exception. If the script is still running then, something has swallowed it."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()
+
+    def __del__(self) -> None:
+        global allowed, in_flight
+        if not allowed or in_flight != self._number:
+            return
+        if frame := sys._getframe().f_back:
+            if get_ident() == stacks.main_thread:
+                _trace(frame, opcodes=True)
+            in_flight = 0
+        else:
+            allowed = False
+
+
+def _on_unraisable(unraisable: Any) -> None:
+    if not isinstance(getattr(unraisable.exc_value, "_rankwarden", None), _Tag):
+        _scripts_unraisablehook(unraisable)
+
+
+def _die() -> None:
+    """The script catches everything, so it dies of the signal as it would without us."""
+    quietly(atexit._run_exitfuncs)
+    for stream in (sys.stdout, sys.stderr):
+        quietly(lambda each: each.flush(), stream)
+    set_handler(signals.SIGTERM, signals.SIG_DFL)
+    os.kill(os.getpid(), signals.SIGTERM)
+
+
+def _watch() -> None:
+    global in_flight, _resent
+    signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    looks = 0
+    while allowed:
+        sleep(_LOOK)
+        if not allowed or outcome.raised or not (main := stacks.current_frames().get(stacks.main_thread)):
+            continue
+        if in_flight:
+            looks = 0 if _handles_an_exception() else looks + 1
+            if looks >= _LOOKS_UNTIL_KEPT:
+                in_flight = looks = 0
+        elif not (checkpoints.hold_sigterm(main) or _resent or _is_in_cleanup(main)):
+            _resent = True
+            signals.pthread_kill(stacks.main_thread, signals.SIGTERM)
+        del main
+
+
+def _handles_an_exception() -> bool:
+    if sys.version_info < (3, 10):
+        return True
+    found = sys._current_exceptions().get(stacks.main_thread)
+    return found is not None and found != (None, None, None)

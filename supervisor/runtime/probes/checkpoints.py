@@ -1,0 +1,68 @@
+"""Which processes are writing a checkpoint. Their peers are told, because a save may need them in a collective."""
+
+from collections.abc import Mapping
+
+from ...core.events import UnitId
+from ...core.stacks import Snapshot
+from ...frameworks.base import Framework
+from ...inside.saves import is_save
+from ...plan.model import Kind
+from ..member import Member
+from .inspector import Inspector
+from .switchboard import Caller
+
+
+class Checkpoints:
+    def __init__(self, members: Mapping[UnitId, Member], framework: Framework, inspector: Inspector) -> None:
+        self._members = members
+        self._framework = framework
+        self._inspector = inspector
+        self._savers: set[Caller] = set()
+        #: Those that were last told that a peer is saving.
+        self._told: set[Caller] = set()
+
+    def is_saving(self, caller: Caller) -> bool:
+        return caller in self._savers
+
+    def note(self, caller: Caller, is_saving: bool) -> None:
+        if is_saving != (caller in self._savers):
+            self._savers ^= {caller}
+            self.tell_peers()
+
+    def tell_peers(self) -> None:
+        """As it happens, since a SIGTERM that is sent to every process does not pass through us."""
+        group = self._group()
+        savers = self._savers & group
+        needed = {each for each in group if len(savers) > (each in savers)}
+        for caller in (needed ^ self._told) & group:
+            caller.order("peer_saving", int(caller in needed))
+        self._told = needed
+
+    async def need(self, member: Member, caller: Caller, was_saving: bool) -> bool:
+        """Whether killing this process, which is blocked in native code, could tear a checkpoint."""
+        group = self._group()
+        concerned = group if caller in group else {caller}
+        members = self._ranks() if caller in group else [member]
+        by_pid = {each.pid: each for each in await self._inspector.snapshots(members)}
+        peer_has_gone = any(each.tree.status is not None for each in self._ranks())
+        for each in concerned:
+            snapshot, is_known = by_pid.get(each.pid), each in self._savers or (each is caller and was_saving)
+            threads = _saving_threads(snapshot) if snapshot else set()
+            # A collective that a rank has left cannot end, so a save that waits in one is lost already.
+            is_lost = peer_has_gone and snapshot and self._framework.is_in_collective(snapshot.main)
+            if each.connected and (threads - {0} or ((threads or is_known) and not is_lost)):
+                return True
+        return False
+
+    def _ranks(self) -> list[Member]:
+        return [each for each in self._members.values() if each.role.kind is Kind.RANK]
+
+    def _group(self) -> set[Caller]:
+        callers = (caller for member in self._ranks() for caller in member.testimony.callers.values())
+        return {caller for caller in callers if caller.is_program and "joined_group" in caller.said}
+
+
+def _saving_threads(snapshot: Snapshot) -> set[int]:
+    """By position: the main thread is 0."""
+    stacks = enumerate(thread.frames for thread in snapshot.threads)
+    return {position for position, frames in stacks if any(is_save(each.file, each.function) for each in frames)}
