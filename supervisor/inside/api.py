@@ -29,6 +29,7 @@ def _prepare() -> None:
     if forked:
         for hooks in teardown.hooks.values():
             hooks.clear()
+    quietly(probe.attach_helper)
     if not probe.active:
         if forked:
             listener.forget_after_fork()

@@ -70,6 +70,8 @@ def _runs_the_script(frame: FrameType) -> bool:
 
 
 def report(error: BaseException, uncaught: bool) -> None:
+    if channel.descriptor() is None:
+        return
     from time import monotonic
 
     at = monotonic()

@@ -28,26 +28,36 @@ _LAUNCHERS_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI
 active = False
 _looked_at_grpc = False
 _kind = ""
-#: False in a helper that has imported no framework: its signals and functions are as Python made them.
+#: A Python that the unit's program has started. Until it imports a framework or calls us, its signals and
+#: functions are as Python made them, and it connects only to report shared memory.
+_is_helper = False
 _stands_in = False
 
 
 def start() -> None:
-    if os.environ.get(channel.PROBE_VARIABLE) and channel.connect():
-        install(is_helper=not _is_program())
+    global _is_helper
+    if not os.environ.get(channel.PROBE_VARIABLE):
+        return
+    _is_helper = not _is_program()
+    if _is_helper:
+        install()
+        for name in _FRAMEWORKS:
+            imports.before_import(name, _on_framework)
+    elif channel.connect():
+        install()
         attach()
 
 
-def install(is_helper: bool = False) -> None:
+def install() -> None:
     """The part that has to come before any library is imported."""
     teardown.install()
     os.register_at_fork(before=lambda: quietly(_look_for_grpc), after_in_child=lambda: quietly(_start_in_fork))
     sys.meta_path.insert(0, imports.Watcher())
-    if not is_helper:
+    if not _is_helper:
         _stand_in()
     for module, name in _INSIDE_SAVES.items():
         imports.after_import(module, checkpoints.watcher_of(name))
-    imports.after_import("multiprocessing.resource_tracker", _in("segments", "watch"))
+    imports.after_import("multiprocessing.resource_tracker", _on_resource_tracker)
     imports.after_import("torch.utils.data.dataloader", _in("loaders", "watch"))
     imports.after_import("torch.optim.optimizer", _in("torch_hooks", "watch_optimizers"))
     imports.after_import("torch.distributed.rendezvous", _in("torch_hooks", "wait_for_the_store"))
@@ -68,16 +78,27 @@ def attach() -> None:
         # srun sets some of these for the supervisor too, but only ranks that we start have LOCAL_WORLD_SIZE.
         if "LOCAL_WORLD_SIZE" not in os.environ and any(name in os.environ for name in _LAUNCHERS_VARIABLES):
             outcome.watch_exit_calls()
-    stacks.forget_after_fork()
     _greet(is_program)
     teardown.install()
     for name in _FRAMEWORKS:
         imports.before_import(name, _on_framework)
 
 
+def attach_helper() -> None:
+    if _is_helper and not _stands_in:
+        _stand_in()
+        attach()
+
+
+def _on_resource_tracker(module: Any) -> None:
+    if _is_helper and not active:
+        attach()
+    _in("segments", "watch")(module)
+
+
 def _is_program() -> bool:
     """The unit's first Python process is its program. What that starts is a helper."""
-    return os.environ.get(channel.PROBE_VARIABLE, "").partition(":")[2] in ("", str(os.getpid()))
+    return not _is_helper and os.environ.get(channel.PROBE_VARIABLE, "").partition(":")[2] in ("", str(os.getpid()))
 
 
 def _stand_in() -> None:
@@ -105,9 +126,7 @@ def _greet(is_program: bool) -> None:
 
 
 def _on_framework() -> None:
-    if not _stands_in:
-        _stand_in()
-        _greet(is_program=False)
+    attach_helper()
     outcome.watch_the_script()
     listener.orders["unwind"] = sigterm.unwind_if_swallowed
     channel.notice("framework")
@@ -116,9 +135,10 @@ def _on_framework() -> None:
 
 def _start_in_fork() -> None:
     """It gets a connection of its own, and so is never taken for its parent."""
+    stacks.forget_after_fork()
     if not active:
         return
-    for module in (stacks, sigterm, unwinding, checkpoints, listener, progress, outcome, teardown):
+    for module in (sigterm, unwinding, checkpoints, listener, progress, outcome, teardown):
         quietly(module.forget_after_fork)
     channel.close()
     if channel.connect():

@@ -6,6 +6,7 @@ framework installs or chains its own exactly as it would without us.
 
 from __future__ import annotations
 
+import _thread
 import sys
 from time import sleep
 
@@ -29,6 +30,7 @@ received = False
 taken_over_by: Callable[[], None] | None = None
 #: Told when the script sets a handler for SIGTERM.
 on_own_handler: Callable[[], None] | None = None
+_interrupt_main: Callable[..., None] = _thread.interrupt_main
 _unwinds = False
 _scripts_wakeup = -1
 _wakeup_is_ours = False
@@ -38,6 +40,7 @@ def install() -> None:
     replace(signals, "signal", _signal)
     replace(signals, "getsignal", lambda *given, **named: _as_the_script_sees(get_handler(*given, **named)))
     replace(signals, "set_wakeup_fd", _set_wakeup_fd)
+    replace(_thread, "interrupt_main", _interrupt_unless_default)
     if "signal" in sys.modules:
         vars(sys.modules["signal"])["set_wakeup_fd"] = signals.set_wakeup_fd
 
@@ -83,7 +86,6 @@ def _on_sigterm(signum: int, frame: FrameType | None) -> None:
 
 def unwind_if_swallowed(*listeners: str) -> None:
     """A framework's native handler has displaced ours. That is of use only to a script with one of these classes."""
-    import _thread
     import gc
 
     sleep(_SIGNALS_LEAD)
@@ -91,7 +93,7 @@ def unwind_if_swallowed(*listeners: str) -> None:
         return
     channel.notice("sigterm_pending")
     if sys.version_info >= (3, 10):
-        _thread.interrupt_main(SIGTERM)  # type: ignore[arg-type]
+        _interrupt_main(SIGTERM)
 
 
 def _signal(*arguments: Any, **keywords: object) -> object:
@@ -123,6 +125,12 @@ def _inside_handler() -> bool:
 
 def _as_the_script_sees(handler: object) -> object:
     return signals.SIG_DFL if handler is _on_sigterm or handler is stacks.on_ask else handler
+
+
+def _interrupt_unless_default(*arguments: object, **keywords: object) -> None:
+    """It does nothing for a signal with the default action."""
+    if not (arguments == (SIGTERM,) and is_ours()):
+        _interrupt_main(*arguments, **keywords)
 
 
 def _set_wakeup_fd(*arguments: int, **options: bool) -> int:

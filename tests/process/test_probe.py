@@ -32,6 +32,7 @@ class Holder:
 seen = {
     "loaded": loaded,
     "functions": [described(each) for each in functions],
+    "interrupt": __import__("_thread").interrupt_main(signal.SIGTERM),
     "exit hooks": hooks,
     "handlers": [repr(signal.getsignal(each)) for each in sorted(signal.valid_signals())],
     "faulthandler": [faulthandler.is_enabled(), faulthandler.disable(), faulthandler.enable(), faulthandler.disable()],
@@ -70,7 +71,8 @@ def test_a_child_python_has_the_signals_and_functions_that_python_gave_it(lab):
     lab.file(
         "child.py",
         """
-        import atexit, signal, sys, threading
+        import atexit, os, signal, sys, threading
+        print([name for name in os.listdir("/proc/self/fd") if int(name) > 99])
         print([line for line in open("/proc/self/status") if line.startswith(("SigBlk", "SigIgn", "SigCgt"))])
         print([type(each) for each in (sys.exit, atexit.register, signal.set_wakeup_fd, threading._shutdown)])
         raise KeyboardInterrupt
@@ -78,6 +80,15 @@ def test_a_child_python_has_the_signals_and_functions_that_python_gave_it(lab):
     )
     script = lab.script("print(subprocess.run([sys.executable, 'child.py']).returncode)")
     assert lab.run(script).stdout == lab.run("--no-probe", script).stdout
+
+
+def test_a_child_python_that_imports_a_framework_shows_its_stack(lab):
+    lab.file("jax.py", "")
+    child = lab.script("import jax\ndef in_the_child(): mark('up'); idle()\nin_the_child()", "child.py")
+    job = lab.start(lab.script(f"subprocess.run([sys.executable, {child!r}])"))
+    lab.await_marks("up")
+    assert "in_the_child" in lab.rankwarden("stacks").stdout
+    job.signal(signal.SIGTERM).wait()
 
 
 def test_an_uncaught_keyboard_interrupt_ends_a_rank_by_sigint(lab):

@@ -132,10 +132,13 @@ def test_a_destructor_still_has_the_process_group(lab):
     script = lab.torch_script("""
         join()
         class Reporter:
-            def __del__(self, dist=dist, print=print):
+            def __del__(self):
                 print(dist.get_world_size())
                 dist.destroy_process_group()
         reporter = Reporter()
+        reporter.cycle = reporter
+        __import__("gc").collect()
+        del reporter  # Left for the collection that Python makes after the exit hooks.
     """)
     job = lab.run("--start", "cold", script)
     assert (job.status, job.stdout, "Exception ignored" in job.stderr) == (0, "1\n", False)
