@@ -11,7 +11,6 @@ Python's own finalization always follows, and the exit status is Python's.
 from __future__ import annotations
 
 import os
-import sys
 from _thread import allocate_lock
 from time import monotonic, sleep
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from harness import wait_for
+from nodes import Nodes
+from rankwarden.system.ports import Port
 
 SAVING = """
     import threading
@@ -42,6 +44,7 @@ SAVING = """
         finally:
             note("finally")
 """
+TERM = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.01)"
 FILES = ["meta", "model", "optimizer"]
 
 
@@ -147,6 +150,26 @@ def test_peers_stay_for_the_barriers_of_another_ranks_checkpoint(lab):
     assert whole(lab) == FILES
 
 
+def test_so_do_peers_on_another_node(lab):
+    script = saving_script(
+        lab,
+        """
+        join()
+        if RANK == 0:
+            checkpoint(between=lambda: (dist.barrier(), dist.barrier()))
+        else:
+            await_mark("go")
+            dist.barrier(), dist.barrier()
+        train()
+        """,
+    )
+    jobs = Nodes(lab, "c10d", Port().number).start_all(2, "--grace", "1h", script)
+    lab.await_marks("saving0")
+    jobs[0].signal(signal.SIGTERM).await_event("process_holds_sigterm")
+    (lab / "go").touch()
+    assert ([job.wait().result["cut_short"] for job in jobs], whole(lab)) == ([[], []], FILES)
+
+
 def test_a_survivor_finishes_its_save_when_a_peer_fails(lab):
     script = saving_script(
         lab,
@@ -211,7 +234,16 @@ def test_the_trainers_checkpoint_is_whole(lab):
     assert {"model.safetensors", "optimizer.pt", "trainer_state.json"} <= {path.name for path in folder.iterdir()}
 
 
-TERM = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.01)"
+def test_sigterm_just_after_a_safetensors_file_waits_for_the_rest(lab):
+    script = lab.script(f"""
+        import numpy, safetensors.numpy
+        safetensors.numpy.save_file(dict(weight=numpy.ones(2)), "model")
+        {TERM}
+        note("index written")
+    """)
+    assert (lab.run(script).status, lab.notes) == (0, ["index written"])
+
+
 SWALLOWERS = {
     "generator": "def batches():\n  try: yield\n  finally: term()\ndef run(): next(batches())",
     "destructor": "class Held:\n  def __del__(self): term()\ndef run(): Held()",

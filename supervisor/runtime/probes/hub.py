@@ -60,7 +60,7 @@ class Hub:
         self._journal = journal
         self._job = job
         self._starter = starter
-        self._checkpoints = Checkpoints(members, framework, self.inspector)
+        self._checkpoints = Checkpoints(members, framework, self.inspector, job.peers)
         self._endings = Endings(journal, self.inspector, self._checkpoints, settings.exit_timeout)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._framework = framework
@@ -74,6 +74,7 @@ class Hub:
         self._reclaim("group")
         self.oom.reset()
         self.hangs.begin(placement)
+        self._checkpoints.begin_attempt(placement.node)
         self.agreement, self._group_is_stopping = StopAgreement(self._job.peers), False
 
     def on_failure(self, kill: Callable[[ev.UnitId], None], node_lost: bool = False) -> None:
