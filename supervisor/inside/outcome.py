@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _LONGEST_TEXT = 8000
 
+#: Only the exception of a unit's program is reported.
+is_program = False
 raised = False
 #: The code of the latest `sys.exit`, where we watch that.
 _requested_code: int | None = None
@@ -70,7 +72,7 @@ def _runs_the_script(frame: FrameType) -> bool:
 
 
 def report(error: BaseException, uncaught: bool) -> None:
-    if channel.descriptor() is None:
+    if not is_program:
         return
     from time import monotonic
 
@@ -121,5 +123,5 @@ def exit_code() -> int | None:
 
 
 def forget_after_fork() -> None:
-    global _outermost_frame
-    _outermost_frame = None
+    global _outermost_frame, is_program
+    _outermost_frame, is_program = None, False

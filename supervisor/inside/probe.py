@@ -73,7 +73,7 @@ def attach() -> None:
     _kind, is_program = os.environ.get(channel.PROBE_VARIABLE, "").partition(":")[0], _is_program()
     if is_program:
         os.environ[channel.PROBE_VARIABLE] = f"{_kind}:{os.getpid()}"
-        checkpoints.is_program = True
+        checkpoints.is_program = outcome.is_program = True
         sigterm.unwind_by_default()
         # srun sets some of these for the supervisor too, but only ranks that we start have LOCAL_WORLD_SIZE.
         if "LOCAL_WORLD_SIZE" not in os.environ and any(name in os.environ for name in _LAUNCHERS_VARIABLES):
