@@ -33,6 +33,9 @@ SAVING = """
         Path("draft/meta").write_text("{}")
         os.replace("draft", "whole")
 
+    def checkpoint_on_a_thread():
+        threading.Thread(target=checkpoint, args=(Gate, lambda: time.sleep(1)), daemon=True).start()
+
     model = torch.nn.Linear(1, 1)
 
     def train():
@@ -87,10 +90,8 @@ def test_a_checkpoint_of_several_files_is_whole_and_no_step_follows(lab, body):
     [
         pytest.param("checkpoint()", id="the script ends"),
         pytest.param("checkpoint(); idle()", id="no step ever comes"),
-        pytest.param("threading.Thread(target=checkpoint, daemon=True).start(); train()", id="on a daemon thread"),
-        pytest.param(
-            "threading.Thread(target=checkpoint, daemon=True).start(); await_mark('go')", id="that outlasts the script"
-        ),
+        pytest.param("checkpoint_on_a_thread(); train()", id="on a daemon thread"),
+        pytest.param("checkpoint_on_a_thread(); await_mark('go')", id="that outlasts the script"),
     ],
 )
 def test_the_wait_ends_without_a_step_too(lab, body):
