@@ -46,13 +46,15 @@ def start() -> None:
     elif channel.connect():
         install()
         attach()
+        if (wanted := os.environ.pop(channel.WATCH_VARIABLE, None)) is not None:
+            quietly(_in("warm.watch", "start_in_cold_rank"), wanted)
 
 
 def install() -> None:
     """The part that has to come before any library is imported."""
     teardown.install()
     os.register_at_fork(before=lambda: quietly(_look_for_grpc), after_in_child=lambda: quietly(_start_in_fork))
-    sys.meta_path.insert(0, imports.Watcher())
+    imports.install()
     if not _is_helper:
         _stand_in()
     for module, name in _INSIDE_SAVES.items():
@@ -114,7 +116,7 @@ def _stand_in() -> None:
 
 def _in(module: str, function: str) -> Callable[[Any], None]:
     """A function of ours whose module is loaded only if it is needed."""
-    return lambda target: getattr(__import__(module, globals(), level=1), function)(target)
+    return lambda target: getattr(__import__(module, globals(), None, [function], 1), function)(target)
 
 
 def _greet(is_program: bool) -> None:
