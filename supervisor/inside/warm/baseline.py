@@ -1,0 +1,202 @@
+"""The process as its imports alone would have left it, and what the script has changed in that."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FunctionType, MethodType
+
+from ..disguise import OUR_FOLDER
+from ..imports import privately
+from . import libraries, loggers, settings
+from .namespaces import ABSENT, CLASS, MODULE, TABLE, Namespaces, Space
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection, Iterable
+    from typing import Any
+
+    #: The installed package, if it is in one; module; the class or object in it; name; the repr of a simple value;
+    #: and what is known of a function that has taken another's place.
+    Name = tuple[str, str, str, str, str | None, str]
+
+#: The user's code in the place of a library's; and a library's in its own class, as torch wraps an optimizer's `step`.
+USERS_PATCH, OWN_METHOD = "user", "own"
+#: The list that `warnings.filters` starts as.
+FIRST_FILTERS: list[Any] = privately("_warnings").filters
+
+
+class Changes:
+    """Plain data, so that a rank can send it to the template."""
+
+    def __init__(self) -> None:
+        #: None for one that was removed.
+        self.variables: dict[str, str | None] = {}
+        self.path: list[str] = []
+        #: In `sys.modules`, and not put there by a plain import of a library; or taken out of it.
+        self.modules: list[str] = []
+        self.names: list[Name] = []
+        self.settings: list[str] = []
+        #: Those that were made or changed, with their levels.
+        self.loggers: dict[str, int] = {}
+        #: Action, message pattern, category, module pattern.
+        self.filters: list[tuple[str, str, str, str]] = []
+
+    def without(self, other: Changes) -> Changes:
+        """Of names, loggers and filters, those that the other does not have."""
+        rest = Changes.of(vars(self))
+        rest.names = [each for each in self.names if each not in other.names]
+        rest.loggers = dict(sorted(self.loggers.items() - other.loggers.items()))
+        rest.filters = [each for each in self.filters if each not in other.filters]
+        return rest
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Changes:
+        changes = cls()
+        vars(changes).update(fields)
+        return changes
+
+
+class Mark:
+    """What the script had changed when an import began. The rest of what differs at its end is the import's doing."""
+
+    def __init__(self, baseline: Baseline, with_installed: bool, modules: Collection[str] | None = None) -> None:
+        """`modules`: all that the import will ask for, where that is known."""
+        self.with_installed, self.modules = with_installed, modules
+        self.names = {each: id(each[0].value(each[1])) for each in baseline.differing_names(with_installed)}
+        self.swapped = baseline.swapped(modules)
+        self.settings = settings.read()
+        self.loggers = {name: loggers.state_of(each) for name, each in loggers.current().items()}
+        self.filters = list(filters())
+
+
+class Baseline:
+    def __init__(self) -> None:
+        self.standard, self.installed = Namespaces(with_data=False), Namespaces(with_data=True)
+        self.modules: dict[str, object] = {}
+        self.environment = environment()
+        self.settings = settings.read()
+        self.loggers: dict[str, loggers.State] = {}
+        self.filters: list[Any] = []
+        self.add(name for name, module in sys.modules.items() if not libraries.is_users(libraries.file_of(module)))
+        self.accept_all()
+
+    def add(self, names: Iterable[str]) -> None:
+        """These modules of libraries have been loaded."""
+        for name in list(names):
+            module = self.modules[name] = sys.modules[name]
+            if libraries.namespace_of(module).get("__name__") != "__main__" and not libraries.is_probe(name):
+                self.group_of(name).add(name, module)
+
+    def swapped(self, among: Collection[str] | None = None) -> list[str]:
+        """The modules in whose place something else stands now."""
+        known = self.modules
+        names = list(known) if among is None else filter(known.__contains__, among)
+        return [name for name in names if sys.modules.get(name, known[name]) is not known[name]]
+
+    def group_of(self, name: str) -> Namespaces:
+        return self.installed if _is_in_installed_package(name) else self.standard
+
+    def differing_names(self, with_installed: bool) -> list[tuple[Space, str]]:
+        return self.standard.differences() + (self.installed.differences() if with_installed else [])
+
+    def changes(self, mark: Mark) -> Changes:
+        changes, now = Changes(), environment()
+        changes.variables = {name: now.get(name) for name, _ in sorted(now.items() ^ self.environment.items())}
+        changes.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        odd = sys.modules.keys() ^ self.modules.keys()
+        changes.modules = sorted(
+            name for name in (*odd, *mark.swapped) if type(name) is str and not libraries.is_probe(name)
+        )
+        changes.names = sorted(
+            filter(None, (_describe(space, key) for space, key in mark.names if space.module in sys.modules)), key=str
+        )
+        changes.settings = [name for name, value in mark.settings.items() if self.settings.get(name, ABSENT) != value]
+        changes.loggers = {name: state[0] for name, state in mark.loggers.items() if self.loggers.get(name) != state}
+        changes.filters = [_describe_filter(*each) for each in mark.filters if each not in self.filters]
+        if any(each not in mark.filters for each in self.filters):
+            changes.filters.append(("default", "", "Warning", ""))
+        return changes
+
+    def accept(self, mark: Mark) -> None:
+        """An import has ended, and what has changed since the mark is no doing of the script's."""
+        self.standard.accept(mark.names)
+        if mark.with_installed:
+            self.installed.accept(mark.names)
+            self.add(name for name in self.swapped(mark.modules) if name not in mark.swapped)
+        for name, value in settings.read().items():
+            if mark.settings.get(name, ABSENT) != value:
+                self.settings[name] = value
+        for name, logger in loggers.current().items():
+            if self.loggers.get(name) == mark.loggers.get(name):
+                self.loggers[name] = loggers.state_of(logger)
+        self.filters += [each for each in filters() if each not in mark.filters]
+
+    def accept_all(self) -> None:
+        self.standard.accept({})
+        self.installed.accept({})
+        self.environment, self.settings, self.filters = environment(), settings.read(), list(filters())
+        self.loggers = {name: loggers.state_of(each) for name, each in loggers.current().items()}
+
+    def release(self) -> None:
+        """Python ends a module that nobody holds sooner than one that is held."""
+        self.standard.release()
+        self.installed.release()
+        self.modules.clear()
+
+
+def environment() -> dict[str, str]:
+    """Without going through the methods that the recorder listens to."""
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in vars(os.environ)["_data"].copy().items()}
+
+
+def filters() -> list[Any]:
+    found: list[Any] = libraries.namespace_of(sys.modules.get("warnings")).get("filters", FIRST_FILTERS)
+    return found
+
+
+def is_submodule(space: Space, key: str, value: object) -> bool:
+    """importlib has put it on its package."""
+    return space.kind == MODULE and value is sys.modules.get(f"{space.module}.{key}", space)
+
+
+def _is_in_installed_package(module: str) -> bool:
+    return any(
+        libraries.is_installed(libraries.file_of(sys.modules.get(each))) for each in (libraries.top(module), module)
+    )
+
+
+def _describe(space: Space, key: str) -> Name | None:
+    package = libraries.top(space.module) if _is_in_installed_package(space.module) else ""
+    if space.kind == TABLE:
+        return package, space.module, "", space.name, None, ""
+    value = space.value(key)
+    is_new, is_users = key not in space.baseline, _is_users_code(value)
+    is_cached = is_new and space.kind == MODULE and hasattr(type(space.owner), "__getattr__") and not is_users
+    if is_cached or is_submodule(space, key, value):
+        return None
+    simple = repr(value) if settings.is_simple(value) else None
+    is_own_method = space.kind == CLASS and type(value) is FunctionType and _package_of(value) == package
+    how = "" if is_new else USERS_PATCH if is_users else OWN_METHOD if is_own_method else ""
+    return package, space.module, space.name, key, simple, how
+
+
+def _package_of(function: Any) -> str:
+    return libraries.top(str(function.__globals__.get("__name__")))
+
+
+def _is_users_code(value: object) -> bool:
+    kind = type(value)
+    if kind is MethodType or kind is staticmethod or kind is classmethod:
+        return _is_users_code(value.__func__)  # type: ignore[attr-defined]
+    if type(value) is FunctionType:
+        file = value.__code__.co_filename
+    else:
+        home = getattr(value if issubclass(kind, type) else kind, "__module__", None)
+        file = libraries.file_of(sys.modules.get(home)) if type(home) is str else ""
+    return libraries.is_users(file) and not file.startswith(OUR_FOLDER)
+
+
+def _describe_filter(action: str, message: Any, category: type, module: Any, line: int) -> tuple[str, str, str, str]:
+    message, module = (getattr(each, "pattern", each) or "" for each in (message, module))
+    return action, message, category.__name__, module

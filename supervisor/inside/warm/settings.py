@@ -1,0 +1,75 @@
+"""The state of the process that is in no namespace, and that an import can see."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ..imports import privately
+from ..native import signals
+from . import libraries, memory
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+#: Who can see a setting, if not the code that uses some name.
+ANY_CODE, NATIVE_CODE, TORCH_CODE = "any code", "native code", "torch's users"
+CONTEXT_VARIABLE = "the setting "
+
+_copy_context = privately("_contextvars").copy_context
+_SIGNALS = [getattr(signals, f"SIG{name}") for name in ("INT", "TERM", "HUP", "USR1", "USR2", "CHLD", "ALRM", "PIPE")]
+
+
+def _of_torch(function: str) -> Callable[[], object]:
+    def read() -> object:
+        namespace = libraries.namespace_of(sys.modules.get("torch._C"))
+        return namespace[function]() if function in namespace else None
+
+    return read
+
+
+def _set_natively() -> object:
+    return memory.native_environment() - {b"%s=%s" % pair for pair in vars(os.environ)["_data"].items()}
+
+
+#: What to call it -> how to read it, and who can see it.
+SETTINGS: dict[str, tuple[Callable[[], object], tuple[str, ...]]] = {
+    "the working directory": (os.getcwd, ("getcwd", "getcwdb")),
+    "its arguments": (lambda: sys.argv[1:], ("argv",)),
+    "a signal's handler": (lambda: [id(signals.getsignal(each)) for each in _SIGNALS], ("getsignal",)),
+    "the recursion limit": (sys.getrecursionlimit, ("getrecursionlimit", "setrecursionlimit")),
+    "where its output goes": (lambda: [os.fstat(each).st_ino for each in (1, 2)], ("isatty", "get_terminal_size")),
+    "the tracer": (lambda: id(sys.gettrace()), (ANY_CODE,)),
+    "its CPU affinity": (lambda: os.sched_getaffinity(0), (NATIVE_CODE, "sched_getaffinity")),
+    "the flags for dlopen": (sys.getdlopenflags, (NATIVE_CODE,)),
+    "the environment, by putenv": (_set_natively, (NATIVE_CODE,)),
+    "torch's default dtype": (_of_torch("get_default_dtype"), (TORCH_CODE,)),
+    "torch's grad mode": (_of_torch("is_grad_enabled"), (TORCH_CODE,)),
+    "torch's default device": (_of_torch("_len_torch_function_stack"), (TORCH_CODE,)),
+    "torch's dispatch mode": (_of_torch("_len_torch_dispatch_stack"), (TORCH_CODE,)),
+}
+
+
+def read() -> dict[str, object]:
+    found = {}
+    for name, (getter, _) in SETTINGS.items():
+        try:
+            value = getter()
+        except OSError as error:
+            value = error.errno
+        if value is not None:
+            found[name] = value
+    # torch keeps what is assigned to its `config` modules in these.
+    for variable, value in _copy_context().items():
+        if is_simple(value):
+            found[CONTEXT_VARIABLE + variable.name] = value
+    return found
+
+
+def readers_of(setting: str) -> tuple[str, ...]:
+    return SETTINGS[setting][1] if setting in SETTINGS else (setting.rpartition(" ")[2].rpartition(".")[2],)
+
+
+def is_simple(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
