@@ -1,0 +1,160 @@
+"""What an import does to the process outside its own modules. The template undoes it, and a rank does it again."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterable
+
+from . import baseline, loggers
+from .namespaces import Namespaces, Space
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_numbers = itertools.count()
+
+
+class Effect:
+    #: It was held back in the template, so there is nothing to undo.
+    is_for_the_rank = False
+
+    def __init__(self) -> None:
+        self.order = next(_numbers)
+
+    def do(self) -> None:
+        raise NotImplementedError
+
+    def undo(self) -> None:
+        raise NotImplementedError
+
+
+class HeldBack(Effect):
+    is_for_the_rank = True
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        super().__init__()
+        self._action = action
+
+    def do(self) -> None:
+        self._action()
+
+
+class Write(Effect):
+    def __init__(self, group: Namespaces, space: Space, key: str, old: object, new: object) -> None:
+        super().__init__()
+        self.group, self.space, self.key, self.old, self.new = group, space, key, old, new
+
+    def do(self) -> None:
+        self.group.write(self.space, self.key, self.new)
+
+    def undo(self) -> None:
+        self.group.write(self.space, self.key, self.old)
+
+
+class ModuleSwap(Effect):
+    """Something else in the place of an earlier layer's module. Transformers does it to its own package."""
+
+    def __init__(self, name: str, old: Any, new: Any) -> None:
+        super().__init__()
+        self._name, self._old, self._new = name, old, new
+
+    def do(self) -> None:
+        sys.modules[self._name] = self._new
+
+    def undo(self) -> None:
+        sys.modules[self._name] = self._old
+
+
+class Variable(Effect):
+    """The template sets the whole environment before each import, so this has nothing to undo."""
+
+    is_for_the_rank = True
+
+    def __init__(self, name: str, value: str | None) -> None:
+        super().__init__()
+        self.name, self.value = name, value
+
+    def do(self) -> None:
+        set_variable(self.name, self.value)
+
+
+class ListEntry(Effect):
+    """In `sys.path`, `sys.meta_path`, `sys.path_hooks`, the warning filters or logging's list of handlers."""
+
+    def __init__(self, list_name: str, entries: list[Any], entry: object, in_front: bool) -> None:
+        super().__init__()
+        self._entries = entries
+        self.list_name, self.entry, self._in_front = list_name, entry, in_front
+
+    def do(self) -> None:
+        entries = self._list()
+        if self.list_name == "filters":
+            if self.entry in entries and not self._in_front:
+                return
+            self.undo()
+        entries.insert(0 if self._in_front else len(entries), self.entry)
+
+    def undo(self) -> None:
+        if self.entry in (entries := self._list()):
+            entries.remove(self.entry)
+        if self.list_name == "filters":
+            # Python remembers which warnings it has passed over, until it is told of a change.
+            vars(sys.modules.get("warnings", sys)).get("_filters_mutated", bool)()
+
+    def _list(self) -> list[Any]:
+        """The script may have put a new list in the place of the one that the template had."""
+        return baseline.filters() if self.list_name == "filters" else getattr(sys, self.list_name, self._entries)
+
+
+class LoggerChange(Effect):
+    """To a logger that was there before."""
+
+    def __init__(self, logger: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
+        super().__init__()
+        self._logger, self._old, self._new = logger, old, new
+
+    def do(self) -> None:
+        self._set(self._new)
+
+    def undo(self) -> None:
+        self._set(self._old)
+
+    def _set(self, fields: dict[str, Any]) -> None:
+        vars(self._logger).update({key: list(value) if type(value) is list else value for key, value in fields.items()})
+        self._logger.manager._clear_cache()
+
+
+class NewLogger(Effect):
+    """`Hidden` takes all of these out together."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__()
+        self.logger = logger
+
+    def do(self) -> None:
+        loggers.put_in(self.logger)
+
+    def undo(self) -> None:
+        pass
+
+
+def in_order(effects: Iterable[Effect]) -> list[Effect]:
+    return sorted(effects, key=lambda each: each.order)
+
+
+def set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def write_output(descriptor: int, data: bytes) -> None:
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream and not stream.closed:
+            stream.flush()
+    while data:
+        data = data[os.write(descriptor, data) :]

@@ -1,0 +1,164 @@
+"""Keeping layers out of sight until the script imports them, and showing one only if nothing speaks against it."""
+
+from __future__ import annotations
+
+import sys
+from _thread import RLock
+from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
+
+from .. import imports
+from . import libraries, loggers
+from .baseline import Baseline, Mark, environment
+from .effects import Effect, ModuleSwap, NewLogger, in_order
+from .layers import Graph, Layer
+from .objections import Judge, Situation
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+
+class Hidden:
+    def __init__(self, graph: Graph, baseline: Baseline, judge: Judge) -> None:
+        self._graph = graph
+        self._baseline = baseline
+        self._judge = judge
+        #: Modules of the template's that this process has not been shown.
+        self._hidden: set[str] = set()
+        self._shown: set[str] = set()
+        #: The layers whose effects are in force.
+        self._done: set[Layer] = set()
+        #: Those that the template had, or that a layer adds.
+        self._finders: list[object] = []
+        self._lock = RLock()
+
+    def hide_all(self, entries: Iterable[str]) -> None:
+        """In the template."""
+        graph, effects = self._graph, self._all_effects()
+        self._finders = list(sys.meta_path)
+        loggers.take_out([each.logger for each in effects if isinstance(each, NewLogger)])
+        for effect in reversed(effects):
+            effect.undo()
+        for name in list(graph.modules):
+            if name in sys.modules:
+                # A library may have put something else in a module's place since.
+                graph.modules[name] = sys.modules.pop(name)
+            else:
+                del graph.modules[name], graph.imports[name]
+            self._baseline.modules.pop(name, None)
+        self._graph.prepare(entries)
+        self._hidden = set(graph.modules)
+        self._baseline.accept_all()
+
+    def show_all(self) -> None:
+        """In the template, which is to load more."""
+        self._hidden.clear()
+        self._put_in(list(self._graph.modules))
+        for effect in self._all_effects():
+            effect.do()
+
+    def start(self, on_mismatch: Callable[[Layer, str], NoReturn]) -> None:
+        """In a rank."""
+        self._on_mismatch = on_mismatch
+        imports.supply = self._supply
+
+    def release(self) -> None:
+        imports.supply = None
+        self._done.clear()
+
+    def _all_effects(self) -> list[Effect]:
+        effects = [*(each for layer in self._graph.layers for each in layer.effects), *self._graph.bindings.values()]
+        return in_order(each for each in effects if not each.is_for_the_rank)
+
+    def _supply(self, spec: ModuleSpec) -> Any:
+        name = spec.name
+        if name not in self._hidden:
+            return None
+        with self._lock:
+            if name not in self._hidden:
+                return sys.modules.get(name)  # Another thread has shown it meanwhile.
+            if not self._is_the_same_file(spec):
+                return None
+            modules = self._graph.closure(name, sys.modules)
+            layers = self._graph.layers_of(modules)
+            asked_for = {each for layer in layers for each in layer.imported}
+            mark = Mark(self._baseline, not all(layer.is_standard for layer in layers), asked_for)
+            if objection := self._objection(spec, modules, mark):
+                if not self._can_load_afresh(self._graph.layer_of[name]):
+                    self._on_mismatch(*objection)
+                self._hidden -= {*self._graph.layer_of[name].members}
+                return None
+            self._show(modules, layers)
+            self._baseline.accept(mark)
+        return sys.modules[name]
+
+    def _is_the_same_file(self, spec: ModuleSpec) -> bool:
+        ours = libraries.namespace_of(self._graph.modules[spec.name]).get("__spec__")
+        return ours is None or ours.name != spec.name or ours.origin == spec.origin
+
+    def _objection(self, spec: ModuleSpec, modules: list[str], mark: Mark) -> tuple[Layer, str] | None:
+        layer_of = self._graph.layer_of
+        if not libraries.is_loaded_plainly(spec):
+            return layer_of[spec.name], f"an import hook loads {spec.name}"
+        for name in modules:
+            if name not in self._hidden:
+                return layer_of[name], f"{name} has been loaded afresh, or taken out of sys.modules"
+        situation = Situation(self._baseline.changes(mark), environment(), sys.modules)
+        afresh = {name for name in self._graph.modules if name in sys.modules and name not in self._shown}
+        for layer in self._graph.layers_of(modules):
+            for name in sorted(afresh & layer.imported):
+                return layer, f"it imports {name}, which has been loaded afresh"
+        return self._judge.first_objection(modules, situation) or self._objection_of_finders(spec.name, modules)
+
+    def _objection_of_finders(self, entry: str, modules: list[str]) -> tuple[Layer, str] | None:
+        """The script's own finders are asked about each module, as they would be. They were asked about the entry."""
+        last = max((index for index, each in enumerate(sys.meta_path) if each is libraries.PATH_FINDER), default=0)
+        finders = [each for each in sys.meta_path[:last] if each not in self._finders and hasattr(each, "find_spec")]
+        for name in reversed(modules) if finders else ():
+            ours = libraries.namespace_of(self._graph.modules[name]).get("__spec__")
+            if name == entry or ours is None or ours.name != name:
+                continue
+            package = name.rpartition(".")[0]
+            path = libraries.namespace_of(sys.modules.get(package) or self._graph.modules.get(package)).get("__path__")
+            for finder in finders:
+                try:
+                    spec = finder.find_spec(name, path, None)
+                except Exception:
+                    return self._graph.layer_of[name], f"an import hook refuses {name}"
+                if spec and not (spec.origin == ours.origin and libraries.is_loaded_plainly(spec)):
+                    return self._graph.layer_of[name], f"an import hook loads {name}"
+        return None
+
+    def _can_load_afresh(self, layer: Layer) -> bool:
+        """If it has left nothing behind: no native state, and nothing in the tables of another installed library."""
+        if layer.is_standard:
+            return True
+        outside = layer.imported.difference(layer.members)
+        return not (layer in self._done or layer.native_files or any(map(self._is_installed, outside)))
+
+    def _is_installed(self, name: str) -> bool:
+        return libraries.is_installed(libraries.file_of(sys.modules.get(name) or self._graph.modules.get(name)))
+
+    def _show(self, modules: list[str], layers: list[Layer]) -> None:
+        fresh = [layer for layer in layers if layer not in self._done]
+        bindings = filter(None, map(self._graph.bindings.get, modules))
+        effects = in_order([*(each for layer in fresh for each in layer.effects), *bindings])
+        self._done.update(fresh)
+        self._hidden.difference_update(modules)
+        self._shown.update(modules)
+        for name in modules:
+            imports.about_to_import(name)
+        # Another thread takes a module in `sys.modules` for a finished one, so that comes after what it can see.
+        later = [each for each in effects if each.is_for_the_rank or isinstance(each, ModuleSwap)]
+        for effect in effects:
+            if not (effect.is_for_the_rank or isinstance(effect, ModuleSwap)):
+                effect.do()
+        self._put_in(modules)
+        for effect in later:
+            effect.do()
+
+    def _put_in(self, names: list[str]) -> None:
+        modules = {name: self._graph.modules[name] for name in names}
+        sys.modules.update(modules)  # type: ignore[arg-type]
+        self._baseline.modules.update(modules)

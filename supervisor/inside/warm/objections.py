@@ -1,0 +1,199 @@
+"""Whether what a script has changed could make a layer load differently than it did in the template.
+
+The template asks this of what the first attempt saw, and a warm rank asks again of what it sees itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+import re
+from collections.abc import Collection, Container, Iterator, Mapping
+
+from . import libraries, loggers, settings
+from .baseline import OWN_METHOD, USERS_PATCH, Changes
+from .layers import Graph, Layer
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+#: Stands for the value of a variable that differs between processes.
+VARIES = "\0"
+# Python itself uses these for every import.
+_USED_BY_ALL = ("__import__", "__build_class__", "__path__", "path_hooks")
+# Some of torch's functions have the world's group as a default argument. Loaded before there is one they have None,
+# which stands for the same group.
+_HARMLESS_TO_TORCH = ("torch.distributed.distributed_c10d", "_world", "_default_pg")
+
+
+class Situation:
+    """A process that is about to import something."""
+
+    def __init__(self, changes: Changes, environment: Mapping[str, str], present: Container[str]) -> None:
+        self.changes = changes
+        self.environment = environment
+        self.present = present
+
+
+class Judge:
+    def __init__(self, graph: Graph, path: list[str], varying: Collection[str]) -> None:
+        self._graph = graph
+        self._varying = varying
+        #: As the template had them.
+        self._folders = {folder: libraries.stamp_of(folder) for folder in map(os.path.abspath, path)}
+
+    def first_objection(self, modules: list[str], situation: Situation) -> tuple[Layer, str] | None:
+        """To showing these modules together."""
+        layers = self._graph.layers_of(modules)
+        differing = functools.cache(lambda layer: differing_variables(layer, situation.environment))
+        by_entry = {layer.entry: layer for layer in layers}
+        for layer in layers:
+            variables = differing(by_entry[layer.entry])
+            for reasons in (
+                self.to_variables(layer, variables, situation.environment, layers),
+                _to_modules(layer, situation, self._graph.layer_of),
+                _to_names(layer, situation.changes),
+                _to_settings(layer, situation.changes),
+                _to_logging(layer, situation.changes),
+                _to_warnings(layer, situation.changes),
+            ):
+                for reason in reasons:
+                    return layer, reason
+        return self.to_path(modules, layers, situation.changes.path)
+
+    def to_variables(
+        self, layer: Layer, differing: Collection[str], environment: Mapping[str, str], together: Collection[Layer]
+    ) -> Iterator[str]:
+        for name, (value, writer) in layer.variables.items():
+            # A pool worker inherits what the same import has set in its rank.
+            if environment.get(name) not in (value, layer.written.get(name, value)) and writer not in together:
+                why = "differs between processes" if environment.get(name) == VARIES else "has another value here"
+                yield f"it reads {name} when it is imported, and that {why}"
+        for name in differing:
+            is_launchers = name in self._varying and not libraries.is_read_natively(name)
+            if not is_launchers and name not in layer.variables and _may_read(layer, name):
+                yield f"it may read {name} when it is imported, and that has another value here"
+
+    def to_path(self, modules: list[str], layers: list[Layer], path: list[str]) -> tuple[Layer, str] | None:
+        sought = {name: self._graph.layer_of[name] for name in modules if "." not in name}
+        sought |= {name: layer for layer in layers for name in layer.missed if "." not in name}
+        doubtful = set()
+        if [folder for folder in dict.fromkeys(path) if folder in self._folders] != list(self._folders):
+            doubtful = set(sought)
+        for folder in path:
+            if self._folders.get(folder) == libraries.stamp_of(folder):
+                continue
+            entries = _entries_of(folder)
+            doubtful |= set(sought) if entries is None else sought.keys() & map(libraries.top, entries)
+            if folder not in self._folders and any(each.endswith(("dist-info", "egg-info")) for each in entries or ()):
+                for layer in layers:
+                    if layer.uses("entry_points") or layer.uses("packages_distributions"):
+                        return layer, f"it lists the installed packages, and {folder} has more of them"
+        for name in sorted(doubtful):
+            expected: Any = libraries.namespace_of(self._graph.modules.get(name)).get("__spec__")
+            if expected and expected.origin in ("built-in", "frozen"):
+                continue
+            found = libraries.PATH_FINDER.find_spec(name, path)
+            # A folder with no __init__.py gives way to a module further on, and is nothing that a library could use.
+            if (found and found.origin) != (expected and expected.origin) and (found or expected.has_location):
+                return sought[name], f"{name} is at {found.origin}" if found else f"{name} is not on the path"
+        return None
+
+
+def differing_variables(layer: Layer, environment: Mapping[str, str]) -> list[str]:
+    return sorted({name for name, _ in layer.environment.items() ^ environment.items()})
+
+
+def _may_read(layer: Layer, variable: str) -> bool:
+    """In a way that the recorder cannot see."""
+    if layer.walks_environment and variable.partition("_")[0] + "_" in layer.words:
+        return True
+    if libraries.is_read_when_used(variable):
+        return False
+    if libraries.is_read_natively(variable):
+        return bool(layer.native_files) or libraries.top(layer.name) == "torch"
+    return any(_file_has(file, variable) for file in layer.native_files)
+
+
+@functools.cache
+def _file_has(path: str, variable: str) -> bool:
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            return contents.find(os.fsencode(variable) + b"\0") >= 0
+    except (OSError, ValueError):
+        return True
+
+
+def _entries_of(folder: str) -> list[str] | None:
+    """None for an archive, which could hold anything."""
+    try:
+        return os.listdir(folder)
+    except NotADirectoryError:
+        return None
+    except OSError:
+        return []
+
+
+def _to_modules(layer: Layer, situation: Situation, layer_of: Mapping[str, Layer]) -> Iterator[str]:
+    for name in situation.changes.modules:
+        if (name in layer.imported or layer_of.get(name) is layer) and name != "__main__":
+            yield f"it imports {name}, and the script has its own"
+    for name in layer.missed | layer.not_loaded:
+        if name in situation.present:
+            yield f"it asks for {name}, which only the script has loaded"
+
+
+def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
+    for package, module, owner, name, value, how in changes.names:
+        if package and not layer.builds_on(package):
+            continue
+        if how == OWN_METHOD and not layer.uses(owner):
+            continue
+        if (module, owner, name) == _HARMLESS_TO_TORCH and libraries.top(layer.name) == "torch":
+            continue
+        if value is not None and layer.left.get((module, name)) == value:
+            continue
+        is_read = layer.uses(name) or (module in layer.starred and not owner and not name.startswith("_"))
+        is_for_all = name in _USED_BY_ALL or "_frozen_importlib" in module or module.startswith("importlib._boot")
+        is_printed_to = module == "sys" and name in ("stdout", "stderr") and layer.has_output
+        # A library may find a patch under a name that it has computed.
+        is_in_reach = how == USERS_PATCH and package
+        if is_read or is_for_all or is_printed_to or is_in_reach:
+            yield f"{'.'.join(filter(None, (module, owner, name)))} is changed before it is imported"
+
+
+def _to_settings(layer: Layer, changes: Changes) -> Iterator[str]:
+    for setting in changes.settings:
+        readers = settings.readers_of(setting)
+        if (
+            settings.ANY_CODE in readers
+            or (settings.NATIVE_CODE in readers and layer.native_files)
+            or (settings.TORCH_CODE in readers and layer.builds_on("torch"))
+            or any(map(layer.uses, readers))
+        ):
+            yield f"the script changes {setting} before it is imported"
+
+
+def _to_logging(layer: Layer, changes: Changes) -> Iterator[str]:
+    for name, level in changes.loggers.items():
+        if name in layer.loggers:
+            yield f"the script sets up the logger {name or 'root'!r} before it is imported"
+        for logger, call_level, decider, logged in layer.log_calls:
+            if _is_under(logger, name) and (logged or (_is_under(name, decider) and level <= call_level)):
+                yield f"it logs to {logger or 'root'!r} when it is imported, and the script has set that up"
+
+
+def _is_under(logger: str, other: str) -> bool:
+    return other == loggers.ROOT or f"{logger}.".startswith(f"{other}.")
+
+
+def _to_warnings(layer: Layer, changes: Changes) -> Iterator[str]:
+    for text, categories, module in layer.warnings:
+        for action, message, category, source in changes.filters:
+            applies = category in categories and re.match(message, text, re.IGNORECASE) and re.match(source, module)
+            if applies and (action != "ignore" or layer.has_output):
+                yield f"it gives a {categories[0]} when it is imported, and the script has a filter for that"
+            if applies:
+                break

@@ -1,0 +1,71 @@
+"""Holding the layers that the template has loaded against what the ranks saw of the same imports."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+
+from . import libraries
+from .baseline import Changes
+from .layers import Graph, Layer
+from .objections import Judge, Situation
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class _FirstModules:
+    """Those that a rank had at some moment."""
+
+    def __init__(self, positions: Mapping[str, int], count: int) -> None:
+        self._positions, self._count = positions, count
+
+    def __contains__(self, name: Any) -> bool:
+        return self._positions.get(name, self._count) < self._count
+
+
+def objections_of(
+    reports: Iterable[Mapping[str, Any]], graph: Graph, judge: Judge, environment: Mapping[str, str]
+) -> Iterator[tuple[Layer, str]]:
+    """`environment`: as a rank starts with it, with a mark for what differs between ranks."""
+    for report in reports:
+        names = list(report["modules"])
+        positions = {name: position for position, name in enumerate(names)}
+        # In the order of their ends, so these are the changes of libraries that were complete by then.
+        repeated: list[Changes] = []
+        for sighting in report["sightings"]:
+            if (name := sighting["name"]) not in graph.modules:
+                continue
+            if "trouble" in sighting:
+                yield graph.layer_of[name], sighting["trouble"]
+                continue
+            changes, present = Changes.of(sighting["changes"]), _FirstModules(positions, sighting["before"])
+            changes = functools.reduce(Changes.without, repeated, changes)
+            if "made" in sighting:
+                repeated.append(Changes.of(sighting["made"]))
+            modules = graph.closure(name, present)
+            if found := judge.first_objection(modules, Situation(changes, changed(environment, changes), present)):
+                yield found
+            elif sighting["after"] is not None:
+                loaded = {each: report["modules"][each] for each in names[sighting["before"] : sighting["after"]]}
+                yield from _differences(graph, name, modules, loaded)
+
+
+def changed(environment: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    return {name: value for name, value in {**environment, **changes.variables}.items() if value is not None}
+
+
+def _differences(graph: Graph, entry: str, ours: list[str], theirs: Mapping[str, str]) -> Iterator[tuple[Layer, str]]:
+    """Between the modules that one import loaded here and in a rank."""
+    for name in ours:
+        if name not in theirs:
+            yield graph.layer_of[entry], f"it imports {name} here, and did not in the script"
+    for name, file in theirs.items():
+        if name not in graph.modules and name not in sys.modules and not libraries.is_probe(name):
+            yield graph.layer_of[entry], f"it imported {name} in the script, and does not here"
+        elif (
+            file and name != "__mp_main__" and name in graph.modules and file != libraries.file_of(graph.modules[name])
+        ):
+            yield graph.layer_of[name], f"the script found {name} at {file}"
