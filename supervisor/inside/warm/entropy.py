@@ -1,0 +1,75 @@
+"""What a library draws from the system as it loads, and so has to differ between ranks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from . import libraries
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def _new_authkey(process: Any) -> None:
+    process.current_process().authkey = os.urandom(32)
+
+
+def _new_start_time(logging: Any) -> None:
+    logging._startTime = time.time_ns() if isinstance(logging._startTime, int) else time.time()
+
+
+def _new_dummy_index(symbol: Any) -> None:
+    symbol.Dummy._base_dummy_index = symbol.Dummy._prng.randint(10**6, 9 * 10**6)
+
+
+def _new_thread_id(threading: Any) -> None:
+    # Before 3.13, a fork keeps its parent's number here.
+    threading.main_thread()._native_id = os.getpid()
+
+
+#: By module: how a rank does again what the module does once in each process. A `random.Random` needs no entry.
+#: Any other module that draws random bytes or numbers as it loads is not preloaded.
+RENEWALS: dict[str, Callable[[Any], object]] = {
+    "logging": _new_start_time,
+    "multiprocess.process": _new_authkey,
+    "multiprocessing.process": _new_authkey,
+    "numpy.random.mtrand": lambda mtrand: mtrand.seed(),
+    "random": lambda random: random.seed(),
+    "sympy.core.symbol": _new_dummy_index,
+    "threading": _new_thread_id,
+    "torch": lambda torch: torch.default_generator.seed(),
+    # It draws two attribute names, which have only to be unlike any other.
+    "torch.distributed._composable.contract": lambda contract: None,
+    "transformers.utils.hub": lambda hub: setattr(hub, "SESSION_ID", hub.uuid4().hex),
+}
+#: These ask for the process's id as they load in order to notice a fork, or keep nothing of the answer.
+EXPECT_FORKS = frozenset(("filelock", "fsspec", "logging", "multiprocess", "multiprocessing", "psutil", "tempfile"))
+
+_SHARED_GENERATORS: dict[str, Callable[[Any], object]] = {
+    "random": lambda random: random["getstate"](),
+    "numpy.random.mtrand": lambda mtrand: [mtrand["get_state"]()[1].tobytes(), *mtrand["get_state"]()[2:]],
+    "torch": lambda torch: torch["default_generator"].get_state().tolist(),
+}
+
+
+class SharedGenerators:
+    """An import that seeds one of these, or draws from it, changes the numbers that the script gets."""
+
+    def __init__(self) -> None:
+        self._states: dict[str, object] = {}
+        for module in _SHARED_GENERATORS.keys() & sys.modules.keys():
+            self.note(module)
+
+    def note(self, module: str) -> None:
+        if module in _SHARED_GENERATORS:
+            self._states[module] = _SHARED_GENERATORS[module](libraries.namespace_of(sys.modules[module]))
+
+    def used(self) -> list[str]:
+        before = dict(self._states)
+        for module in before:
+            self.note(module)
+        return [libraries.top(module) for module, state in before.items() if self._states[module] != state]

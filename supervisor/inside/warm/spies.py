@@ -1,0 +1,244 @@
+"""While the template imports: listening to the calls that leave no trace to compare afterwards."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
+
+from ..disguise import is_ours
+from ..imports import as_importlib, bootstrap
+from . import entropy, libraries, loggers
+from .baseline import FIRST_FILTERS
+from .effects import HeldBack, Variable
+from .layers import Layer
+from .namespaces import ABSENT
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .recorder import Recorder
+
+
+class Spies:
+    """For one import of the template's."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._replaced: list[tuple[Any, str, object, object]] = []
+        self._writers: dict[str, Layer] = {}
+        self._walk: list[object] = []
+        #: Each `random.Random` that was seeded from the system, its state then, and the layer and module that did it.
+        self.generators: list[tuple[Any, object, Layer, str]] = []
+
+    def install(self, hiding: bool) -> None:
+        self._on_environment()
+        self._on_process()
+        self._on_imports()
+        if hiding:
+            FIRST_FILTERS.insert(0, _warning_filter(self._recorder))
+            self._replace(atexit, "register", self._hold_back_exit_hook)
+        for name in ("random", "logging"):
+            if name in sys.modules:
+                self.on_loaded(name, hiding)
+
+    def on_loaded(self, name: str, hiding: bool) -> None:
+        if name == "random":
+            self._on_random(sys.modules[name])
+        elif name == "logging" and hiding:
+            self._on_logging(sys.modules[name])
+
+    def remove(self) -> None:
+        FIRST_FILTERS[:] = [each for each in FIRST_FILTERS if not isinstance(each[1], _Matcher)]
+        originals = {id(spy): original for _, _, original, spy in self._replaced}
+        for owner, name, original, spy in self._replaced:
+            if vars(owner).get(name) is spy:
+                delattr(owner, name) if original is ABSENT else setattr(owner, name, original)
+        # `from os import urandom as _urandom` has kept a spy.
+        for module in self._recorder.new_modules:
+            namespace = libraries.namespace_of(sys.modules.get(module))
+            for name in ("urandom", "_urandom", "getpid", "mkdir", "isatty", "register", "_gcd_import", "basicConfig"):
+                if id(namespace.get(name)) in originals:
+                    namespace[name] = originals[id(namespace[name])]
+        self._replaced.clear()
+
+    def is_spy(self, value: object) -> bool:
+        return any(value is spy for *_, spy in self._replaced)
+
+    @property
+    def _layer(self) -> Layer:
+        return self._recorder.layer
+
+    def _replace(self, owner: object, name: str, spy: Callable[..., Any]) -> None:
+        """The spy gets the original first. One that a library has kept passes its calls on once we are done."""
+        original = getattr(owner, name)
+
+        @as_importlib
+        def call(*arguments: object, **keywords: object) -> object:
+            return spy(original, *arguments, **keywords) if self._replaced else original(*arguments, **keywords)
+
+        self._replaced.append((owner, name, vars(owner).get(name, ABSENT), call))
+        setattr(owner, name, call)
+
+    def _on_environment(self) -> None:
+        def read(original: Any, mapping: Any, key: Any) -> object:
+            if self._walk and self._walk[-1] == key:
+                self._walk.pop()
+            elif isinstance(key, (str, bytes)):
+                name, value = os.fsdecode(key), mapping._data.get(os.fsencode(key))
+                found = None if value is None else os.fsdecode(value)
+                self._layer.variables.setdefault(name, (found, self._writers.get(name)))
+            return original(mapping, key)
+
+        def write(original: Any, mapping: Any, key: Any, *value: Any) -> None:
+            original(mapping, key, *value)
+            name, new = os.fsdecode(key), os.fsdecode(*value) if value else None
+            self._writers[name], self._layer.written[name] = self._layer, new
+            self._layer.effects.append(Variable(name, new))
+
+        def walk(original: Any, mapping: Any) -> Iterator[object]:
+            self._layer.walks_environment = True
+            keys = list(original(mapping))
+            self._walk = keys[::-1]
+            return iter(keys)
+
+        for name, spy in (("__getitem__", read), ("__setitem__", write), ("__delitem__", write), ("__iter__", walk)):
+            self._replace(type(os.environ), name, spy)
+
+    def _on_process(self) -> None:
+        def urandom(original: Any, size: int) -> object:
+            if self._recorder.module not in entropy.RENEWALS:
+                self._layer.unfit = f"{self._recorder.module} draws random bytes when it is imported"
+            return original(size)
+
+        def getpid(original: Any) -> object:
+            if (caller := _calling_package(sys._getframe())) and caller not in entropy.EXPECT_FORKS:
+                self._layer.unfit = f"{self._recorder.module} asks for the process's id when it is imported"
+            return original()
+
+        def mkdir(original: Any, *arguments: object, **keywords: object) -> object:
+            # Before 2.9 torch makes one for a module that it generates, and is done with it once that is loaded.
+            if _calling_package(sys._getframe()) == "tempfile" and "instantiator" not in self._recorder.module:
+                self._layer.unfit = f"{self._recorder.module} makes a temporary folder when it is imported"
+            return original(*arguments, **keywords)
+
+        for spy in (urandom, getpid, mkdir):
+            self._replace(os, spy.__name__, spy)
+        # Our output is being kept in a file for now, and a rank's goes where ours usually does.
+        terminals = self._recorder.terminals
+        self._replace(os, "isatty", lambda original, descriptor: descriptor in terminals or original(descriptor))
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            if descriptor in terminals:
+                self._replace(stream, "isatty", lambda original: True)
+
+    def _on_random(self, random: ModuleType) -> None:
+        def seed(original: Any, generator: Any, a: object = None, *arguments: object, **keywords: object) -> None:
+            original(generator, a, *arguments, **keywords)
+            self.generators[:] = [each for each in self.generators if each[0] is not generator]
+            if a is None and not _is_called_from("tempfile", sys._getframe()):
+                self.generators.append((generator, generator.getstate(), self._layer, self._recorder.module))
+
+        self._replace(random.Random, "seed", seed)
+
+    def _on_logging(self, logging: ModuleType) -> None:
+        def get(original: Any, manager: object, name: str) -> object:
+            self._layer.loggers.add(name)
+            return original(manager, name)
+
+        def note_level(original: Any, logger: Any, *level: int) -> object:
+            answer, decider = original(logger, *level), logger
+            while decider.parent and not decider.level:
+                decider = decider.parent
+            name, deciding = (each.name if each.parent else loggers.ROOT for each in (logger, decider))
+            if level:
+                self._layer.log_calls.add((name, level[0], deciding, answer))
+            elif _calling_package(sys._getframe()) != "logging":
+                self._layer.log_calls.add((name, sys.maxsize, deciding, False))
+            return answer
+
+        def has_handlers(original: Any, logger: Any) -> object:
+            self._layer.log_calls.add(
+                (logger.name if logger.parent else loggers.ROOT, sys.maxsize, loggers.ROOT, False)
+            )
+            return original(logger)
+
+        def configure(original: Any, **options: object) -> None:
+            self._layer.loggers.add(loggers.ROOT)
+            original(**options)
+
+        self._replace(logging.Logger, "hasHandlers", has_handlers)
+        self._replace(logging, "basicConfig", configure)
+        self._replace(logging.Manager, "getLogger", get)
+        self._replace(logging.Logger, "isEnabledFor", note_level)
+        self._replace(logging.Logger, "getEffectiveLevel", note_level)
+
+    def _on_imports(self) -> None:
+        @as_importlib
+        def statement(original: Any, name: str, *arguments: Any, **keywords: Any) -> object:
+            module = original(name, *arguments, **keywords)
+            given = dict(zip(("globals", "locals", "fromlist", "level"), arguments), **keywords)
+            if given.get("level"):
+                name = bootstrap._resolve_name(name, bootstrap._calc___package__(given["globals"]), given["level"])
+            self._recorder.note_import(name, given.get("fromlist") or ())
+            return module
+
+        @as_importlib
+        def by_name(original: Any, name: str, package: str | None = None, level: int = 0) -> object:
+            module = original(name, package, level)
+            self._recorder.note_import(bootstrap._resolve_name(name, package, level) if level else name, ())
+            return module
+
+        self._replace(builtins, "__import__", statement)
+        self._replace(bootstrap, "_gcd_import", by_name)
+
+    def _hold_back_exit_hook(self, original: Any, hook: Any, /, *arguments: object, **keywords: object) -> object:
+        """But for a hook of a module that was there before: `weakref` registers one once, for all its users."""
+        if _calling_package(sys._getframe()) not in ("", libraries.top(self._layer.name)):
+            return original(hook, *arguments, **keywords)
+        self._layer.effects.append(HeldBack(lambda: atexit.register(hook, *arguments, **keywords)))
+        return hook
+
+
+class _Matcher:
+    """In the place of a filter's pattern."""
+
+    pattern = text = ""
+
+    def match(self, text: str) -> bool:
+        self.text = text
+        return True
+
+
+def _warning_filter(recorder: Recorder) -> tuple[object, ...]:
+    """It matches nothing. It is asked about just those warnings that a filter of the script's would be asked about."""
+    message, module = _Matcher(), _Matcher()
+
+    class Asked(type):
+        def __subclasscheck__(cls, category: type) -> bool:
+            recorder.layer.warnings.append(
+                (message.text, tuple(each.__name__ for each in category.__mro__), module.text)
+            )
+            return False
+
+    return "default", message, Asked("Asked", (Warning,), {}), module, 0
+
+
+def _callers(frame: FrameType | None) -> Iterator[str]:
+    """The packages on the stack, innermost first, as far as the import in progress."""
+    while frame and frame.f_code.co_name != "_call_with_frames_removed":
+        name = frame.f_globals.get("__name__", "")
+        if not is_ours(frame) and not libraries.is_probe(name):
+            yield libraries.top(name)
+        frame = frame.f_back
+
+
+def _calling_package(frame: FrameType) -> str:
+    return next(_callers(frame), "")
+
+
+def _is_called_from(package: str, frame: FrameType) -> bool:
+    return package in _callers(frame)

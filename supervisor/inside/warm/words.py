@@ -1,0 +1,72 @@
+"""The names that an import used, from the code that ran. What it never names, it cannot have read."""
+
+from __future__ import annotations
+
+import dis
+from _lsprof import Profiler
+from types import CodeType
+
+from ..disguise import OUR_FOLDER
+
+# What importlib itself goes by has rules of its own in `objections`.
+_LEFT_OUT = (OUR_FOLDER, "<frozen importlib._bootstrap")
+_LONGEST_WORD = 80
+#: How far apart `sys.modules` and a module's name are in `"name" in sys.modules` or `sys.modules.get("name")`.
+_NEAR = 3
+
+
+class Words:
+    def __init__(self) -> None:
+        self._profiler = Profiler()
+
+    def resume(self) -> None:
+        self._profiler.enable(subcalls=False, builtins=False)
+
+    def pause(self) -> None:
+        self._profiler.disable()
+
+    def collect(self) -> tuple[str, set[str]]:
+        """The words, each between newlines, and the names that were looked up in `sys.modules`."""
+        words: set[str] = set()
+        modules: set[str] = set()
+        for entry in self._profiler.getstats():
+            code = entry.code
+            if isinstance(code, CodeType) and not code.co_filename.startswith(_LEFT_OUT):
+                # A special method is called without being named.
+                words.update(code.co_names, [code.co_name], _strings_in(code.co_consts))
+                if "modules" in code.co_names:
+                    modules |= _looked_up_in_modules(code)
+        return "\n".join(["", *words, ""]), modules
+
+
+def _strings_in(constants: tuple[object, ...]) -> list[str]:
+    found = []
+    for each in constants:
+        if isinstance(each, (tuple, frozenset)):
+            found += _strings_in(tuple(each))
+        elif isinstance(each, str) and len(each) <= _LONGEST_WORD and each.isascii() and " " not in each:
+            found += each.split(".")
+    return found
+
+
+def _looked_up_in_modules(code: CodeType) -> set[str]:
+    steps = list(dis.get_instructions(code))
+    places = [index for index, step in enumerate(steps) if step.argval == "modules" and step.opname == "LOAD_ATTR"]
+    near = (step for place in places for step in steps[max(0, place - _NEAR) : place + _NEAR])
+    return {step.argval for step in near if step.opname == "LOAD_CONST" and isinstance(step.argval, str)}
+
+
+def assigns_global(namespace: dict[str, object], name: str) -> bool:
+    """Whether one of a module's own functions or methods assigns this name of the module."""
+    classes = [each for each in namespace.values() if issubclass(type(each), type)]
+    for value in [*namespace.values(), *(each for kind in classes for each in vars(kind).values())]:
+        while type(value).__name__ in ("classmethod", "staticmethod", "_lru_cache_wrapper", "function"):
+            code = getattr(value, "__code__", None)
+            if code and name in code.co_names and _assigns(code, name):
+                return True
+            value = getattr(value, "__wrapped__", None) or getattr(value, "__func__", None)
+    return False
+
+
+def _assigns(code: CodeType, name: str) -> bool:
+    return any(step.opname == "STORE_GLOBAL" and step.argval == name for step in dis.get_instructions(code))
