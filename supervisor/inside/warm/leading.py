@@ -1,0 +1,108 @@
+"""The imports that lead a script. Nothing of the user's runs before them, so loading them early changes nothing."""
+
+from __future__ import annotations
+
+import _ast
+import os
+import sys
+from collections.abc import Collection
+
+from ..imports import bootstrap
+from . import libraries
+from .baseline import FIRST_FILTERS
+
+_LARGEST_SOURCE = 4 * 2**20
+
+
+class _End(Exception):
+    """Here comes something that is not certain."""
+
+
+class Leading:
+    """Call with `sys.path` as the script will have it."""
+
+    def __init__(self, script: str | None, module: str | None, known: Collection[str]) -> None:
+        #: Each is a module, and the names taken from it.
+        self.imports: list[tuple[str, tuple[str, ...]]] = []
+        #: What comes next.
+        self.ended_by = "the script names no heavy library at its top"
+        self.stamps: dict[str, tuple[int, int]] = {}
+        self._known = known
+        try:
+            self._refuse_customization()
+            if module:
+                self._import(module, ())
+                self._import(f"{module}.__main__", ())
+            elif script:
+                self._read(os.path.abspath(script), "")
+        except _End as end:
+            self.ended_by = str(end)
+
+    def end_at(self, position: int, reason: str) -> None:
+        self.imports, self.ended_by = self.imports[:position], reason
+
+    def _refuse_customization(self) -> None:
+        """Python runs these after the fork, and before it puts the script's folder on the path."""
+        for name in ("sitecustomize", "usercustomize"):
+            spec = libraries.PATH_FINDER.find_spec(name, sys.path[1:])
+            if spec and not libraries.is_standard(libraries.place_of(spec)):
+                raise _End(f"{spec.origin} runs first")
+
+    def _read(self, file: str, package: str) -> None:
+        if file in self.stamps:
+            raise _End(f"{file} imports itself")
+        self.stamps[file] = libraries.stamp_of(file)
+        for position, statement in enumerate(_parse(file)):
+            if isinstance(statement, _ast.Import):
+                for alias in statement.names:
+                    self._import(alias.name, ())
+            elif isinstance(statement, _ast.ImportFrom):
+                above = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
+                if statement.level and package.count(".") + bool(package) < statement.level:
+                    raise _End(f"{file}:{statement.lineno} is outside its package")
+                name = ".".join(filter(None, (above, statement.module)))
+                self._import(name, tuple(alias.name for alias in statement.names))
+            elif position or not (isinstance(statement, _ast.Expr) and isinstance(statement.value, _ast.Constant)):
+                raise _End(f"{file}:{statement.lineno} runs first")
+
+    def _import(self, name: str, taken: tuple[str, ...]) -> None:
+        package = libraries.top(name)
+        if package == "rankwarden":
+            return  # It does nothing that a library can see.
+        spec = sys.modules[package].__spec__ if package in sys.modules else bootstrap._find_spec(package, None)
+        place = libraries.place_of(spec) if spec else ""
+        if libraries.is_standard(place) or (libraries.is_installed(place) and package in self._known):
+            self.imports.append((name, taken))
+            return
+        if not libraries.is_users(place):
+            raise _End(f"{package} is imported first, and is not known to be safe to preload")
+        parts = name.split(".")
+        for depth in range(1, len(parts) + 1):
+            if not spec or not libraries.is_loaded_plainly(spec) or not (spec.origin or ".py").endswith(".py"):
+                raise _End(f"{name} is imported first")
+            folders = spec.submodule_search_locations
+            if spec.origin:
+                self._read(spec.origin, ".".join(parts[: depth if folders else depth - 1]))
+            if depth < len(parts):
+                spec = libraries.PATH_FINDER.find_spec(parts[depth], list(folders)) if folders else None
+        if taken and folders:
+            raise _End(f"names are taken from {name} first")
+
+
+def _parse(file: str) -> list[_ast.stmt]:
+    # The rank gives the warnings when it compiles the file.
+    FIRST_FILTERS.insert(0, ("ignore", None, Warning, None, 0))
+    try:
+        with open(file, "rb") as source:
+            text = source.read(_LARGEST_SOURCE + 1)
+        if len(text) > _LARGEST_SOURCE:
+            raise _End(f"{file} is too large to read ahead")
+        tree = compile(text, file, "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
+        # Some errors, such as a `return` outside a function, show only now, and then no import would run.
+        assert isinstance(tree, _ast.Module)
+        compile(tree, file, "exec", dont_inherit=True)
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        raise _End(f"{file} cannot be read ahead") from None
+    finally:
+        del FIRST_FILTERS[0]
+    return tree.body

@@ -1,0 +1,172 @@
+"""In a rank: noting each import that the template could have made, and what the script had changed by then."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+from _thread import get_ident
+from time import monotonic
+
+from .. import channel, imports, progress, teardown, unwinding
+from ..disguise import quietly
+from ..stacks import anonymous_file
+from . import libraries
+from .baseline import Baseline, Changes, Mark
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+    from .finalizing import Frozen
+
+#: An attempt may have to start again because of a layer, so only the imports of its start-up are learnt: those
+#: before its first step, and in its first minute. Time spent in imports does not count.
+_START_UP = 60.0
+_MOST_SIGHTINGS = 2000
+_SETTINGS_FILES = (".cfg", ".conf", ".env", ".ini", ".json", ".toml", ".yaml", ".yml")
+
+
+class _Import:
+    def __init__(self, spec: ModuleSpec, first_inner: int) -> None:
+        #: The sightings from here on are of imports that this one made.
+        self.first_inner = first_inner
+        self.began = monotonic()
+        self.package = libraries.top(spec.name)
+        self.sighting: dict[str, Any] | None = None
+        #: Set if the template could repeat this import.
+        self.mark: Mark | None = None
+
+
+class Watcher(imports.Observer):
+    def __init__(
+        self, baseline: Baseline, wanted: Collection[str], settled: Collection[str], frozen: Frozen | None = None
+    ) -> None:
+        """`wanted`: packages that the user has asked for. `settled`: imports that the template has turned down."""
+        self._baseline = baseline
+        self._worth_a_report = {*libraries.HEAVY, *wanted}
+        self._known = {*libraries.KNOWN, *wanted}
+        self._settled = settled
+        self._frozen = frozen
+        self._owner = os.getpid(), get_ident()
+        self._until = monotonic() + _START_UP
+        self._stack: list[_Import] = []
+        #: The outermost import in progress that the template could repeat.
+        self._open: _Import | None = None
+        #: Every module in the order of its coming, with the file of those that we saw found.
+        self._modules: dict[str, str] = {}
+        self._users: set[str] = set()
+        self._sightings: list[dict[str, Any]] = []
+        self._users_files: dict[str, tuple[int, int]] = {}
+
+    def begin(self, spec: ModuleSpec) -> None:
+        if self._owner == (os.getpid(), get_ident()):
+            self._stack.append(current := _Import(spec, len(self._sightings)))
+            if not libraries.is_probe(spec.name):
+                quietly(self._begin, current, spec)
+
+    def end(self, spec: ModuleSpec, loaded: bool) -> None:
+        if self._owner == (os.getpid(), get_ident()):
+            quietly(self._end, self._stack.pop(), spec, loaded)
+
+    def _begin(self, current: _Import, spec: ModuleSpec) -> None:
+        place = libraries.place_of(spec)
+        is_users, is_plain = libraries.is_users(place), libraries.is_loaded_plainly(spec)
+        if is_users or not is_plain:
+            self._users.add(spec.name)
+        if self._open and self._open.sighting:
+            if spec.name in self._users:
+                trouble = f"it imports {place}, which is not an installed library"
+                self._open.sighting["trouble"] = trouble if is_users else f"an import hook loads {spec.name}"
+            return
+        if (
+            monotonic() > self._until
+            or progress.steps_made()
+            or not unwinding.allowed
+            or len(self._sightings) > _MOST_SIGHTINGS
+        ):
+            imports.observer = imports.Observer()
+            return
+        is_known, is_standard = current.package in self._known, libraries.is_standard(place)
+        is_inner = len(self._stack) > 1 and self._stack[-2].package == current.package
+        if spec.name in self._users or (is_inner and not is_known):
+            return
+        mark = Mark(self._baseline, with_installed=not is_standard)
+        changes = vars(self._baseline.changes(mark))
+        current.sighting = {"name": spec.name, "known": is_known, "before": self._count_modules(), "changes": changes}
+        if is_known or is_standard:
+            current.mark, self._open = mark, current
+        if is_known and self._frozen:
+            self._frozen.before_import()
+
+    def _end(self, current: _Import, spec: ModuleSpec, loaded: bool) -> None:
+        if not current.sighting:
+            return
+        after = self._count_modules()
+        in_progress = {each.package for each in self._stack} - {current.package}
+        new = list(self._modules)[current.sighting["before"] :]
+        if current is self._open:
+            self._open = None
+            self._until += monotonic() - current.began
+        if self._frozen and current.sighting["known"]:
+            is_clean = loaded and "trouble" not in current.sighting
+            self._frozen.after_import([sys.modules[name] for name in new if is_clean and name in sys.modules])
+        self._baseline.add(
+            name
+            for name in new
+            if name in sys.modules and name not in self._baseline.modules
+            if not {name, libraries.top(name)} & self._users and libraries.top(name) not in in_progress
+            if current.mark or libraries.top(name) == current.package
+        )
+        if current.mark:
+            self._baseline.accept(current.mark)
+        else:
+            # The template may load this library too, as a part of another, and will then make the same changes.
+            now = self._baseline.changes(Mark(self._baseline, with_installed=True))
+            made = now.without(Changes.of(current.sighting["changes"]))
+            for inner in self._sightings[current.first_inner :]:
+                made = made.without(Changes.of(inner.get("made", {})))
+            current.sighting["made"] = vars(made)
+        if loaded:
+            self._sightings.append(current.sighting | {"after": after if current.mark else None})
+            is_news = current.sighting["known"] and spec.name not in self._settled
+            # At once, since the process may be killed at any moment.
+            if is_news and not self._worth_a_report.isdisjoint(self._modules):
+                send(self._sightings, self._modules, self._users_files)
+
+    def _count_modules(self) -> int:
+        modules = sys.modules.copy()
+        # It was there, with no file, before the script began.
+        if (script := libraries.file_of(modules.get("__main__"))) and script not in self._users_files:
+            self._users_files[script] = libraries.stamp_of(script)
+        for name in sorted(each for each in modules.keys() - self._modules.keys() if type(each) is str):
+            file = libraries.file_of(modules[name])
+            self._modules[name] = "" if "." in name else file
+            if libraries.is_users(file) and not libraries.is_probe(name):
+                self._users_files[file] = libraries.stamp_of(file)
+        return len(self._modules)
+
+
+def send(sightings: list[dict[str, Any]], modules: dict[str, str], stamps: dict[str, tuple[int, int]]) -> None:
+    """A report holds until one of the user's files in `stamps` has changed."""
+    arguments = (word.rpartition("=")[2] for word in getattr(sys, "orig_argv", sys.argv))
+    settings_files = [".env", *(word for word in arguments if word.endswith(_SETTINGS_FILES))]
+    report = {
+        "sightings": sightings,
+        "modules": modules,
+        "stamps": stamps,
+        "settings_files": {file: libraries.stamp_of(file) for file in settings_files},
+    }
+    with open(anonymous_file(), "wb") as file:
+        # Version 2 gives equal bytes for equal reports, so the supervisor keeps one for all the ranks.
+        file.write(marshal.dumps(report, 2))
+        file.flush()
+        channel.send("watched", [file.fileno()])
+
+
+def start_in_cold_rank(wanted: str) -> None:
+    baseline = Baseline()
+    imports.observer = Watcher(baseline, wanted.split(), ())
+    teardown.before_finalizing.append(baseline.release)
