@@ -42,6 +42,7 @@ class Dossier(Struct, frozen=True, kw_only=True):
     #: Set if the failure that it noticed was a hang.
     still_for: float | None = None
     lost_port: bool = False
+    warm_start_differed: bool = False
     forked_with_grpc: bool = False
 
 

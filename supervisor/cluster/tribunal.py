@@ -37,7 +37,8 @@ def verdict_of(board: Board, reports: Sequence[Report], clock_offsets: Mapping[s
         if mishap is None or stands_alone:
             advice = advise(verdict.culprit, any(each.forked_with_grpc for each in dossiers.values()))
             lost_port = any(each.lost_port for each in dossiers.values())
-            return Verdict(replace(verdict.culprit, advice=advice), verdict.victims, lost_port)
+            differed = any(each.warm_start_differed for each in dossiers.values())
+            return Verdict(replace(verdict.culprit, advice=advice), verdict.victims, lost_port, differed)
     unknown = Culprit(cause=Cause.UNKNOWN, message="a node reported a failure, but gave no evidence of it")
     return Verdict(mishap or unknown, tuple(Victim(item.unit.role, item.rank) for item in evidence if item.is_rank))
 

@@ -360,7 +360,8 @@ class Lifecycle:
 
     def _announce_ruling(self, ruling: Ruling) -> None:
         if ruling.excused:
-            self._turn.announce("port_lost", attempt=ruling.attempt)
+            event = "attempt_repeated" if ruling.verdict.warm_start_differed else "port_lost"
+            self._turn.announce(event, attempt=ruling.attempt)
             return
         self._turn.announce("attempt_failed", attempt=ruling.attempt, verdict=ruling.verdict, refusal=ruling.refusal)
         if ruling.restart:

@@ -46,6 +46,8 @@ class Verdict(Struct, frozen=True):
     victims: tuple[Victim, ...] = ()
     #: Another program took a port that we had found free, so the job is not at fault.
     lost_port: bool = False
+    #: A warm process could not go on as a cold one would, so the job is not at fault.
+    warm_start_differed: bool = False
 
 
 class Outcome(str, enum.Enum):

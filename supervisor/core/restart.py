@@ -40,7 +40,8 @@ class RestartBudget:
         progressed: bool,
     ) -> Ruling:
         """`final` says why no restart may follow. `ending`: the job has been told to stop meanwhile."""
-        if not (ending or final or stuck) and self.excuses(verdict):
+        # The processes start cold next time, so a warm start is excused at most once in an attempt.
+        if not (ending or stuck) and (verdict.warm_start_differed or (not final and self.excuses(verdict))):
             return Ruling(attempt=attempt, verdict=verdict, excused=True)
         refusal = final or self._refusal(verdict) or ("a process is stuck in the kernel" if stuck else None)
         if refusal or ending:

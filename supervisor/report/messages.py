@@ -152,8 +152,8 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             return f"not preloading {entry['library']}: {entry['reason']}"
         case "warm_start_differs":
             return (
-                f"{who(entry, job.roles)} changed {entry['what']} after {entry['library']} was preloaded, so that may "
-                "not take effect in this attempt; later attempts and runs allow for it"
+                f"{who(entry, job.roles)} cannot use the preloaded {entry['library']}: {entry['what']}. The attempt "
+                "starts again cold, at no cost in restarts, so the top of the script runs twice"
             )
         case "worker_replaced":
             worker = f"DataLoader worker {entry['worker']} (pid {entry['worker_pid']}) of {who(entry, job.roles)}"

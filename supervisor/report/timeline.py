@@ -178,7 +178,7 @@ def _follow(attempt: Attempt, entry: Entry, at: float) -> None:
         case "process_restarting" | "process_given_up" if attempt.halted is None:
             # The attempt has outlived any hang so far.
             attempt.failed = None
-        case "port_lost":
+        case "port_lost" | "attempt_repeated":
             attempt.halted = attempt.ready = None
 
 

@@ -70,7 +70,7 @@ class Inquest:
         evidence, suspect = self.evidence(request.suspect), request.suspect
         verdict = blame.judge(evidence, suspect, host_name(), request.timed_out, self.still_for(suspect))
         culprit = replace(verdict.culprit, advice=advise(verdict.culprit, self._hub.forked_with_grpc))
-        return with_code(Verdict(culprit, verdict.victims, self.lost_port()))
+        return with_code(Verdict(culprit, verdict.victims, self.lost_port(), self.warm_start_differed()))
 
     def evidence(self, suspect: UnitId | None) -> list[Evidence]:
         self.close()
@@ -91,6 +91,9 @@ class Inquest:
         # All of the group's processes are gone, so whoever has the port now is a stranger.
         refused = any(_ADDRESS_IN_USE.search(member.tail(2)) for member in self._members.values())
         return refused and any(map(is_taken, self._launcher.free_ports))
+
+    def warm_start_differed(self) -> bool:
+        return any(member.warm_start_differed for member in self._members.values())
 
     def _witnesses(self, suspect: UnitId | None) -> list[Member]:
         """One that comes back by itself, or whose failures are ignored, did not bring the group down."""

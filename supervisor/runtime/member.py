@@ -29,9 +29,11 @@ class Member:
         self.streams: list[Stream] = []
         self.launch: Launch | None = None
         self.varying: Collection[str] = ()
-        #: What it was forked from, and what its pool workers are.
+        #: What it was forked from, or if it started cold, what learns from its imports.
         self.template: Template | None = None
-        self.worker_template: Template | None = None
+        self.is_warm = False
+        #: One of its processes has ended so as not to go on with a module that was loaded differently.
+        self.warm_start_differed = False
         #: While it waits for the template.
         self.starting: asyncio.Task[None] | None = None
         #: By pid: which of its processes asked for the worker, and the worker.

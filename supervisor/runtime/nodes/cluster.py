@@ -294,6 +294,7 @@ class Cluster:
             evidence=tuple(inquest.evidence(suspect)),
             still_for=inquest.still_for(suspect),
             lost_port=inquest.lost_port(),
+            warm_start_differed=inquest.warm_start_differed(),
             forked_with_grpc=self._job.crew.probes.forked_with_grpc,
         )
 
