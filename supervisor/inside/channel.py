@@ -19,6 +19,8 @@ ADDRESS_VARIABLE = "RANKWARDEN_SOCKET"
 #: The role's kind, where the probe is wanted. The first Python process of a unit adds `:PID`.
 PROBE_VARIABLE = "RANKWARDEN_PROBE"
 TEMPLATE_VARIABLE = "RANKWARDEN_TEMPLATE"
+#: Has a cold process report its imports. It lists the packages of --preload.
+WATCH_VARIABLE = "RANKWARDEN_WATCH"
 LOADER_VARIABLE = "RANKWARDEN_LOADER_START"
 #: Starts a pool worker in a fresh Python.
 WORKER_COMMAND = "from _rankwarden_probe.pool.worker import main; main({})"

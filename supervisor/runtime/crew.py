@@ -72,7 +72,7 @@ class Crew:
         for role in self._plan.roles:
             with contextlib.suppress(SpawnError):
                 launch = self.launcher.launch_of(UnitId(role.name, 0), 0, "")
-                if template := self.starter.template_for(launch, self.launcher.varying(role)):
+                if template := self.starter.template_for(role, launch, self.launcher.varying(role)):
                     template.warm_up()
 
     def has(self, kind: Kind) -> bool:
@@ -91,7 +91,7 @@ class Crew:
         self._present.add(unit)
         try:
             launch = self._prepare(member)
-            member.template = self.starter.template_for(launch, member.varying)
+            member.template = self.starter.template_for(role, launch, member.varying)
             if member.template:
                 member.starting = asyncio.ensure_future(self._start_warm(member, member.template, launch))
             else:
@@ -118,13 +118,12 @@ class Crew:
 
     async def _start_warm(self, member: Member, template: Template, launch: Launch) -> None:
         try:
-            is_warm = await self.starter.start_warm(template, member, launch)
+            member.is_warm = await self.starter.start_warm(template, member, launch)
             member.starting = None
-            if is_warm:
+            if member.is_warm:
                 self._started(member)
             else:
-                member.template = None
-                self._start_cold(member, launch)
+                self._start_cold(member, template.watched(launch))
         except SpawnError as error:
             self._not_started(member, error)
 
@@ -138,7 +137,7 @@ class Crew:
             stream.started()
             if member.role.kind is Kind.RANK:
                 stream.listeners.append(functools.partial(self.probes.hangs.on_output, member))
-        start = "warm" if member.template else "cold"
+        start = "warm" if member.is_warm else "cold"
         self._journal.record(
             "process_started", **member.identity, kind=member.role.kind, attempt=member.attempt, start=start
         )

@@ -19,6 +19,7 @@ from ..system.ports import Port, is_taken
 from ..system.spawn import Launch, SpawnError
 from .run import Run
 from .seating import Seating
+from .warm.eligibility import ARGUMENTS
 
 
 class Venue(Struct, frozen=True):
@@ -120,7 +121,7 @@ class Launcher:
         )
 
     def varying(self, role: Role) -> frozenset[str]:
-        """The variables that may differ between a role's processes, or between its attempts."""
+        """The variables that may differ between a role's processes or its attempts, and ARGUMENTS if those may."""
         return self._varying[role.name]
 
     def _varying_in(self, role: Role) -> frozenset[str]:
@@ -128,6 +129,7 @@ class Launcher:
         if self._run.plan.rendezvous:
             unsettled |= {"master_addr", *(f"port.{name}" for name in self._run.plan.port_names)}
         own = {name for name, value in role.env.items() if unsettled & set(placeholders.names_in(value))}
+        own |= {ARGUMENTS for word in role.command if unsettled & set(placeholders.names_in(word))}
         own |= {"RANKWARDEN_JOB"} if self._run.plan.rendezvous else set()
         ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE}
         return frozenset(own | ours | self.seating.varying(role, self._own_environment))

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import signal
+import textwrap
 
 import psutil
 import pytest
@@ -81,10 +82,9 @@ def test_a_warm_rank_observes_what_a_cold_one_does(lab, target):
     lab.file("code/observer.py", OBSERVER)
     lab.file("code/helper.py", "")
     options = {"cwd": lab / "code" if "-m" in target else lab.folder, "prefix": ["prlimit", "--nofile=1000:"]}
-    warm, cold = (
-        lab.start("--start", start, "--nproc-per-node", 2, *target, "--rank=${local_rank}", "", **options)
-        for start in ("auto", "cold")
-    )
+    words = ["--nproc-per-node", 2, *target, "--seed=1", ""]
+    cold = lab.run(*words, **options)
+    warm = lab.start(*words, **options)
     assert (warm.wait().status, cold.wait().status, starts(warm), starts(cold)) == (0, 0, ["warm"] * 2, ["cold"] * 2)
     warm_ranks, cold_ranks = (
         sorted(map(json.loads, job.stdout.splitlines()), key=lambda each: each["rank"]) for job in (warm, cold)
@@ -103,41 +103,95 @@ def test_tracebacks_and_syntax_errors_are_pythons_own(lab):
     assert lab.run(lab.script("import torch\nprint(")).culprit["message"].startswith("SyntaxError")
 
 
-@pytest.mark.parametrize(
-    ("before", "reason"),
-    [
-        ("os.environ['OMP_NUM_THREADS'] = '2'", "sets OMP_NUM_THREADS before"),
-        ("import settings; settings.apply()", "settings.py:4 may change the environment"),
-    ],
-)
-def test_a_script_that_sets_a_variable_first_starts_cold_and_runs_once(lab, before, reason):
-    lab.file(
-        "settings.py", "import os\ndef apply():\n    for name in ['OMP_NUM_THREADS']:\n        os.environ[name] = '2'"
+def test_a_script_that_does_something_first_starts_cold_once_and_says_why(lab, library):
+    library("import os; LEVEL = os.environ.get('LEVEL')", "timm")
+    script = lab.file("job.py", "import os\nos.environ['LEVEL'] = 'set'\nimport timm\nprint(timm.LEVEL)")
+    first, second = lab.run(script), lab.run(script)
+    assert (first.stdout, second.stdout, starts(first), starts(second)) == ("set\n", "set\n", ["cold"], ["warm"])
+    (line,) = (line for line in first.stderr.splitlines() if "starting cold" in line)
+    assert "job.py:2 runs first" in line
+    assert "starting cold" not in lab.run(lab.file("plain.py", "import json\nprint(1)")).stderr
+
+
+SETS_LEVEL = """
+    import os
+    open("ran", "a", buffering=1).write("top\\n")
+    if os.path.exists("switch") and os.environ["RANK"] == "0":
+        os.environ["LEVEL"] = "switched"
+    import timm
+    print(os.environ["RANK"], timm.LEVEL, os.environ["TORCHELASTIC_RESTART_COUNT"])
+"""
+
+
+@pytest.fixture
+def built_on_another(library):
+    """It cannot simply be imported again, since it may have left something in the library below it."""
+    library("", "einops")
+    library("import os, einops; LEVEL = os.environ.get('LEVEL')", "timm")
+
+
+@pytest.mark.parametrize("flags", [[], ["--fatal-exit-codes=75", "--start=warm"]])
+def test_after_a_mismatch_the_attempt_starts_again_for_free_and_it_is_remembered(lab, built_on_another, flags):
+    script = lab.file("job.py", SETS_LEVEL)
+    assert lab.run(*flags, script).stdout == "0 None 0\n"
+    (lab / "switch").touch()
+    second, third = lab.run(*flags, script), lab.run(*flags, script)
+    assert (second.status, second.stdout, starts(second)) == (0, "0 switched 0\n", ["warm", "cold"])
+    assert (second.result["attempts"], second.result["history"]) == (1, [])
+    assert "it reads LEVEL" in second.stderr and "the top of the script runs twice" in second.stderr
+    assert (third.stdout, len(starts(third)), (lab / "ran").read_text()) == ("0 switched 0\n", 1, "top\n" * 4)
+
+
+@pytest.mark.parametrize("change", ["the script", "a module", "a settings file", "a variable", "an argument"])
+def test_what_was_learnt_is_dropped_when_the_users_side_changes(lab, built_on_another, change):
+    script = lab.file("job.py", "import mine\n" + textwrap.dedent(SETS_LEVEL))
+    files = {"the script": script, "a module": lab.file("mine.py", "X = 1"), "a settings file": lab.file("a.yaml", "")}
+    lab.run(script, "a.yaml")
+    (lab / "switch").touch()
+    if change in files:
+        with open(files[change], "a") as file:
+            file.write("# edited")
+    job = lab.run(script, "a.yaml", *["more"] * (change == "an argument"), env={"MORE": "1"} if "var" in change else {})
+    assert (job.stdout, starts(job)) == ("0 switched 0\n", ["cold"])
+
+
+def test_a_library_that_is_upgraded_between_attempts_is_loaded_anew(lab, library):
+    library("VERSION = 1", "timm")
+    script = lab.file(
+        "job.py",
+        """
+        import timm
+        import os, sys, time
+        print(timm.VERSION)
+        open("up", "w").close()
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        sys.exit(timm.VERSION == 1)
+        """,
     )
-    script = lab.script(f"note('ran'); {before}\nimport torch\nprint(torch.get_num_threads())")
-    job = lab.run(script, env={"OMP_NUM_THREADS": "1"})
-    assert (job.stdout, starts(job), lab.notes) == ("2\n", ["cold"], ["ran"])
-    (line,) = (line for line in job.stderr.splitlines() if "starting cold" in line)
-    assert reason in line
+    job = lab.start("--max-restarts=1", script)
+    lab.await_marks("up")
+    library("VERSION = 22", "timm")
+    (lab / "go").touch()
+    assert (job.wait().status, job.stdout, starts(job)) == (0, "1\n22\n", ["warm"] * 2)
 
 
-def test_a_variable_that_only_the_compiler_reads_keeps_just_that_out(lab):
-    script = lab.script("""
-        import torch
-        os.environ["TORCHDYNAMO_VERBOSE"] = "1"
-        torch.optim.SGD([torch.zeros(1)], lr=1)
-        print(torch._dynamo.config.verbose)
-    """)
-    job = lab.run(script)
-    assert (job.stdout, starts(job)) == ("True\n", ["warm"])
-    assert "not preloading torch.*: it reads TORCHDYNAMO_VERBOSE" in job.stderr
+def test_a_damaged_cache_costs_only_time(lab, built_on_another):
+    script = lab.file("job.py", SETS_LEVEL)
+    for damage in (lambda data: data[: len(data) // 2], lambda data: b"{0", lambda data: os.urandom(99)):
+        lab.run(script), lab.run(script)
+        for path in (lab / "cache").glob("rankwarden/imports/*/*"):
+            path.write_bytes(damage(path.read_bytes()))
+        assert lab.run(script).stdout == "0 None 0\n"
 
 
-def test_a_change_that_reading_the_script_cannot_show_is_caught_and_remembered(lab):
-    script = lab.script("vars(os)['environ']['OMP_NUM_THREADS'] = '2'\nimport torch\nprint(torch.get_num_threads())")
-    first, second = (lab.run(script, env={"OMP_NUM_THREADS": "1"}) for _ in range(2))
-    assert (first.stdout, second.stdout, starts(first), starts(second)) == ("2\n", "2\n", ["warm"], ["cold"])
-    assert "changed OMP_NUM_THREADS after" in first.stderr
+def test_a_role_whose_failure_restarts_nothing_gets_no_hidden_layers(lab, built_on_another):
+    lab.file("side.py", SETS_LEVEL)
+    roles = [role("rank", "", command="python side.py", on_failure="restart-self")]
+    lab.up(*roles).wait()
+    (lab / "switch").touch()
+    job = lab.up(*roles).wait()
+    assert (job.status, job.events("warm_start_differs"), (lab / "ran").read_text()) == (0, [], "top\n" * 2)
 
 
 @pytest.fixture
@@ -156,11 +210,18 @@ def library(lab):
             "starts threads",
         ),
         ("import socket; channel = socket.socket()", "it holds socket:"),
+        ("import os; owner = os.getpid()", "asks for the process's id"),
+        ("import uuid; run = uuid.uuid4()", "draws random bytes"),
+        ("import random; run = random.Random().random()", "draws random numbers"),
+        ("import random; random.seed(0)", "uses the global generator of random"),
+        ("import tempfile; folder = tempfile.TemporaryDirectory()", "makes a temporary folder"),
     ],
 )
-def test_a_library_that_a_fork_would_break_is_left_out(lab, library, code, reason):
+@pytest.mark.parametrize("first", ["", "pass\n"], ids=["leading", "later"])
+def test_a_library_that_a_fork_would_break_is_left_out(lab, library, code, reason, first):
     library(code)
-    script = lab.script("import library; print(int(getattr(library, 'rank', RANK)) == RANK)")
+    check = "import library, os\nprint(getattr(library, 'rank', os.environ['RANK']) == os.environ['RANK'])"
+    script = lab.file("job.py", first + check)
     job = lab.run("--nproc-per-node", 2, "--preload", "library", script)
     assert (job.stdout, starts(job)) == ("True\nTrue\n", ["warm"] * 2)
     assert reason in job.stderr
@@ -189,8 +250,8 @@ def test_the_users_own_modules_are_never_preloaded(lab, library):
     library("try:\n    import plugin\nexcept ImportError:\n    plugin = None")
     lab.file("plugin.py", COUNTS_IMPORTS)
     job = lab.run("--preload", "library", lab.script("import library; print(library.plugin is not None)"))
-    assert (job.stdout, starts(job), (lab / "imports").read_text()) == ("True\n", ["cold"], ".")
-    assert "plugin.py takes the place of" in job.stderr
+    assert (job.stdout, (lab / "imports").read_text()) == ("True\n", ".")
+    assert "plugin.py, which is not an installed library" in job.stderr
 
 
 def test_a_copy_that_the_script_puts_ahead_on_its_path_wins(lab, library):
@@ -262,63 +323,87 @@ def test_a_wrapper_starts_cold_or_with_warm_not_at_all(lab):
     assert all("is a wrapper" in job.stderr for job in (auto, warm))
 
 
-def test_lazy_imports_are_learned_and_remembered_until_the_packages_change(lab, library):
-    library("", "scipy")
-    lab.file("site-packages/scipy/lazy.py", COUNTS_IMPORTS)
+def test_lazy_imports_are_learnt_in_the_first_attempt_and_remembered(lab, library):
+    library("", "timm")
+    lab.file("site-packages/timm/lazy.py", COUNTS_IMPORTS)
     script = lab.script("""
-        import scipy
-        __import__("scipy.lazy")
-        import rankwarden
-        rankwarden.should_stop()  # So that a rank lives to report its imports.
-        sys.exit(bool(sys.argv[1:]) and ATTEMPT < 2)
+        import timm
+        __import__("timm.lazy")
+        mark(f"{ATTEMPT}{RANK}"), await_mark(*(f"{ATTEMPT}{rank}" for rank in range(3)))
+        sys.exit(ATTEMPT < 2)
     """)
-    flags = ["--nproc-per-node", 3, "--preload", "scipy", "--max-restarts", 2, "--max-backoff", 0]
 
     def imports():
+        lab.run("--nproc-per-node", 3, "--max-restarts", 2, "--max-backoff", 0, script)
         count = len((lab / "imports").read_text())
-        (lab / "imports").unlink()
+        for path in [lab / "imports", *lab.folder.glob("[0-2][0-2]")]:
+            path.unlink()
         return count
 
-    lab.run(*flags, script, "restart")
-    assert imports() <= 4
-    lab.run(*flags, script)
-    assert imports() == 1
-    library("", "newly_installed")
-    lab.run(*flags, script)
-    assert imports() >= 3
+    assert (imports(), imports()) == (3 + 1, 1)
 
 
-def test_survivors_of_a_restart_clean_up_and_flush_but_skip_finalization(lab):
-    script = lab.torch_script("""
-        import atexit, ctypes, gzip, tempfile
-        class Uploader:
-            def __del__(self):
-                note("destructor")
-        def rows():
-            try:
-                yield
-            finally:
-                note("generator")
-        if ATTEMPT:
-            sys.exit()
-        if RANK:
-            await_mark("up")
-            os._exit(1)
-        uploader, reading, scratch = Uploader(), rows(), tempfile.NamedTemporaryFile(dir=HERE, prefix="scratch")
-        next(reading)
-        plain, packed = open("plain", "w"), gzip.open("packed", "wt")
-        plain.write("kept"), packed.write("kept too")
-        atexit.register(note, "atexit")
-        native = sys.argv[1:] and os.open("native", os.O_WRONLY | os.O_CREAT)
-        libc = ctypes.CDLL(None)
-        libc.strdup.restype = ctypes.c_void_p
-        getattr(libc, "__cxa_atexit")(libc.puts, ctypes.c_void_p(libc.strdup(b"full exit")), None)
-        mark("up")
-        idle()
-    """)
-    job = lab.run("--nproc-per-node", 2, "--max-restarts", 1, script)
-    assert (job.status, sorted(lab.notes), job.stdout) == (0, ["atexit", "destructor", "generator"], "")
+SURVIVOR = """
+    import timm
+    import atexit, ctypes, gzip, os, sys, tempfile, time
+    def note(text, os=os):
+        os.write(1, text.encode() + b"\\n")
+    class Uploader:
+        def __del__(self):
+            note("destructor")
+    def rows():
+        try:
+            yield
+        finally:
+            note("generator")
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+        sys.exit()
+    while os.environ["RANK"] == "1":
+        os.path.exists("up") and os._exit(1)
+        time.sleep(0.01)
+    import rankwarden
+    rankwarden.heartbeat()
+    atexit.register(note, "atexit")
+    uploader, reading, scratch = Uploader(), rows(), tempfile.NamedTemporaryFile(dir=".", prefix="scratch")
+    next(reading)
+    plain, packed = open("plain", "w"), gzip.open("packed", "wt")
+    plain.write("kept"), packed.write("kept too")
+    {}
+    open("up", "w").close()
+    time.sleep(1000)
+"""
+AT_C_EXIT = """
+libc = ctypes.CDLL(None)
+libc.strdup.restype = ctypes.c_void_p
+getattr(libc, "__cxa_atexit")(libc.puts, ctypes.c_void_p(libc.strdup(b"full exit")), None)
+"""
+CLIENT = "import os\nclass Client:\n    def __del__(self, write=os.write): self.rows and write(1, b'sent\\n')\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "more", "last"),
+    [
+        ("", "pass", []),
+        ("", "timm.held = [uploader, reading, packed]", []),
+        ("", "timm.hook = note", []),
+        ("", "exec(" + repr(AT_C_EXIT) + ")", ["full exit"]),
+        ("import ctypes" + AT_C_EXIT, "os.open('native', os.O_WRONLY | os.O_CREAT)", ["full exit"]),
+        (CLIENT + "client = Client(); client.rows = 0", "timm.client.rows = 1", ["sent"]),
+    ],
+    ids=["its own", "held by a library", "globals held", "a C exit hook", "a native file", "a library's destructor"],
+)
+def test_a_survivor_of_a_restart_finalizes_everything(lab, library, code, more, last):
+    library(code, "timm")
+    job = lab.run("--nproc-per-node", 2, "--max-restarts", 1, lab.file("job.py", SURVIVOR.format(more)))
+    assert (job.status, starts(job), job.log(0, "stderr").exists()) == (0, ["warm"] * 4, False)
+    assert sorted(job.log(0).read_text().splitlines()) == sorted(["atexit", "destructor", "generator", *last])
     assert ((lab / "plain").read_text(), gzip.decompress((lab / "packed").read_bytes())) == ("kept", b"kept too")
+    assert [entry["status"] for entry in job.events("process_exited")] == [1, 143, 0, 0]
     assert not list(lab.folder.glob("scratch*"))
-    (lab / "up").unlink()
-    assert lab.run("--nproc-per-node", 2, "--max-restarts", 1, script, "with a native file").stdout == "full exit\n"
+
+
+def test_a_survivor_with_nothing_left_to_finalize_does_not_free_the_libraries(lab, library):
+    library("import ctypes" + AT_C_EXIT, "timm")
+    job = lab.run("--nproc-per-node", 2, "--max-restarts", 1, lab.file("job.py", SURVIVOR.format("pass")))
+    assert "full exit" not in job.log(0).read_text()
+    assert job.log(0, attempt=1).read_text() == "full exit\n"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import marshal
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -13,9 +13,8 @@ from typing import Any
 
 from .. import channel
 from ..stacks import anonymous_file
+from .worker import DESCRIPTORS_A_MESSAGE
 
-#: The kernel passes at most 253 descriptors in one message.
-DESCRIPTORS_A_MESSAGE = 200
 #: In a worker: the descriptors that came with its pickle.
 inherited: list[int] = []
 
@@ -38,7 +37,7 @@ class Popen:
         with open(anonymous_file(), "w+b") as parcel:
             context.set_spawning_popen(self)  # type: ignore[arg-type]
             try:
-                pickle.dump({"env": dict(os.environ), "cpus": os.sched_getaffinity(0)}, parcel)
+                marshal.dump({"env": dict(os.environ), "cpus": os.sched_getaffinity(0)}, parcel)
                 reduction.dump(spawn.get_preparation_data(process.name), parcel)
                 reduction.dump(process, parcel)
             finally:

@@ -2,79 +2,89 @@
 
 from __future__ import annotations
 
-import atexit
+import _socket
+import marshal
 import os
-import pickle
-import socket
 import sys
-from multiprocessing import process as processes
-from multiprocessing import resource_tracker, spawn
-from typing import TYPE_CHECKING, Any, NoReturn
 
-from .. import channel, files, probe
-from ..disguise import quietly
+from .. import channel, probe
 from ..native import signals
-from . import process
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..warm.hiding import Hidden
+    from typing import Any, NoReturn
+
+#: The kernel passes at most 253 descriptors in one message.
+DESCRIPTORS_A_MESSAGE = 200
 
 
-def main(line: int, hidden: Hidden | None = None, descriptors: list[int] | None = None) -> NoReturn:
-    descriptors = descriptors or _receive(line)
-    parcel_descriptor, stdout, stderr, tracker, *process.inherited[:] = descriptors
-    os.dup2(stdout, 1)
-    os.dup2(stderr, 2)
-    with open(parcel_descriptor, "rb") as parcel:
-        parcel.seek(0)
-        rank = pickle.load(parcel)
+class Start:
+    def __init__(self, line: int, descriptors: list[int] | None = None) -> None:
+        #: The worker has what it needs from the rank, and cannot start again.
+        self.is_over = False
+        self._line = line
+        #: Kept as they came, while their copies are used up.
+        self._descriptors = descriptors or _receive(line)
+
+    def take_the_ranks_place(self) -> None:
+        parcel, stdout, stderr, *_ = self._descriptors
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        self._parcel = open(os.dup(parcel), "rb")  # noqa: SIM115
+        self._parcel.seek(0)
+        self._rank = marshal.load(self._parcel)
         os.environ.clear()
-        os.environ.update(rank["env"])
-        os.sched_setaffinity(0, rank["cpus"])
-        if hidden and hidden.changed_for(hidden.packages):
-            _start_afresh(line, descriptors)
+        os.environ.update(self._rank["env"])
+        os.sched_setaffinity(0, self._rank["cpus"])
+
+    def again_in_a_fresh_python(self) -> NoReturn:
+        """A preloaded library might have loaded differently there."""
+        for descriptor in (self._line, *self._descriptors):
+            os.set_inheritable(descriptor, True)
+        command = channel.WORKER_COMMAND.format(f"{self._line}, {self._descriptors}")
+        os.execve(sys.executable, [sys.executable, "-u", "-c", command], self._rank["env"])
+
+    def run(self) -> int:
+        """Returns the exit status."""
         signals.pthread_sigmask(signals.SIG_SETMASK, [signals.SIGTERM])
-        for descriptor in (stdout, stderr):
-            os.close(descriptor)
-        for descriptor in (line, tracker, *process.inherited):
+        for descriptor in (self._line, *self._descriptors):
             os.set_inheritable(descriptor, False)
         if not probe.active:
             probe.attach()
-        vars(resource_tracker)["_resource_tracker"]._fd = tracker
-        code = _run(parcel, line)
-    quietly(atexit._run_exitfuncs)
-    quietly(files.close_all)
-    os._exit(code)
+        import pickle
+        from multiprocessing import process as processes
+        from multiprocessing import resource_tracker, spawn
+
+        from . import process
+
+        vars(resource_tracker)["_resource_tracker"]._fd, *process.inherited[:] = map(os.dup, self._descriptors[3:])
+        current: Any = processes.current_process()
+        current._inheriting = True
+        try:
+            spawn.prepare(pickle.load(self._parcel))
+            worker = pickle.load(self._parcel)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            return 1
+        del current._inheriting
+        self.is_over = True
+        self._parcel.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+        return int(worker._bootstrap(self._line))
+
+
+def main(line: int, descriptors: list[int] | None = None) -> NoReturn:
+    start = Start(line, descriptors)
+    start.take_the_ranks_place()
+    sys.exit(start.run())
 
 
 def _receive(line: int) -> list[int]:
-    connection = socket.socket(fileno=line)
+    connection = _socket.socket(fileno=line)
     descriptors, mark = [], b"+"
     while mark == b"+":
-        mark, some, _, _ = socket.recv_fds(connection, 1, process.DESCRIPTORS_A_MESSAGE)
-        descriptors += some
+        mark, attached, _, _ = connection.recvmsg(1, _socket.CMSG_SPACE(4 * DESCRIPTORS_A_MESSAGE))
+        descriptors += [each for _, _, data in attached for each in memoryview(data).cast("i")]
     connection.detach()
     return descriptors
-
-
-def _start_afresh(line: int, descriptors: list[int]) -> NoReturn:
-    """The rank has set a variable that a preloaded library has read. None of the user's code has run yet."""
-    for descriptor in (line, *descriptors):
-        os.set_inheritable(descriptor, True)
-    os.execv(
-        sys.executable, [sys.executable, "-u", "-c", channel.WORKER_COMMAND.format(f"{line}, None, {descriptors}")]
-    )
-
-
-def _run(parcel: Any, line: int) -> int:
-    current: Any = processes.current_process()
-    current._inheriting = True
-    try:
-        spawn.prepare(pickle.load(parcel))
-        worker = pickle.load(parcel)
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
-        return 1
-    del current._inheriting
-    parcel.close()
-    return int(worker._bootstrap(line))

@@ -1,51 +1,50 @@
-"""What we know about libraries that are worth importing once."""
+"""What we know about libraries, and about where a module comes from."""
 
 from __future__ import annotations
 
 import os
+import sys
+from types import ModuleType
 
-#: These survive a fork and do not cache the rank. Each is listed after those that it builds on.
-SAFE = (
-    "numpy",
-    "scipy",
-    "sympy",
-    "networkx",
-    "PIL",
-    "pandas",
-    "sklearn",
-    "torch",
-    "torchvision",
-    "torchaudio",
-    "transformers",
-)
 #: Worth a template by themselves.
-HEAVY = ("torch", "torchvision", "torchaudio", "transformers")
-#: A script that imports one of these will import torch. Most cannot be preloaded: Lightning caches the rank.
-BUILT_ON_TORCH = (
-    *HEAVY,
-    "accelerate",
-    "deepspeed",
-    "diffusers",
-    "lightning",
-    "pytorch_lightning",
-    "timm",
-    "torchmetrics",
+HEAVY = frozenset(
+    ("accelerate", "diffusers", "peft", "timm", "torch", "torchaudio", "torchmetrics", "torchvision", "transformers")
 )
-#: A script that names one of these will have torch import its compiler, which costs as much as torch itself.
-NEEDS_DYNAMO = ("optim", "DistributedDataParallel", "compile", "Trainer")
-DYNAMO = "torch._dynamo"
+#: The template may try these. Another library could reach outside its process as it loads, which cannot be undone.
+KNOWN = HEAVY | {
+    *("datasets", "einops", "huggingface_hub", "networkx", "numpy", "pandas", "PIL", "pyarrow", "safetensors"),
+    *("scipy", "sklearn", "sympy", "tokenizers", "tqdm", "yaml"),
+}
 
-# Native code reads these as it loads, where we cannot watch.
+# Native code puts these names together as it loads, so a search of its file does not find them.
 _READ_NATIVELY = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO", "BLIS_", "NUMEXPR_", "NPY_", "NUMPY_"),
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "KINETO_", "ONEDNN_", "DNNL_", "MIMALLOC_", "THP_"),
 )
-_READ_WHEN_USED = ("TORCH_NCCL_", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "PYTORCH_NVML_BASED_CUDA_CHECK")
+# Native code reads these when a device or a process group is set up, which no import in the template does.
+_READ_WHEN_USED = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_", "NCCL_", "TORCH_NCCL_", "GLOO_", "TP_", "MASTER_", "TORCH_HOME"),
+    *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "PYTORCH_NVML_BASED_CUDA_CHECK", "RANKWARDEN_"),
+)
 _READ_BY_PYTHON = ("PYTHON", "LD_", "LANG", "LC_", "MALLOC_", "GLIBC_", "TZ")
+_STANDARD = os.path.dirname(os.__file__)
+_external = sys.modules["_frozen_importlib_external"]
+PATH_FINDER = _external.PathFinder
+_PLAIN_LOADERS = (_external.SourceFileLoader, _external.SourcelessFileLoader, _external.ExtensionFileLoader)
+_dict_of_module = vars(ModuleType)["__dict__"].__get__
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+
+def is_read_when_used(variable: str) -> bool:
+    return variable.startswith(_READ_WHEN_USED)
 
 
 def is_read_natively(variable: str) -> bool:
-    return variable.startswith(_READ_NATIVELY) and not variable.startswith(_READ_WHEN_USED)
+    return variable.startswith(_READ_NATIVELY) and not is_read_when_used(variable)
 
 
 def is_read_at_start(variable: str) -> bool:
@@ -56,13 +55,53 @@ def top(module: str) -> str:
     return module.partition(".")[0]
 
 
+def is_probe(module: str) -> bool:
+    return module.startswith(("_rankwarden_probe", "rankwarden"))
+
+
 def is_installed(path: str) -> bool:
     """In a folder of installed packages. An editable install is not: it is the user's code."""
     return "/site-packages/" in f"{path}/" or "/dist-packages/" in f"{path}/"
 
 
-_STANDARD = os.path.dirname(os.__file__)
-
-
 def is_standard(path: str) -> bool:
-    return (path.startswith((_STANDARD, "<frozen")) or path.endswith(".zip")) and not is_installed(path)
+    return path in ("built-in", "frozen") or (path.startswith((_STANDARD, "<frozen")) and not is_installed(path))
+
+
+def is_users(path: str) -> bool:
+    # Before 2.9, torch writes this module to a temporary folder as it loads.
+    return path.startswith("/") and not (is_installed(path) or is_standard(path) or "/_remote_module_" in path)
+
+
+def place_of(spec: ModuleSpec) -> str:
+    """Its file, or a namespace package's first folder. Empty for a module that some finder makes up."""
+    return spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+
+
+def is_extension(spec: ModuleSpec) -> bool:
+    return (spec.origin or "").endswith(".so")
+
+
+def is_loaded_plainly(spec: ModuleSpec) -> bool:
+    """False if an import hook may change the code of its file."""
+    loader = spec.loader
+    return not spec.has_location or (type(loader) in _PLAIN_LOADERS and vars(loader).keys() <= {"name", "path"})
+
+
+def namespace_of(module: object) -> dict[str, Any]:
+    """Without waking a lazy module. Empty for what only stands in for a module."""
+    return _dict_of_module(module) or {} if issubclass(type(module), ModuleType) else {}
+
+
+def file_of(module: object) -> str:
+    file = namespace_of(module).get("__file__")
+    return file if isinstance(file, str) else ""
+
+
+def stamp_of(path: str) -> tuple[int, int]:
+    """Changes when the file does."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return 0, 0
+    return status.st_ctime_ns, status.st_size

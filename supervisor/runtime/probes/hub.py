@@ -114,6 +114,9 @@ class Hub:
             for caller in member.testimony.callers.values():
                 if member.role.in_group and "listening" in caller.said:
                     caller.order("restarting")
+        if restarting and not self._group_is_stopping:
+            # After the stop signals have gone out.
+            asyncio.get_running_loop().call_soon(self._starter.expect_restart, list(self._members.values()))
         self._group_is_stopping = True
         self.hangs.close()
 
@@ -193,6 +196,8 @@ class Hub:
                 self._endings.on_finalizing(rank or member, caller)
             case m.Progress() if member.role.kind is Kind.RANK:
                 self.oom.refresh()
+                if member.template and member.testimony.step:
+                    member.template.teach()
                 self.hangs.on_counts(counts_before, caller.counts)
             case m.Worker():
                 member.tree.disposable.add(caller.process.identity)
@@ -203,17 +208,11 @@ class Hub:
                 self._journal.record(
                     "worker_replaced", **member.identity, worker=message.index, worker_pid=message.pid, how=message.how
                 )
-            case m.Imported() if (
-                template := member.worker_template if caller.pid in member.pool_workers else member.template
-            ):
-                template.learn(message.names)
-            case m.Mismatch() if member.template and not member.template.cold:
-                self._journal.record(
-                    "warm_start_differs", **member.identity, what=message.what, library=message.library
-                )
-                member.template.distrust(
-                    message.library, f"the script changes {message.what} before importing {message.library}"
-                )
+            case m.Watched() if member.template and caller.attached:
+                self._starter.take_report(member, member.template, caller.process.identity, caller.attached[0])
+            case m.Mismatch():
+                self._starter.on_mismatch(member, message.library, message.what)
+                self._job.post(ev.Faulted(member.unit))
             case m.Segment(inode=int(inode)):
                 segments.note_made(message.name, inode, message.at, member.tree)
             case m.Holding():

@@ -79,14 +79,12 @@ class Healed(Message):
     how: str
 
 
-class Imported(Message):
-    """Modules that the template could have had ready."""
-
-    names: tuple[str, ...]
+class Watched(Message):
+    """It comes with a file for the template: a report of the process's imports."""
 
 
 class Mismatch(Message):
-    """A preloaded library has missed a change that it would have seen in a cold process."""
+    """A preloaded library might have loaded differently in a cold process. The sender is ending."""
 
     what: str
     library: str

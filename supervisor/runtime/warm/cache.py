@@ -1,63 +1,58 @@
-"""What a script's ranks imported in earlier runs. The template reads it, and we write it."""
+"""The reports of a script's imports, kept for its next run. The template reads them, and adds its findings."""
 
 import contextlib
 import hashlib
-import json
 import os
+import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
 
+from ...system.spawn import Launch
 from ..output.writer import Writer
+from .eligibility import ARGUMENTS
 
-_MOST_MODULES = 20_000
-_KEPT_DAYS = 90
+#: Raise it when a report or the findings change their form.
+_FORM = 2
+_KEPT_DAYS, _KEPT_COMMANDS = 30, 50
+#: These differ from one run to the next though nothing that matters has changed.
+_PASSING = (
+    *("RANKWARDEN_", "TORCHELASTIC_RUN_ID", "MASTER_", "SLURM", "SRUN_", "PMI", "INVOCATION_ID", "JOURNAL_STREAM"),
+    *("SYSTEMD_", "SSH_", "XDG_SESSION_", "TMUX", "STY", "WINDOW", "HOSTNAME", "OLDPWD", "SHLVL", "_"),
+)
 
 
 class ImportCache:
-    def __init__(self, identity: object, disk: Writer) -> None:
+    def __init__(self, launch: Launch, varying: Collection[str], preload: Sequence[str], disk: Writer) -> None:
         import platformdirs
 
-        name = hashlib.sha256(repr(identity).encode(errors="replace")).hexdigest()[:24]
-        self.path = platformdirs.user_cache_path("rankwarden") / "imports" / f"{name}.json"
+        lasting = sorted(
+            item for item in launch.env.items() if not (item[0] in varying or item[0].startswith(_PASSING))
+        )
+        identity = (_FORM, launch.argv, os.path.abspath(launch.cwd or "."), lasting, ARGUMENTS in varying, preload)
+        self.folder = platformdirs.user_cache_path("rankwarden") / "imports" / _digest(ascii(identity).encode())
         self._disk = disk
-        self._fingerprint = ""
-        self._learned: dict[str, None] = {}
-        self._rejected: dict[str, str] = {}
+        self._kept: set[str] = set()
 
-    def open(self, fingerprint: str, rejected: Mapping[str, str]) -> None:
-        """Go on from what is stored, if the template has found the same environment."""
-        if fingerprint != self._fingerprint:
-            self._fingerprint, self._learned, self._rejected = fingerprint, {}, {}
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                stored = json.loads(self.path.read_bytes())
-                if stored["fingerprint"] == fingerprint:
-                    self._learned, self._rejected = dict.fromkeys(stored["learned"]), dict(stored["rejected"])
-        for part, reason in rejected.items():
-            self.reject(part, reason)
+    def keep(self, reports: Iterable[bytes]) -> None:
+        latest = {_digest(report): report for report in set(reports)}
+        for name in latest.keys() - self._kept:
+            self._disk.put(self._write, latest[name])
+        self._kept = set(latest)
 
-    def learn(self, names: Iterable[str]) -> list[str]:
-        """Returns those that are new."""
-        new = [name for name in names if name not in self._learned][: _MOST_MODULES - len(self._learned)]
-        if new:
-            self._learned |= dict.fromkeys(new)
-            self._save()
-        return new
+    def forget(self) -> None:
+        self._disk.put(lambda _: shutil.rmtree(self.folder, ignore_errors=True))
 
-    def reject(self, part: str, reason: str) -> None:
-        if part not in self._rejected:
-            self._rejected[part] = reason
-            self._save()
-
-    def _save(self) -> None:
-        content = {"fingerprint": self._fingerprint, "learned": list(self._learned), "rejected": self._rejected}
-        self._disk.put(self._write, json.dumps(content).encode())
-
-    def _write(self, content: bytes) -> None:
+    def _write(self, report: bytes) -> None:
         with contextlib.suppress(OSError):
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft = self.path.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(content)
-            draft.replace(self.path)
-            for other in self.path.parent.iterdir():
-                if other.stat().st_mtime < time.time() - _KEPT_DAYS * 86400:
-                    other.unlink()
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = self.folder / f".{os.getpid()}"
+            draft.write_bytes(report)
+            draft.replace(self.folder / _digest(report))
+            by_age = sorted((other.stat().st_mtime, other) for other in self.folder.parent.iterdir())
+            for position, (changed_at, other) in enumerate(reversed(by_age)):
+                if position >= _KEPT_COMMANDS or changed_at < time.time() - _KEPT_DAYS * 86400:
+                    shutil.rmtree(other) if other.is_dir() else other.unlink()
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from ...system.spawn import Launch
 
+#: Stands for the command's arguments among the names of variables that differ between processes.
+ARGUMENTS = "="
 _HARMLESS_FLAG = re.compile(r"-[uOBbsq]+|-[XW].+")
 _AFFINITY_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
@@ -44,6 +46,8 @@ def python_command(launch: Launch) -> PythonCommand:
     match words[position : position + 2]:
         case ["-m", module]:
             return PythonCommand((program, *words[: position + 2]), module=module)
+        case [script, *_] if os.path.isdir(os.path.join(launch.cwd or "", script)) or script.endswith((".zip", ".pyz")):
+            raise Cold(f"{script} is no single file", quiet=True)
         case [script, *_] if not script.startswith("-"):
             return PythonCommand((program, *words[: position + 1]), script=script)
         case [flag, *_] if flag != "-c":

@@ -6,11 +6,13 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from ...inside.channel import PROBE_VARIABLE, WORKER_COMMAND
+from ...plan.model import OnFailure, Role
 from ...plan.settings import Settings
 from ...system import family, procfs
 from ...system.spawn import Launch, Lifeline, SpawnError, spawn
@@ -19,7 +21,9 @@ from ..member import Member
 from ..output.routing import Router
 from ..processes import Processes
 from .eligibility import Cold, PythonCommand, python_command
-from .template import Template
+from .template import Request, Template
+
+_LARGEST_REPORT = 8 * 2**20
 
 
 class Starter:
@@ -29,17 +33,18 @@ class Starter:
         self._router = router
         self._journal = journal
         self._templates: dict[object, Template] = {}
-        self._explained: set[str] = set()
+        self._explained: set[tuple[str, bool]] = set()
+        self._cold_attempt: int | None = None
         self._errands: set[asyncio.Task[None]] = set()
 
-    def template_for(self, launch: Launch, varying: Collection[str]) -> Template | None:
+    def template_for(self, role: Role, launch: Launch, varying: Collection[str]) -> Template | None:
         """None if the process is to start cold at once."""
         if self._settings.start == "cold":
             return None
         try:
             if not self._settings.probe:
                 raise Cold("--no-probe loads nothing into the job's processes", quiet=True)
-            template = self._template(python_command(launch), launch, varying, self._settings.preload)
+            template = self._template(python_command(launch), role, launch, varying, self._settings.preload)
             if template.cold:
                 raise template.cold
         except Cold as cold:
@@ -51,8 +56,10 @@ class Starter:
         """False if it has to start cold after all."""
         tag = self._processes.new_tag()
         try:
-            newborn = await template.fork(launch, tag, [stream.process_end for stream in member.streams])
-            if not newborn.release():
+            if member.attempt == self._cold_attempt:
+                raise Cold("the attempt has started again", quiet=True)
+            fork = await template.fork(launch, member.attempt, tag, [stream.process_end for stream in member.streams])
+            if not fork.release():
                 raise Cold("the template died")
         except Cold as cold:
             self._fall_back(cold, may_insist=template.cold is not None and not cold.quiet)
@@ -61,8 +68,25 @@ class Starter:
             # Nothing else would ever report on this process, and the job would wait for good.
             self._fall_back(Cold(f"the template cannot be used: {error!r}"), may_insist=True)
             return False
-        self._processes.adopt(member.tree, newborn.pid, tag, newborn.lifeline)
+        self._processes.adopt(member.tree, fork.pid, tag, fork.lifeline)
         return True
+
+    def expect_restart(self, members: Iterable[Member]) -> None:
+        counts = Counter((each.template, each.attempt) for each in members if each.role.in_group)
+        for (template, attempt), count in counts.items():
+            if template and attempt != self._cold_attempt:
+                template.fork_ahead(count, attempt)
+
+    def take_report(self, member: Member, template: Template, process: object, descriptor: int) -> None:
+        """A process has imported a heavy library."""
+        if template.idle and not member.is_warm:
+            self._fall_back(Cold(str(template.idle)), may_insist=False)
+        template.take_report(process, os.pread(descriptor, min(os.fstat(descriptor).st_size, _LARGEST_REPORT), 0))
+
+    def on_mismatch(self, member: Member, library: str, reason: str) -> None:
+        if member.attempt != self._cold_attempt:
+            self._journal.record("warm_start_differs", **member.identity, what=reason, library=library)
+        member.warm_start_differed, self._cold_attempt = True, member.attempt
 
     def start_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
         """A DataLoader worker for a process of this member. Its pid, and later its status, go to `news`."""
@@ -106,32 +130,40 @@ class Starter:
         template = member.template
         if template is None or template.cold:
             command = PythonCommand((python, "-u", "-c", "pass"))
-            template = self._template(command, launch, member.varying, [*self._settings.preload, "torch"])
-        member.worker_template = template
+            preload = [*self._settings.preload, "torch"]
+            template = self._template(command, member.role, replace(launch, argv=command.head), member.varying, preload)
         with contextlib.suppress(Cold), open(os.devnull, "wb") as nowhere:
+            if member.attempt == self._cold_attempt:
+                raise Cold("the attempt has started again")
             title = replace(launch, argv=[python, "-u", "-c", "pass", "rankwarden-loader-worker", member.role.name])
-            newborn = await template.fork(
-                title, member.tree.tag, [nowhere.fileno(), nowhere.fileno(), line], pool_worker=True
+            fork = await template.fork(
+                title, member.attempt, member.tree.tag, [nowhere.fileno(), nowhere.fileno(), line], pool_worker=True
             )
-            if newborn.release():
-                return newborn.pid, newborn.lifeline
+            if fork.release():
+                return fork.pid, fork.lifeline
         cold = replace(launch, argv=[python, "-u", "-c", WORKER_COMMAND.format(line)], inherits=(line,))
         return spawn(cold, subprocess.DEVNULL, subprocess.DEVNULL, member.tree.tag)
 
     def _template(
-        self, command: PythonCommand, launch: Launch, varying: Collection[str], preload: Sequence[str]
+        self, command: PythonCommand, role: Role, launch: Launch, varying: Collection[str], preload: Sequence[str]
     ) -> Template:
         shared = sorted(item for item in launch.env.items() if item[0] not in varying)
-        key = (command, launch.cwd, launch.shares_stdin, tuple(shared))
+        key = (command, role.name, launch.cwd, tuple(shared))
         if key not in self._templates:
-            self._templates[key] = Template(
-                command, launch, varying, preload, self._settings, self._processes, self._router, self._journal
+            request = Request(
+                command=command,
+                varying=varying,
+                preload=preload,
+                insist=self._settings.start == "warm",
+                # A mismatch needs the attempt to start again, which it does only for a failure of the group.
+                may_hide=role.in_group and role.on_failure in (OnFailure.RESTART_GROUP, OnFailure.STOP_JOB),
             )
+            self._templates[key] = Template(request, launch, self._processes, self._router, self._journal)
         return self._templates[key]
 
     def _fall_back(self, cold: Cold, may_insist: bool) -> None:
         if self._settings.start == "warm" and may_insist:
             raise SpawnError(f"cannot start warm: {cold}", 126)
-        if str(cold) not in self._explained:
-            self._explained.add(str(cold))
+        if (str(cold), cold.quiet) not in self._explained:
+            self._explained.add((str(cold), cold.quiet))
             self._journal.record("starting_cold", reason=str(cold), quiet=cold.quiet)

@@ -9,18 +9,17 @@ import socket
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ...inside.channel import PROBE_VARIABLE, TEMPLATE_VARIABLE
-from ...plan.settings import Settings
-from ...system import procfs
-from ...system.linux import scratch_file
-from ...system.spawn import Launch, Lifeline, SpawnError
+from ...inside.channel import PROBE_VARIABLE, TEMPLATE_VARIABLE, WATCH_VARIABLE
+from ...system.spawn import Launch, SpawnError
 from ..journal import Journal
 from ..output.routing import Router
 from ..processes import Processes, Tree
 from .cache import ImportCache
-from .eligibility import Cold, PythonCommand
+from .eligibility import ARGUMENTS, Cold, PythonCommand
+from .fork import Fork, file_of, send_with_file
 
 # The template is given the rank's own command line. If this Python did not load our sitecustomize
 # it would simply run the script, so a first step makes sure that it does.
@@ -33,52 +32,70 @@ if "_rankwarden_probe.probe" in sys.modules:
 _MOST_DEATHS = 3
 #: For one that has finished its imports. Forking takes milliseconds.
 _ANSWER_LIMIT = 30.0
+_MOST_REPORTS, _MOST_SPARES = 128, 16
+#: The ranks have the CPUs to themselves until their first step, or until they have imported nothing for this long.
+_TEACHING_DELAY = 3.0
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What a template is for."""
+
+    command: PythonCommand
+    varying: Collection[str]
+    preload: Sequence[str]
+    #: Fork even if there is nothing to load.
+    insist: bool
+    #: It may load more than the script's leading imports.
+    may_hide: bool
 
 
 class Template:
     def __init__(
-        self,
-        command: PythonCommand,
-        launch: Launch,
-        varying: Collection[str],
-        preload: Sequence[str],
-        settings: Settings,
-        processes: Processes,
-        router: Router,
-        journal: Journal,
+        self, request: Request, launch: Launch, processes: Processes, router: Router, journal: Journal
     ) -> None:
         #: Set once it has given up for good.
         self.cold: Cold | None = None
-        self._command = command
+        #: Set while it has nothing to load. It starts again when a cold process has reported more.
+        self.idle: Cold | None = None
+        self._request = request
         self._env = {name: value for name, value in launch.env.items() if name != PROBE_VARIABLE}
         self._launch = replace(launch, env=self._env, cpus=None, shielded=False, stop_signal=None)
         self._processes = processes
         self._router = router
         self._journal = journal
-        self._is_reused = settings.max_restarts > 0 or settings.loader_start == "pool"
-        self._cache = ImportCache((command.head, os.path.abspath(launch.cwd or ".")), journal.disk.writer)
+        self._cache = ImportCache(launch, request.varying, request.preload, journal.disk.writer)
         self._config = {
-            "argv": command.head,
-            "script": command.script,
-            "module": command.module,
-            "preload": list(preload),
-            "varying": sorted(varying),
-            "insist": settings.start == "warm",
-            "cache": str(self._cache.path),
+            "argv": launch.argv,
+            "head": len(request.command.head),
+            "script": request.command.script,
+            "module": request.command.module,
+            "preload": list(request.preload),
+            "varying": sorted(request.varying),
+            "arguments_vary": ARGUMENTS in request.varying,
+            "insist": request.insist,
+            "may_hide": request.may_hide,
+            "cache": str(self._cache.folder),
         }
+        self._reports: dict[object, bytes] = {}
+        #: How many reports have come, and how many had when the template was last given them.
+        self._reported = self._taught = 0
+        self._teaching: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._socket: socket.socket | None = None
         self._tree: Tree | None = None
         self._ready = False
         self._was_ever_ready = False
+        self._spares: list[Fork] = []
         self._deaths = 0
         self._noted: set[str] = set()
 
     def warm_up(self) -> None:
-        if self._socket is None and self.cold is None:
+        if self._socket is None and not (self.cold or self.idle):
             self._start()
 
-    async def fork(self, launch: Launch, tag: int, descriptors: Sequence[int], pool_worker: bool = False) -> "Newborn":
+    async def fork(
+        self, launch: Launch, attempt: int, tag: int, descriptors: Sequence[int], pool_worker: bool = False
+    ) -> Fork:
         """`descriptors` are its stdout, its stderr and any more. Raises Cold if the template cannot do it."""
         changed: dict[str, str | None] = {
             name: value for name, value in launch.env.items() if self._env.get(name) != value
@@ -92,20 +109,40 @@ class Template:
             "tag": tag,
             "pool_worker": pool_worker,
         }
-        newborn = Newborn()
-        try:
-            with newborn.far_end:
-                await self._send(b"fork", request, [newborn.far_end.fileno(), newborn.lifeline.far_end, *descriptors])
-            await self._await_birth(newborn)
-        except BaseException:
-            newborn.disown()
-            raise
-        finally:
-            os.close(newborn.lifeline.far_end)
-        return newborn
+        if not pool_worker or self._socket is None:
+            self.teach()
+        if self._spares and not pool_worker:
+            self._wake()
+            # It ends instead of answering if a file has changed since it was made.
+            with contextlib.suppress(Cold):
+                return await self._instruct(self._spares.pop(0), request, descriptors)
+        return await self._instruct(Fork(), request, descriptors, order=b"fork %d" % attempt)
 
-    async def _await_birth(self, newborn: "Newborn") -> None:
-        arrival = asyncio.ensure_future(newborn.arrive())
+    def fork_ahead(self, count: int, attempt: int) -> None:
+        """For a restart, while the last attempt's processes are still ending."""
+        self.teach()
+        with contextlib.suppress(OSError):
+            while self._socket and not self.cold and len(self._spares) < min(count, _MOST_SPARES):
+                self._spares.append(spare := Fork())
+                with spare.far_end:
+                    socket.send_fds(self._socket, [b"ahead %d" % attempt], [spare.far_end.fileno()])
+
+    async def _instruct(
+        self, fork: Fork, request: Mapping[str, object], descriptors: Sequence[int], order: bytes = b""
+    ) -> Fork:
+        try:
+            fork.instruct(request, descriptors)
+            if order:
+                with fork.far_end:
+                    await self._send(order, fork.far_end.fileno())
+            await self._await_arrival(fork)
+        except BaseException:
+            fork.disown()
+            raise
+        return fork
+
+    async def _await_arrival(self, fork: Fork) -> None:
+        arrival = asyncio.ensure_future(fork.arrive())
         try:
             while not (await asyncio.wait([arrival], timeout=_ANSWER_LIMIT))[0]:
                 if self._ready and self._tree:
@@ -115,53 +152,86 @@ class Template:
             arrival.cancel()
         if not arrival.result():
             self._listen()
-            raise self.cold or Cold("the template died")
+            raise self._why_not()
 
-    def learn(self, names: Sequence[str]) -> None:
-        if (new := self._cache.learn(names)) and self._is_reused and self._socket:
-            self._ready = False
-            with contextlib.suppress(OSError):
-                _send_now(self._socket, b"learn", new, [])
+    def _wake(self) -> None:
+        if self._tree and self._tree.status is None:
+            os.kill(self._tree.pid, signal.SIGCONT)
 
-    def distrust(self, library: str, reason: str) -> None:
-        """A process has found that it differs from a cold one. That must not happen again, in this run or the next."""
-        self._cache.reject(
-            "torch.*" if "." in library else library if library in ("numpy", "torch") else "torch", reason
-        )
-        self.close(Cold(reason, quiet=True))
+    def _drop_spares(self) -> None:
+        while self._spares:
+            self._spares.pop().disown()
+
+    def _why_not(self) -> Cold:
+        return self.cold or self.idle or Cold("the template died")
+
+    def watched(self, launch: Launch) -> Launch:
+        """For a process that starts cold, so that a later one need not."""
+        if self.cold or not self._request.may_hide:
+            return launch
+        wanted = " ".join(name.partition(".")[0] for name in self._request.preload)
+        return replace(launch, env={**launch.env, WATCH_VARIABLE: wanted})
+
+    def take_report(self, process: object, report: bytes) -> None:
+        """It takes the place of that process's earlier ones."""
+        self._reports[process] = next((each for each in self._reports.values() if each == report), report)
+        if len(self._reports) > _MOST_REPORTS:
+            del self._reports[next(iter(self._reports))]
+        self._reported += 1
+        if self._teaching:
+            self._teaching.cancel()
+        self._teaching = self._loop.call_later(_TEACHING_DELAY, self.teach)
+
+    def teach(self) -> None:
+        """Have it load what the processes have reported."""
+        if self.cold or self._taught == self._reported:
+            return
+        self._cache.keep(self._reports.values())
+        self._drop_spares()
+        if self._socket is None:
+            self._start()
+            return
+        with contextlib.suppress(OSError):
+            send_with_file(self._socket, b"%d" % self._reported, self._all_reports())
+            self._taught, self._ready = self._reported, False
+
+    def _all_reports(self) -> bytes:
+        return b"".join(dict.fromkeys(self._reports.values()))
 
     def close(self, reason: Cold) -> None:
         self.cold = self.cold or reason
+        self._cache.keep(self._reports.values())
         if self._tree:
             self._processes.kill(self._tree)
 
-    async def _send(self, kind: bytes, body: object, descriptors: Sequence[int]) -> None:
+    async def _send(self, order: bytes, descriptor: int) -> None:
         while True:
-            if self._socket is None and self.cold is None:
-                self._start()
+            self.warm_up()
             if self.cold or self._socket is None:
-                raise self.cold or Cold("the template died")
-            if self._tree and self._tree.status is None:
-                os.kill(self._tree.pid, signal.SIGCONT)
+                raise self._why_not()
+            self._wake()
             try:
-                return _send_now(self._socket, kind, body, descriptors)
+                socket.send_fds(self._socket, [order], [descriptor])
+                return
             except BlockingIOError:
                 await asyncio.sleep(0.05)
             except OSError:
                 self._listen()
-                raise self.cold or Cold("the template died") from None
+                raise self._why_not() from None
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        config = json.dumps(self._config | {"socket": theirs.fileno()})
-        argv = [self._command.head[0], "-c", _CHECK_THEN_START, config, *self._command.head]
+        notes, self._taught, self.idle = file_of(self._all_reports()), self._reported, None
+        config = json.dumps(self._config | {"socket": theirs.fileno(), "notes": notes, "taught": self._taught})
+        argv = [self._launch.argv[0], "-c", _CHECK_THEN_START, config, *self._launch.argv]
         streams = [self._router.open_for_helper("template", descriptor) for descriptor in (1, 2)]
 
         def on_exit(status: int) -> None:
             self._listen()
-            self._hang_up()
             self._processes.kill(tree)
-            self._on_death(status)
+            if tree is self._tree:
+                self._hang_up()
+                self._on_death(status)
 
         def on_empty() -> None:
             for stream in streams:
@@ -169,7 +239,7 @@ class Template:
 
         tree = Tree(on_exit, on_empty, whole=True)
         try:
-            launch = replace(self._launch, argv=argv, inherits=(theirs.fileno(),))
+            launch = replace(self._launch, argv=argv, inherits=(theirs.fileno(), notes))
             self._processes.start(tree, launch, streams[0].process_end, streams[1].process_end)
         except SpawnError as error:
             self.cold = Cold(str(error), quiet=True)
@@ -181,6 +251,7 @@ class Template:
             self._journal.record("template_started", pid=tree.pid)
         finally:
             theirs.close()
+            os.close(notes)
             for stream in streams:
                 stream.started()
 
@@ -199,18 +270,21 @@ class Template:
 
     def _take(self, message: Mapping[str, Any]) -> None:
         self._ready = message.get("ready", False)
-        if "fingerprint" in message:
-            self._cache.open(message["fingerprint"], message["rejected"])
         if "refusal" in message:
-            self.cold = Cold(message["refusal"], message["quiet"])
+            self.cold = Cold(message["refusal"])
+        elif "idle" in message:
+            # It is remarked on only once a process has shown that there is something to gain.
+            self.idle, self._taught, self._tree = Cold(message["idle"], quiet=True), message["taught"], None
+            self._hang_up()
         elif self._ready:
             self._was_ever_ready = True
             self._journal.record("template_ready", modules=message["modules"])
-            for part in message["rejected"].keys() - self._noted:
+            for part in message["left_out"].keys() - self._noted:
                 self._noted.add(part)
-                self._journal.record("not_preloaded", library=part, reason=message["rejected"][part])
+                self._journal.record("not_preloaded", library=part, reason=message["left_out"][part])
 
     def _hang_up(self) -> None:
+        self._drop_spares()
         if self._socket:
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()
@@ -224,45 +298,7 @@ class Template:
             self.cold = Cold("this Python does not load the probe, which needs 3.9 or later")
         elif self._deaths >= _MOST_DEATHS or not (self._was_ever_ready or status == -signal.SIGKILL):
             self.cold = Cold(f"the template died, with status {status}")
+            self._cache.forget()
         else:
             self._journal.record("template_replaced", status=status)
             self._start()
-
-
-class Newborn:
-    """A fork that runs nothing of the user's until it is released."""
-
-    def __init__(self) -> None:
-        self.pid = 0
-        self.lifeline = Lifeline()
-        self._line, self.far_end = socket.socketpair()
-        self._line.setblocking(False)
-
-    async def arrive(self) -> bool:
-        with contextlib.suppress(OSError):
-            self.pid = int(await asyncio.get_running_loop().sock_recv(self._line, 32) or 0)
-        return bool(self.pid)
-
-    def release(self) -> bool:
-        """False if it has died meanwhile. Register it with no pause after this, or its exit could be missed."""
-        seen = procfs.sight(self.pid)
-        try:
-            alive = bool(seen and seen.parent == os.getpid() and self._line.send(b"."))
-        except OSError:
-            alive = False
-        self._line.close()
-        if not alive:
-            self.lifeline.close()
-        return alive
-
-    def disown(self) -> None:
-        self._line.close()
-        self.lifeline.close()
-
-
-def _send_now(connection: socket.socket, kind: bytes, body: object, descriptors: Sequence[int]) -> None:
-    """The body goes in a file, since an environment can be larger than a message."""
-    with open(scratch_file(), "w+") as file:
-        json.dump(body, file)
-        file.seek(0)
-        socket.send_fds(connection, [kind], [file.fileno(), *descriptors])

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import ctypes
 import fcntl
 import os
 import resource
 import signal
-import socket
 import struct
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from ..disguise import quietly
 from ..native import set_handler
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _PR_SET_PDEATHSIG, _PR_SET_MM, _PR_SET_MM_MAP = 1, 35, 14
 _RLIMIT_LOCKS = 10
+_ROOM_FOR_DESCRIPTORS = 64
 _libc = ctypes.CDLL(None)
 _libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 _libc.sbrk.restype = ctypes.c_size_t
 _titles: list[object] = []
 
 
-def be_adopted(request: dict[str, Any], descriptors: Sequence[int], supervisor: int) -> None:
-    """Returns once the supervisor has taken us on. Until then nothing of the user's has run."""
-    greeting, lifeline, stdout, stderr, *extra = descriptors
+def receive(connection: _socket.socket) -> list[int]:
+    """The descriptors of the next message. None come once the supervisor has hung up."""
+    try:
+        _, attached, _, _ = connection.recvmsg(32, _ROOM_FOR_DESCRIPTORS)
+    except ConnectionError:
+        return []
+    return [each for _, _, data in attached for each in memoryview(data).cast("i")]
+
+
+def be_adopted(supervisor: int) -> None:
+    """Become a child of the supervisor, which is the nearest subreaper."""
     go_between = os.getpid()
     if os.fork():
         os._exit(0)
@@ -38,6 +50,11 @@ def be_adopted(request: dict[str, Any], descriptors: Sequence[int], supervisor: 
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != supervisor:
         os._exit(1)
+
+
+def take_on(request: dict[str, Any], descriptors: Sequence[int], line: _socket.socket) -> None:
+    """Returns once the supervisor has released us. Until then nothing of the user's has run."""
+    lifeline, stdout, stderr, *extra = descriptors
     # As `system/spawn.py` does for a cold process.
     with contextlib.suppress(OSError):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
@@ -55,10 +72,14 @@ def be_adopted(request: dict[str, Any], descriptors: Sequence[int], supervisor: 
         else:
             os.environ[name] = value
     quietly(retitle, request["argv"])
-    with socket.socket(fileno=greeting) as supervisor_end:
-        supervisor_end.send(b"%d" % os.getpid())
-        if not supervisor_end.recv(1):
-            os._exit(0)
+    try:
+        line.send(b"%d" % os.getpid())
+        is_released = line.recv(1)
+    except ConnectionError:
+        is_released = b""
+    if not is_released:
+        os._exit(0)
+    line.close()
     for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, lifeline, *extra}:
         with contextlib.suppress(OSError):
             os.close(descriptor)
@@ -72,24 +93,8 @@ def take_signals(shielded: bool, stop_signal: int | None) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * shielded)
 
 
-def refresh_state() -> None:
-    """Redo what a library does once for each process. `random` sees to itself."""
-    modules = sys.modules
-    if "torch" in modules:
-        modules["torch"].default_generator.seed()
-    if "numpy.random" in modules:
-        modules["numpy.random"].seed()
-    if "sympy.core.random" in modules:
-        modules["sympy.core.random"].seed()
-    if "multiprocessing" in modules:
-        modules["multiprocessing"].current_process().authkey = os.urandom(32)
-    if "threading" in modules:
-        # Before 3.13, a fork keeps its parent's number here.
-        modules["threading"].main_thread()._native_id = os.getpid()
-    if "tempfile" in modules:
-        vars(modules["tempfile"])["tempdir"] = None
-    if logging := modules.get("logging"):
-        vars(logging)["_startTime"] = time.time_ns() if isinstance(logging._startTime, int) else time.time()
+def follow_stdout() -> None:
+    """Python chose the buffering by the template's stdout."""
     stdout: Any = sys.stdout
     if stdout and not stdout.write_through:
         stdout.reconfigure(line_buffering=stdout.isatty())
