@@ -1,0 +1,36 @@
+# preloaded: torch
+"""Files that only the interpreter's end closes, held by the script, by a class and by a library."""
+
+import gzip
+import os
+import zipfile
+
+import torch
+
+ATTEMPT = os.environ["TORCHELASTIC_RESTART_COUNT"]
+
+
+class Recorder(torch.nn.Module):
+    log = gzip.open(f"out/class{ATTEMPT}.gz", "wt")
+
+
+class Farewell:
+    def __del__(self):
+        print("SEEN a destructor with its globals:", ATTEMPT)
+
+
+def rows():
+    try:
+        yield
+    finally:
+        print("SEEN a generator's finally")
+
+
+archive = zipfile.ZipFile(f"out/script{ATTEMPT}.zip", "w")
+archive.writestr("a", "kept")
+Recorder.log.write("kept")
+torch.utils.data.kept = gzip.open(f"out/library{ATTEMPT}.gz", "wt")
+torch.utils.data.kept.write("kept too")
+plain, farewell, reading = open(f"out/plain{ATTEMPT}", "w"), Farewell(), rows()
+plain.write("and this")
+next(reading)

@@ -1,0 +1,17 @@
+# env: OMP_NUM_THREADS=1
+# preloaded: torch
+"""Native code reads a variable that the script sets, and the compiler is loaded only after a look for it."""
+
+import os
+import sys
+
+os.environ["OMP_NUM_THREADS"] = "2"
+print("SEEN", "torch" in sys.modules, "numpy" in sys.modules, "logging" in sys.modules)
+
+import torch
+
+print("SEEN", torch.get_num_threads(), "_dynamo" in vars(torch), hasattr(torch.manual_seed, "__wrapped__"))
+print("SEEN", "TORCHINDUCTOR_CACHE_DIR" in os.environ, "sympy" in sys.modules)
+torch.optim.SGD([torch.zeros(1)], lr=1)
+print("SEEN", "_dynamo" in vars(torch), hasattr(torch.manual_seed, "__wrapped__"))
+print("SEEN", "TORCHINDUCTOR_CACHE_DIR" in os.environ, "sympy" in sys.modules)
