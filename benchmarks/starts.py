@@ -1,5 +1,6 @@
 """Warm starts, restarts and loader pools."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -45,11 +46,13 @@ def live(bench, launcher, script, ranks, crashes):
 
 def wait_until_settled(root, ranks):
     """Until the launcher's own processes are at rest, as they are for all but the first seconds of a real job."""
-    own = [each for each in [root, *root.children(recursive=True)] if each.pid not in ranks]
     used, before = 0, -1
-    while used - before > 0.1:
+    while abs(used - before) > 0.1:
         time.sleep(2)
-        before, used = used, sum(sum(each.cpu_times()[:2]) for each in own)
+        before, used = used, 0
+        for each in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                used += sum(each.cpu_times()[:2]) * (each.pid not in ranks)
 
 
 def faster(name, ours, theirs, target=None):
@@ -68,12 +71,13 @@ def compare(bench, title, script, ranks, runs=1, targets=(None,) * 4):
     empty, ours, theirs = [], [], []
     for _ in range(runs):
         shutil.rmtree(bench.folder / "cache", ignore_errors=True)
-        empty.append(live(bench, OURS, script, ranks, crashes=0))
+        empty.append(live(bench, OURS, script, ranks, crashes=1))
         ours.append(live(bench, OURS, script, ranks, crashes=3))
         theirs.append(live(bench, TORCHRUN, script, ranks, crashes=1))
     launch, memory = ([median(run[field] for run in side) for side in (ours, theirs)] for field in (0, 1))
-    recovery = [median(seconds for run in side for seconds in run[2]) for side in (ours, theirs)]
-    yield faster(f"{title}: SIGKILL to the next step", *recovery, targets[0])
+    first, later, peers = (median(seconds for run in side for seconds in run[2]) for side in (empty, ours, theirs))
+    yield faster(f"{title}: SIGKILL to the next step", later, peers, targets[0])
+    yield faster(f"{title}: the same, the first time in its very first run", first, peers, targets[0])
     yield faster(f"{title}: launch to first step", *launch, targets[1])
     yield faster(f"{title}: the same with an empty cache", median(run[0] for run in empty), launch[1], targets[2])
     ratio = memory[1] / memory[0]
@@ -89,6 +93,14 @@ def compare(bench, title, script, ranks, runs=1, targets=(None,) * 4):
 
 def restart(bench):
     yield from compare(bench, "4 ranks", "ddp.py", 4, runs=3, targets=(20, 2.5, 1.3, 2.5))
+
+
+def one_rank_for_each_core(bench):
+    """As people run. A restart is timed in a job's very first run too, when nothing has been learnt beforehand."""
+    ranks = len(os.sched_getaffinity(0))
+    title = f"{ranks} ranks on {ranks} cores"
+    yield from compare(bench, title, "ddp.py", ranks, runs=3, targets=(20, None, 1.3, None))
+    yield from compare(bench, f"{title}, Trainer and datasets", "transformers_ddp.py", ranks, targets=(10, *[None] * 3))
 
 
 def more_ranks(bench):
@@ -120,4 +132,4 @@ def pools(bench):
     )
 
 
-BENCHMARKS = [restart, more_ranks, trainers, pools]
+BENCHMARKS = [restart, one_rank_for_each_core, more_ranks, trainers, pools]

@@ -1,8 +1,9 @@
-"""As `ddp.py`, with the Trainer of Transformers and a tiny GPT-2 made from scratch."""
+"""As `ddp.py`, with the Trainer of Transformers, `datasets` and a tiny GPT-2 made from scratch."""
 
 import os
 import time
 
+import datasets
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
@@ -15,7 +16,8 @@ class Report(TrainerCallback):
 
 
 model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=16, n_embd=16, n_layer=1, n_head=1))
-data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (512, 16))]
+rows = torch.randint(64, (512, 16)).tolist()
+data = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
 arguments = TrainingArguments(
     "out", max_steps=10**6, use_cpu=True, ddp_backend="gloo", report_to=[], save_strategy="no", disable_tqdm=True
 )
