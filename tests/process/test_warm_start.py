@@ -407,3 +407,31 @@ def test_a_survivor_with_nothing_left_to_finalize_does_not_free_the_libraries(la
     job = lab.run("--nproc-per-node", 2, "--max-restarts", 1, lab.file("job.py", SURVIVOR.format("pass")))
     assert "full exit" not in job.log(0).read_text()
     assert job.log(0, attempt=1).read_text() == "full exit\n"
+
+
+def test_a_library_that_adds_packages_to_the_path_is_preloaded_once(lab, library):
+    lab.file("site-packages/timm/vendor/extra-1.dist-info/METADATA", "")
+    library(
+        "import sys; sys.path.append(__path__[0] + '/vendor'); import importlib.metadata as m; m.entry_points()", "timm"
+    )
+    job = lab.run("--nproc-per-node=2", lab.file("job.py", "import timm"))
+    assert (job.status, starts(job), len(job.events("template_ready"))) == (0, ["warm"] * 2, 1)
+
+
+def test_an_import_that_a_function_makes_early_once_and_late_the_next_time_costs_no_attempt(lab, library):
+    library("", "timm")
+    library("import os, timm; LEVEL = os.environ.get('LEVEL')", "pandas")
+    script = """
+        import timm
+        import os
+        def level():
+            import pandas
+            return pandas.LEVEL
+        if not os.path.exists("prepared"):
+            open("prepared", "w").write(str(level()))
+        print("hours of training")
+        os.environ["LEVEL"] = "late"
+        print(level())
+    """
+    runs = [lab.run(path).stdout for path in [lab.file("job.py", script)] * 2]
+    assert runs == ["hours of training\nNone\n", "hours of training\nlate\n"]

@@ -38,8 +38,6 @@ class Contents:
             self._leading.end_at(0, "the ranks' arguments differ")
         elif limit := notes.findings.leading_limit:
             self._leading.end_at(limit[0], f"{limit[1]} cannot be preloaded: {limit[2]}")
-        self.judge = Judge(self.graph, sys.path, self._varying)
-        self._judge_of_leading = Judge(self.in_sight, sys.path, self._varying)
         self._loaded: list[Entry] = []
         self._looked_for = b""
 
@@ -71,6 +69,9 @@ class Contents:
                 self._limit_leading(position, layer.name, reason)
         if fitness.has_touched_cuda():
             self._limit_leading(0, "torch", "an import initializes CUDA")
+        # Only now, since a library may have added to the path.
+        self.judge = Judge(self.graph, sys.path, self._varying)
+        self._judge_of_leading = Judge(self.in_sight, sys.path, self._varying)
         self.baseline = Baseline()
         self.hidden = Hidden(self.graph, self.baseline, self.judge)
         self._environment = environment()

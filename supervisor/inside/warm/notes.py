@@ -60,9 +60,9 @@ class Notes:
         """Those that are worth loading, with the ones whose words are known first."""
         found = dict(self.findings.entries)
         for sighting in self.sightings():
-            if sighting["known"] and "trouble" in sighting:
+            if sighting["is_entry"] and "trouble" in sighting:
                 self.findings.excluded.setdefault(sighting["name"], (sighting["name"], sighting["trouble"]))
-            elif sighting["known"]:
+            elif sighting["is_entry"]:
                 found.setdefault(sighting["name"], sighting["changes"]["variables"])
         for name in asked_for:
             found.setdefault(name, {})

@@ -63,6 +63,6 @@ def _take_over(contents: Contents) -> None:
 def _give_up(contents: Contents, layer: Layer, reason: str) -> NoReturn:
     """Nothing more of the script runs, and nothing that it has buffered is written: all of it will run again."""
     stamps = contents.notes.users_files()
-    watch.send([{"name": layer.members[0], "known": False, "trouble": reason}], {}, stamps)
+    watch.send([{"name": layer.members[0], "is_entry": False, "trouble": reason}], {}, stamps)
     channel.send("mismatch", what=reason, library=layer.name)
     os._exit(_MISMATCH_STATUS)

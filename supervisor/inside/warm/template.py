@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 #: A fork that has waited for longer than this looks at the installed files again.
 _FRESH = 0.5
+#: Without a fork in between.
+_MOST_STARTS = 10
 _BLOCKED = [signals.SIGTERM, signals.SIGINT, signals.SIGHUP, signals.SIGUSR1, signals.SIGUSR2]
 
 
@@ -78,6 +80,7 @@ class Template:
                 self._learn()
             elif fork := os.fork():
                 self._forks.append(fork)
+                self._config["starts"] = 0
                 os.close(descriptor)
             else:
                 self._become_a_rank(_socket.socket(fileno=descriptor))
@@ -144,6 +147,9 @@ class Template:
 
     def _start_over(self) -> NoReturn:
         """Requests wait in the socket meanwhile."""
+        self._config["starts"] = self._config.get("starts", 0) + 1
+        if self._config["starts"] > _MOST_STARTS:
+            self._leave(refusal="the script's files or libraries keep changing")
         self._tell(ready=False)
         self._reap(until_asked=False)
         self._config["notes"] = self._notes.hand_on()

@@ -8,8 +8,8 @@ import sys
 from _thread import get_ident
 from time import monotonic
 
-from .. import channel, imports, progress, teardown, unwinding
-from ..disguise import quietly
+from .. import channel, imports, progress, saves, teardown, unwinding
+from ..disguise import is_ours, quietly
 from ..stacks import anonymous_file
 from . import libraries
 from .baseline import Baseline, Changes, Mark
@@ -95,7 +95,14 @@ class Watcher(imports.Observer):
             return
         mark = Mark(self._baseline, with_installed=not is_standard)
         changes = vars(self._baseline.changes(mark))
-        current.sighting = {"name": spec.name, "known": is_known, "before": self._count_modules(), "changes": changes}
+        # A function may run early in one attempt and hours into the next, when starting again would cost those hours.
+        is_entry = is_known and (current.package in self._worth_a_report or not _is_in_a_users_function())
+        current.sighting = {
+            "name": spec.name,
+            "is_entry": is_entry,
+            "before": self._count_modules(),
+            "changes": changes,
+        }
         if is_known or is_standard:
             current.mark, self._open = mark, current
         if is_known and self._frozen:
@@ -110,7 +117,8 @@ class Watcher(imports.Observer):
         if current is self._open:
             self._open = None
             self._until += monotonic() - current.began
-        if self._frozen and current.sighting["known"]:
+        is_known = current.package in self._known
+        if self._frozen and is_known:
             is_clean = loaded and "trouble" not in current.sighting
             self._frozen.after_import([sys.modules[name] for name in new if is_clean and name in sys.modules])
         self._baseline.add(
@@ -131,7 +139,7 @@ class Watcher(imports.Observer):
             current.sighting["made"] = vars(made)
         if loaded:
             self._sightings.append(current.sighting | {"after": after if current.mark else None})
-            is_news = current.sighting["known"] and spec.name not in self._settled
+            is_news = is_known and spec.name not in self._settled
             # At once, since the process may be killed at any moment.
             if is_news and not self._worth_a_report.isdisjoint(self._modules):
                 send(self._sightings, self._modules, self._users_files)
@@ -147,6 +155,11 @@ class Watcher(imports.Observer):
             if libraries.is_users(file) and not libraries.is_probe(name):
                 self._users_files[file] = libraries.stamp_of(file)
         return len(self._modules)
+
+
+def _is_in_a_users_function() -> bool:
+    codes = (frame.f_code for frame in saves.outwards(sys._getframe()) if not is_ours(frame))
+    return any(code.co_name != "<module>" and libraries.is_users(code.co_filename) for code in codes)
 
 
 def send(sightings: list[dict[str, Any]], modules: dict[str, str], stamps: dict[str, tuple[int, int]]) -> None:
