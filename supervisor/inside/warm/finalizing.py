@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from .contents import Contents
 
 _libc, _python = ctypes.CDLL(None), ctypes.PyDLL(None)
-_libc.on_exit.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
 _python.PyObject_CallFinalizer.restype = None
 _python.PyObject_GC_UnTrack.argtypes = _python.PyObject_GC_Track.argtypes = (ctypes.py_object,)
 _give_back_memory = getattr(_libc, "malloc_trim", bool)
+_CAN_SKIP = hasattr(_libc, "on_exit") and hasattr(_libc, "fcloseall")
 _PREFIX_OF = {GeneratorType: "gi", CoroutineType: "cr", AsyncGeneratorType: "ag"}
 _NATIVE_FUNCTION = vars(ctypes)["_CFuncPtr"]
 _LAST_MODULE = "_rankwarden_probe.last"
@@ -74,7 +74,9 @@ class Frozen:
     def before_import(self) -> None:
         """In a rank, which loads a library itself until the template has learnt to."""
         has_threads = len(getattr(sys.modules.get("threading"), "_active", ())) > 1
-        if gc.isenabled() and not has_threads and len(objects := gc.get_objects()) < _MOST_TO_THAW:
+        # Oldest first, which is the order in which Python finalizes a cycle.
+        objects = [] if has_threads else [*gc.get_objects(2), *gc.get_objects(1), *gc.get_objects(0)]
+        if gc.isenabled() and 0 < len(objects) < _MOST_TO_THAW:
             self._scripts_objects, self._mapped = objects, fitness.shared_libraries()
             gc.disable()
 
@@ -93,7 +95,7 @@ class Frozen:
 
     def finish(self, contents: Contents) -> None:
         """Call after the last exit hook."""
-        if self.is_in_a_hurry() and not self._has_finalizers and not self._has_own_native_code():
+        if _CAN_SKIP and self.is_in_a_hurry() and not self._has_finalizers and not self._has_own_native_code():
             contents.release_main()
             # Python collects what it can, and then empties the modules that are left, newest first.
             last = sys.modules[_LAST_MODULE] = ModuleType(_LAST_MODULE)
@@ -162,7 +164,7 @@ class _Decision:
         modules[:-1] = [(name, gone if id(module()) in self._frozen else module) for name, module in modules[:-1]]
         # The C library runs these newest first, and gives `_exit` the real status.
         for function in (_libc._exit, _libc.fcloseall):
-            _libc.on_exit(ctypes.cast(function, ctypes.c_void_p), None)
+            _libc.on_exit(function, None)
 
     def _is_the_list_of_modules(self, candidate: Any) -> bool:
         last = candidate[-1] if type(candidate) is list and candidate else None
