@@ -37,6 +37,7 @@ _WARNINGS = {
     "process_restarting",
     "signal_unwanted",
     "warm_start_differs",
+    "warm_start_doubted",
     "worker_replaced",
 }
 
@@ -154,6 +155,11 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             return (
                 f"{who(entry, job.roles)} cannot use the preloaded {entry['library']}: {entry['what']}. The attempt "
                 "starts again cold, at no cost in restarts, so the top of the script runs twice"
+            )
+        case "warm_start_doubted":
+            return (
+                f"{who(entry, job.roles)} uses the preloaded {entry['library']}, though {entry['what']}. "
+                "Starting again now would lose work; later attempts and runs do not preload it"
             )
         case "worker_replaced":
             worker = f"DataLoader worker {entry['worker']} (pid {entry['worker_pid']}) of {who(entry, job.roles)}"

@@ -211,6 +211,8 @@ def library(lab):
         ),
         ("import socket; channel = socket.socket()", "it holds socket:"),
         ("import os; owner = os.getpid()", "asks for the process's id"),
+        ("import random, secrets; token = secrets.token_hex()", "draws random bytes"),
+        ("import mmap; counter = mmap.mmap(-1, 8)", "shared memory"),
         ("import uuid; run = uuid.uuid4()", "draws random bytes"),
         ("import random; run = random.Random().random()", "draws random numbers"),
         ("import random; random.seed(0)", "uses the global generator of random"),
@@ -220,7 +222,7 @@ def library(lab):
 @pytest.mark.parametrize("first", ["", "pass\n"], ids=["leading", "later"])
 def test_a_library_that_a_fork_would_break_is_left_out(lab, library, code, reason, first):
     library(code)
-    check = "import library, os\nprint(getattr(library, 'rank', os.environ['RANK']) == os.environ['RANK'])"
+    check = "import random, library, os\nprint(getattr(library, 'rank', os.environ['RANK']) == os.environ['RANK'])"
     script = lab.file("job.py", first + check)
     job = lab.run("--nproc-per-node", 2, "--preload", "library", script)
     assert (job.stdout, starts(job)) == ("True\nTrue\n", ["warm"] * 2)
@@ -435,3 +437,67 @@ def test_an_import_that_a_function_makes_early_once_and_late_the_next_time_costs
     """
     runs = [lab.run(path).stdout for path in [lab.file("job.py", script)] * 2]
     assert runs == ["hours of training\nNone\n", "hours of training\nlate\n"]
+
+
+PUTS_OFF_AN_IMPORT = """
+    import einops, timm
+    import atexit, multiprocessing, os, signal, sys, time, rankwarden
+    def save(*_):
+        import timm.io
+        print("saved", flush=True)
+    if not os.path.exists("watched"):
+        open("watched", "w").close()
+        save()
+        sys.exit()
+    print("trained", flush=True)
+    {}
+"""
+CERTAIN, DOUBTFUL = "os.environ['LEVEL'] = 'late'; ", "sys.setrecursionlimit(2000); "
+AWAITS_A_STOP = "rankwarden.heartbeat(); on = lambda *_: (save(), sys.exit()); signal.signal(15, on); time.sleep(999)"
+
+
+@pytest.mark.parametrize(
+    ("rest", "event", "runs"),
+    [
+        (CERTAIN + AWAITS_A_STOP, "warm_start_doubted", 1),
+        (CERTAIN + "atexit.register(save)", "warm_start_doubted", 1),
+        (DOUBTFUL + "rankwarden.heartbeat(); save()", "warm_start_doubted", 1),
+        (CERTAIN + "rankwarden.heartbeat(); save()", "warm_start_differs", 2),
+        ("child = multiprocessing.get_context('fork').Process(target=save); child.start(); child.join()", None, 1),
+    ],
+    ids=["in a stop", "in an exit hook", "a doubt after a step", "a difference after a step", "in a worker"],
+)
+def test_a_late_check_loses_no_checkpoint_and_repeats_no_work_on_a_guess(lab, library, rest, event, runs):
+    library("", "einops"), library("", "timm")
+    lab.file(
+        "site-packages/timm/io.py", "import einops, os, sys; os.getenv('LEVEL'), sys.getrecursionlimit(), sys.stdin"
+    )
+    script = lab.file("job.py", PUTS_OFF_AN_IMPORT.format(rest))
+    lab.run(script)
+    job = lab.start(script)
+    if AWAITS_A_STOP in rest:
+        job.await_event("group_progressed")
+        job.signal(signal.SIGTERM)
+    assert job.wait().stdout == "trained\n" * runs + "saved\n"
+    assert [each["event"] for each in job.events("warm_start_doubted", "warm_start_differs")] == [event] * bool(event)
+
+
+def test_what_a_short_job_has_seen_is_kept_though_the_template_was_still_learning(lab, library):
+    library(
+        "import os, time\nwhile os.path.exists('slow') and b'template' in open('/proc/self/cmdline', 'rb').read():\n"
+        "    open('learning', 'w').close(); time.sleep(0.01)",
+        "timm",
+    )
+    script = lab.script("import timm, rankwarden; rankwarden.heartbeat(); await_mark('learning')")
+    (lab / "slow").touch()
+    assert starts(lab.run(script)) == ["cold"]
+    (lab / "slow").unlink()
+    assert starts(lab.run(script)) == ["warm"]
+
+
+@pytest.mark.parametrize("first", ["", "pass"], ids=["leading", "later"])
+def test_a_warning_about_an_import_names_the_scripts_line(lab, library, first):
+    library("import warnings; warnings.warn('timm is old', DeprecationWarning, stacklevel=2)", "timm")
+    script = lab.file("job.py", f"import os\n{first}\nimport timm")
+    cold, *others = (lab.run(*flags, script).log(0, "stderr").read_text() for flags in (["--start=cold"], [], []))
+    assert "job.py:3" in cold and others == [cold, cold]

@@ -147,7 +147,7 @@ class Baseline:
 
 def environment() -> dict[str, str]:
     """Without going through the methods that the recorder listens to."""
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in vars(os.environ)["_data"].copy().items()}
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in settings.VARIABLES.copy().items()}
 
 
 def filters() -> list[Any]:
@@ -177,7 +177,7 @@ def _describe(space: Space, key: str) -> Name | None:
         return None
     simple = repr(value) if settings.is_simple(value) else None
     is_own_method = space.kind == CLASS and type(value) is FunctionType and _package_of(value) == package
-    how = "" if is_new else USERS_PATCH if is_users else OWN_METHOD if is_own_method else ""
+    how = OWN_METHOD if is_own_method else USERS_PATCH if is_users and not is_new else ""
     return package, space.module, space.name, key, simple, how
 
 

@@ -60,9 +60,9 @@ class Contents:
         return dict([*findings.excluded.values(), *([findings.leading_limit[1:]] if findings.leading_limit else [])])
 
     def load_leading(self) -> None:
-        for position, (name, taken) in enumerate(self._leading.imports):
+        for position, (name, statement) in enumerate(self._leading.imports):
             recorder = Recorder(self.in_sight, name)
-            recorder.run(taken)
+            recorder.run(statement)
             self.in_sight.layers += recorder.layers
             self.in_sight.imports.clear()
             for layer, reason in self._unfit(recorder.layers):

@@ -18,6 +18,7 @@ class Fitness:
         self._descriptors = _descriptors()
         self._threads = set(os.listdir("/proc/self/task"))
         self._mapped = shared_libraries()
+        self._shared_memory = _shared_memory()
 
     def trouble(self) -> str | None:
         before, self._descriptors = self._descriptors, _descriptors()
@@ -31,6 +32,10 @@ class Fitness:
                 self._threads |= started
                 return "it starts threads"
         return None
+
+    def has_new_shared_memory(self) -> bool:
+        """A semaphore of multiprocessing's is that, and has no descriptor."""
+        return not _shared_memory() <= self._shared_memory
 
     def new_shared_libraries(self) -> list[str]:
         before, self._mapped = self._mapped, shared_libraries()
@@ -68,6 +73,11 @@ def in_a_fork(question: Callable[[], object]) -> bool:
 def shared_libraries() -> set[str]:
     with open("/proc/self/maps", "rb") as maps:
         return {os.fsdecode(line[line.index(b"/") : -1]) for line in maps if b" r-xp " in line and b".so" in line}
+
+
+def _shared_memory() -> set[bytes]:
+    with open("/proc/self/maps", "rb") as maps:
+        return {line for line in maps if b" rw-s " in line}
 
 
 def _name_of(thread: str) -> str | None:

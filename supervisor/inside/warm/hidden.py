@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from _thread import RLock
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 
 from .. import imports
-from . import libraries, loggers
+from ..disguise import quietly
+from . import libraries, loggers, settings
 from .baseline import Baseline, Mark, environment
 from .effects import Effect, ModuleSwap, NewLogger, in_order
 from .layers import Graph, Layer
-from .objections import Judge, Situation
+from .objections import Doubt, Judge, Situation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any
+
+#: multiprocessing and torch change these as a child starts, and no import that the rank has made depends on them.
+_SET_IN_A_WORKER = ("sys.stdin", "multiprocessing.", "threading.", "logging._lock", "torch.utils.data._utils.")
 
 
 class Hidden:
@@ -32,6 +37,7 @@ class Hidden:
         #: Those that the template had, or that a layer adds.
         self._finders: list[object] = []
         self._lock = RLock()
+        self.is_in_a_worker = False
 
     def hide_all(self, entries: Iterable[str]) -> None:
         """In the template."""
@@ -58,8 +64,9 @@ class Hidden:
         for effect in self._all_effects():
             effect.do()
 
-    def start(self, on_mismatch: Callable[[Layer, str], NoReturn]) -> None:
-        """In a rank."""
+    def start(self, on_mismatch: Callable[[Layer, str], None]) -> None:
+        """In a rank. If `on_mismatch` returns, the layer is shown all the same."""
+        self._rank = os.getpid()
         self._on_mismatch = on_mismatch
         imports.supply = self._supply
 
@@ -82,15 +89,21 @@ class Hidden:
                 return None
             modules = self._graph.closure(name, sys.modules)
             layers = self._graph.layers_of(modules)
-            asked_for = {each for layer in layers for each in layer.imported}
-            mark = Mark(self._baseline, not all(layer.is_standard for layer in layers), asked_for)
-            if objection := self._objection(spec, modules, mark):
-                if not self._can_load_afresh(self._graph.layer_of[name]):
-                    self._on_mismatch(*objection)
-                self._hidden -= {*self._graph.layer_of[name].members}
+            layer, mark = self._graph.layer_of[name], None
+            try:
+                asked_for = {module for each in layers for module in each.imported}
+                mark = Mark(self._baseline, not all(each.is_standard for each in layers), asked_for)
+                objection = self._objection(spec, modules, mark)
+            except Exception as error:
+                objection = layer, Doubt(f"the check failed with {error!r}")
+            if objection and self._can_load_afresh(layer):
+                self._hidden -= {*layer.members}
                 return None
+            if objection:
+                self._on_mismatch(*objection)
             self._show(modules, layers)
-            self._baseline.accept(mark)
+            if mark:
+                quietly(self._baseline.accept, mark)
         return sys.modules[name]
 
     def _is_the_same_file(self, spec: ModuleSpec) -> bool:
@@ -104,7 +117,11 @@ class Hidden:
         for name in modules:
             if name not in self._hidden:
                 return layer_of[name], f"{name} has been loaded afresh, or taken out of sys.modules"
-        situation = Situation(self._baseline.changes(mark), environment(), sys.modules)
+        changes = self._baseline.changes(mark)
+        if os.getpid() != self._rank or self.is_in_a_worker:
+            changes.names = [each for each in changes.names if not f"{each[1]}.{each[3]}".startswith(_SET_IN_A_WORKER)]
+            changes.settings = [each for each in changes.settings if each != settings.SIGNAL_HANDLERS]
+        situation = Situation(changes, environment(), sys.modules)
         afresh = {name for name in self._graph.modules if name in sys.modules and name not in self._shown}
         for layer in self._graph.layers_of(modules):
             for name in sorted(afresh & layer.imported):

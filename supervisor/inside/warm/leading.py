@@ -5,13 +5,14 @@ from __future__ import annotations
 import _ast
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ..imports import bootstrap
 from . import libraries
 from .baseline import FIRST_FILTERS
 
 _LARGEST_SOURCE = 4 * 2**20
+_FROM_RUNPY = ("<frozen runpy>", 1, "runpy")
 
 
 class _End(Exception):
@@ -22,8 +23,8 @@ class Leading:
     """Call with `sys.path` as the script will have it."""
 
     def __init__(self, script: str | None, module: str | None, known: Collection[str]) -> None:
-        #: Each is a module, and the names taken from it.
-        self.imports: list[tuple[str, tuple[str, ...]]] = []
+        #: Each is a module, and a statement that imports it from the same file and line as the script does.
+        self.imports: list[tuple[str, Callable[[], object]]] = []
         #: What comes next.
         self.ended_by = "the script names no heavy library at its top"
         self.stamps: dict[str, tuple[int, int]] = {}
@@ -31,10 +32,10 @@ class Leading:
         try:
             self._refuse_customization()
             if module:
-                self._import(module, ())
-                self._import(f"{module}.__main__", ())
+                self._import(module, (), _FROM_RUNPY)
+                self._import(f"{module}.__main__", (), _FROM_RUNPY)
             elif script:
-                self._read(os.path.abspath(script), "")
+                self._read(os.path.abspath(script), "__main__", "")
         except _End as end:
             self.ended_by = str(end)
 
@@ -48,31 +49,33 @@ class Leading:
             if spec and not libraries.is_standard(libraries.place_of(spec)):
                 raise _End(f"{spec.origin} runs first")
 
-    def _read(self, file: str, package: str) -> None:
+    def _read(self, file: str, module: str, package: str) -> None:
         if file in self.stamps:
             raise _End(f"{file} imports itself")
         self.stamps[file] = libraries.stamp_of(file)
         for position, statement in enumerate(_parse(file)):
             if isinstance(statement, _ast.Import):
                 for alias in statement.names:
-                    self._import(alias.name, ())
+                    self._import(alias.name, (), (file, statement.lineno, module))
             elif isinstance(statement, _ast.ImportFrom):
                 above = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
                 if statement.level and package.count(".") + bool(package) < statement.level:
                     raise _End(f"{file}:{statement.lineno} is outside its package")
                 name = ".".join(filter(None, (above, statement.module)))
-                self._import(name, tuple(alias.name for alias in statement.names))
+                self._import(name, tuple(alias.name for alias in statement.names), (file, statement.lineno, module))
             elif position or not (isinstance(statement, _ast.Expr) and isinstance(statement.value, _ast.Constant)):
                 raise _End(f"{file}:{statement.lineno} runs first")
 
-    def _import(self, name: str, taken: tuple[str, ...]) -> None:
+    def _import(self, name: str, taken: tuple[str, ...], where: tuple[str, int, str]) -> None:
         package = libraries.top(name)
         if package == "rankwarden":
             return  # It does nothing that a library can see.
         spec = sys.modules[package].__spec__ if package in sys.modules else bootstrap._find_spec(package, None)
         place = libraries.place_of(spec) if spec else ""
         if libraries.is_standard(place) or (libraries.is_installed(place) and package in self._known):
-            self.imports.append((name, taken))
+            if where is _FROM_RUNPY:
+                raise _End(f"{name} is itself the program")
+            self.imports.append((name, _statement(name, taken, *where)))
             return
         if not libraries.is_users(place):
             raise _End(f"{package} is imported first, and is not known to be safe to preload")
@@ -82,11 +85,22 @@ class Leading:
                 raise _End(f"{name} is imported first")
             folders = spec.submodule_search_locations
             if spec.origin:
-                self._read(spec.origin, ".".join(parts[: depth if folders else depth - 1]))
+                is_main = where is _FROM_RUNPY and not folders
+                self._read(
+                    spec.origin,
+                    "__main__" if is_main else ".".join(parts[:depth]),
+                    ".".join(parts[: depth if folders else depth - 1]),
+                )
             if depth < len(parts):
                 spec = libraries.PATH_FINDER.find_spec(parts[depth], list(folders)) if folders else None
         if taken and folders:
             raise _End(f"names are taken from {name} first")
+
+
+def _statement(name: str, taken: tuple[str, ...], file: str, line: int, module: str) -> Callable[[], object]:
+    """A warning about an import is given, or not, by where the import stands."""
+    text = "\n" * (line - 1) + (f"from {name} import {', '.join(taken)}" if taken else f"import {name}")
+    return lambda: exec(compile(text, file, "exec", dont_inherit=True), {"__name__": module, "__file__": file})
 
 
 def _parse(file: str) -> list[_ast.stmt]:

@@ -119,7 +119,7 @@ class Notes:
                     else:
                         is_outdated = True
         for path, record in files.items():
-            if not any(record is each for each in self.reports):
+            if record not in self.reports:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
         if is_outdated:

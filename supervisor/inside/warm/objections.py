@@ -28,6 +28,10 @@ _USED_BY_ALL = ("__import__", "__build_class__", "__path__", "path_hooks")
 _HARMLESS_TO_TORCH = ("torch.distributed.distributed_c10d", "_world", "_default_pg")
 
 
+class Doubt(str):
+    """The reason for an objection that something may make a difference, where the others show that it would."""
+
+
 class Situation:
     """A process that is about to import something."""
 
@@ -49,6 +53,7 @@ class Judge:
         layers = self._graph.layers_of(modules)
         differing = functools.cache(lambda layer: differing_variables(layer, situation.environment))
         by_entry = {layer.entry: layer for layer in layers}
+        doubt = None
         for layer in layers:
             variables = differing(by_entry[layer.entry])
             for reasons in (
@@ -60,8 +65,10 @@ class Judge:
                 _to_warnings(layer, situation.changes),
             ):
                 for reason in reasons:
-                    return layer, reason
-        return self.to_path(modules, layers, situation.changes.path)
+                    if not isinstance(reason, Doubt):
+                        return layer, reason
+                    doubt = doubt or (layer, reason)
+        return self.to_path(modules, layers, situation.changes.path) or doubt
 
     def to_variables(
         self, layer: Layer, differing: Collection[str], environment: Mapping[str, str], together: Collection[Layer]
@@ -74,7 +81,7 @@ class Judge:
         for name in differing:
             is_launchers = name in self._varying and not libraries.is_read_natively(name)
             if not is_launchers and name not in layer.variables and _may_read(layer, name):
-                yield f"it may read {name} when it is imported, and that has another value here"
+                yield Doubt(f"it may read {name} when it is imported, and that has another value here")
 
     def to_path(self, modules: list[str], layers: list[Layer], path: list[str]) -> tuple[Layer, str] | None:
         sought = {name: self._graph.layer_of[name] for name in modules if "." not in name}
@@ -142,12 +149,15 @@ def _to_modules(layer: Layer, situation: Situation, layer_of: Mapping[str, Layer
             yield f"it imports {name}, and the script has its own"
     for name in layer.missed | layer.not_loaded:
         if name in situation.present:
-            yield f"it asks for {name}, which only the script has loaded"
+            yield Doubt(f"it asks for {name}, which only the script has loaded")
 
 
 def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
     for package, module, owner, name, value, how in changes.names:
         if package and not layer.builds_on(package):
+            continue
+        # What a class keeps to itself, as tqdm does its lock, is read by its own package's code.
+        if package and owner and name[0] == "_" != name[-1] and how != USERS_PATCH and not layer.uses(f"<{package}>"):
             continue
         if how == OWN_METHOD and not layer.uses(owner):
             continue
@@ -161,28 +171,32 @@ def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
         # A library may find a patch under a name that it has computed.
         is_in_reach = how == USERS_PATCH and package
         if is_read or is_for_all or is_printed_to or is_in_reach:
-            yield f"{'.'.join(filter(None, (module, owner, name)))} is changed before it is imported"
+            reason = f"{'.'.join(filter(None, (module, owner, name)))} is changed before it is imported"
+            yield reason if is_read and how == USERS_PATCH else Doubt(reason)
 
 
 def _to_settings(layer: Layer, changes: Changes) -> Iterator[str]:
     for setting in changes.settings:
         readers = settings.readers_of(setting)
+        # torch imports parts of itself inside its own `no_grad`.
+        if setting == settings.GRAD_MODE and libraries.top(layer.name) == "torch":
+            continue
         if (
             settings.ANY_CODE in readers
             or (settings.NATIVE_CODE in readers and layer.native_files)
             or (settings.TORCH_CODE in readers and layer.builds_on("torch"))
             or any(map(layer.uses, readers))
         ):
-            yield f"the script changes {setting} before it is imported"
+            yield Doubt(f"the script changes {setting} before it is imported")
 
 
 def _to_logging(layer: Layer, changes: Changes) -> Iterator[str]:
     for name, level in changes.loggers.items():
         if name in layer.loggers:
-            yield f"the script sets up the logger {name or 'root'!r} before it is imported"
+            yield Doubt(f"the script sets up the logger {name or 'root'!r} before it is imported")
         for logger, call_level, decider, logged in layer.log_calls:
             if _is_under(logger, name) and (logged or (_is_under(name, decider) and level <= call_level)):
-                yield f"it logs to {logger or 'root'!r} when it is imported, and the script has set that up"
+                yield Doubt(f"it logs to {logger or 'root'!r} when it is imported, and the script has set that up")
 
 
 def _is_under(logger: str, other: str) -> bool:
@@ -194,6 +208,6 @@ def _to_warnings(layer: Layer, changes: Changes) -> Iterator[str]:
         for action, message, category, source in changes.filters:
             applies = category in categories and re.match(message, text, re.IGNORECASE) and re.match(source, module)
             if applies and (action != "ignore" or layer.has_output):
-                yield f"it gives a {categories[0]} when it is imported, and the script has a filter for that"
+                yield Doubt(f"it gives a {categories[0]} when it is imported, and the script has a filter for that")
             if applies:
                 break

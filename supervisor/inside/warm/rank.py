@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import os
+from time import monotonic
 
-from .. import channel, imports, teardown, unwinding
+from .. import channel, imports, listener, progress, sigterm, teardown, unwinding
 from ..pool.worker import Start
 from . import after_fork, watch
 from .baseline import environment
@@ -13,6 +13,7 @@ from .contents import Contents
 from .effects import in_order
 from .finalizing import Frozen, exit_with
 from .layers import Layer
+from .objections import Doubt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def begin(contents: Contents, frozen: Frozen, config: dict[str, Any]) -> None:
     _take_over(contents)
     if config["arguments_vary"]:
         contents.baseline.settings.pop("its arguments")
-    contents.hidden.start(functools.partial(_give_up, contents))
+    contents.hidden.start(_Mismatches(contents, is_rank=True))
     if config["may_hide"]:
         imports.observer = watch.Watcher(contents.baseline, contents.wanted, contents.notes.findings.excluded, frozen)
     frozen.is_in_a_hurry = lambda: teardown.restart_is_waiting and not unwinding.allowed
@@ -39,12 +40,13 @@ def become_pool_worker(contents: Contents, frozen: Frozen, line: int) -> NoRetur
     if contents.is_changed_by(environment()):
         start.again_in_a_fresh_python()
 
-    def on_mismatch(layer: Layer, reason: str) -> NoReturn:
+    def on_mismatch(layer: Layer, reason: str) -> None:
         if not start.is_over:
             start.again_in_a_fresh_python()
-        _give_up(contents, layer, reason)
+        _Mismatches(contents, is_rank=False)(layer, reason)
 
     _take_over(contents)
+    contents.hidden.is_in_a_worker = True
     contents.hidden.start(on_mismatch)
     teardown.before_finalizing.append(lambda: frozen.finish(contents))
     status = start.run()
@@ -60,9 +62,31 @@ def _take_over(contents: Contents) -> None:
     contents.baseline.accept_all()
 
 
-def _give_up(contents: Contents, layer: Layer, reason: str) -> NoReturn:
-    """Nothing more of the script runs, and nothing that it has buffered is written: all of it will run again."""
-    stamps = contents.notes.users_files()
-    watch.send([{"name": layer.members[0], "is_entry": False, "trouble": reason}], {}, stamps)
-    channel.send("mismatch", what=reason, library=layer.name)
-    os._exit(_MISMATCH_STATUS)
+class _Mismatches:
+    """What becomes of a process that must not be shown a layer, and cannot import it afresh."""
+
+    def __init__(self, contents: Contents, is_rank: bool) -> None:
+        self._contents = contents
+        self._rank = os.getpid() if is_rank else 0
+        self._start_up_ends = monotonic() + watch.START_UP
+        self._is_stopping = False
+        listener.orders["stopping"] = self._on_stopping
+
+    def __call__(self, layer: Layer, reason: str) -> None:
+        trouble = {"name": layer.members[0], "is_entry": False, "trouble": str(reason)}
+        watch.send([trouble], {}, self._contents.notes.users_files())
+        goes_on = self._would_lose_work(reason)
+        channel.send("mismatch", what=str(reason), library=layer.name, goes_on=goes_on)
+        if not goes_on:
+            # Nothing that the script has buffered is written, since all of it will run again.
+            os._exit(_MISMATCH_STATUS)
+
+    def _would_lose_work(self, reason: str) -> bool:
+        """A last checkpoint or a finished run outweighs any objection, and steps that were made outweigh a doubt."""
+        if self._is_stopping or sigterm.received or not unwinding.allowed:
+            return True
+        is_starting = os.getpid() == self._rank and not progress.steps_made() and monotonic() < self._start_up_ends
+        return isinstance(reason, Doubt) and not is_starting
+
+    def _on_stopping(self) -> None:
+        self._is_stopping = True

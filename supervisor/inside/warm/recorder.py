@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -58,17 +58,15 @@ class Recorder(imports.Observer):
     def module(self) -> str:
         return self._modules[-1][0]
 
-    def run(self, taken: tuple[str, ...] = ()) -> None:
-        """`taken`: as in `from entry import ...`."""
+    def run(self, statement: Callable[[], object] | None = None) -> None:
+        """`statement` makes the import as the script does."""
         self._spies.install(hiding=self._baseline is not None)
         self._traces = Traces(self._baseline, self._graph) if self._baseline else None
         # It gets what is done outside any module's code, as by a lazy package that is asked for a name.
         outermost = self._push(self._entry, is_standard=False)
         previous, imports.observer = imports.observer, self
         try:
-            module = __import__(self._entry, fromlist=taken)
-            for name in getattr(module, "__all__", ()) if taken == ("*",) else taken:
-                getattr(module, name)
+            statement() if statement else __import__(self._entry)
         except _UsersCode as found:
             outermost.unfit = f"it imports {found}, which is not an installed library"
         except BaseException as error:
@@ -203,4 +201,6 @@ class Recorder(imports.Observer):
             return f"it uses the global generator of {library} when it is imported"
         if self._traces and (setting := self._traces.changed_setting()):
             return f"it changes {setting} when it is imported"
+        if self._fitness.has_new_shared_memory():
+            return "it makes a semaphore or shared memory when it is imported"
         return "it starts a process" if fitness.has_children() else None

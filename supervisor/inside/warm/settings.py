@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _io
 import os
 import sys
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 ANY_CODE, NATIVE_CODE, TORCH_CODE = "any code", "native code", "torch's users"
 CONTEXT_VARIABLE = "the setting "
 
+GRAD_MODE, SIGNAL_HANDLERS = "torch's grad mode", "a signal's handler"
+#: What is behind `os.environ`, even if the script puts something else in its place.
+VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
+
+_locale, _resource = privately("_locale"), privately("resource")
+_LIMITS = [getattr(_resource, f"RLIMIT_{name}") for name in ("NOFILE", "NPROC", "STACK", "AS", "MEMLOCK", "CORE")]
 _copy_context = privately("_contextvars").copy_context
 _SIGNALS = [getattr(signals, f"SIG{name}") for name in ("INT", "TERM", "HUP", "USR1", "USR2", "CHLD", "ALRM", "PIPE")]
 
@@ -30,22 +37,42 @@ def _of_torch(function: str) -> Callable[[], object]:
 
 
 def _set_natively() -> object:
-    return memory.native_environment() - {b"%s=%s" % pair for pair in vars(os.environ)["_data"].items()}
+    return memory.native_environment() - {b"%s=%s" % pair for pair in VARIABLES.items()}
+
+
+def _umask() -> object:
+    with _io.FileIO("/proc/self/status") as status:
+        return status.read(128).partition(b"Umask:")[2][:5]
+
+
+def _start_method() -> object:
+    context = libraries.namespace_of(sys.modules.get("multiprocessing.context")).get("_default_context")
+    return getattr(getattr(context, "_actual_context", None), "_name", "")
+
+
+def _level_names() -> object:
+    names = libraries.namespace_of(sys.modules.get("logging")).get("_levelToName", {})
+    return {level: name for level, name in names.items() if level % 10}
 
 
 #: What to call it -> how to read it, and who can see it.
 SETTINGS: dict[str, tuple[Callable[[], object], tuple[str, ...]]] = {
     "the working directory": (os.getcwd, ("getcwd", "getcwdb")),
     "its arguments": (lambda: sys.argv[1:], ("argv",)),
-    "a signal's handler": (lambda: [id(signals.getsignal(each)) for each in _SIGNALS], ("getsignal",)),
+    SIGNAL_HANDLERS: (lambda: [id(signals.getsignal(each)) for each in _SIGNALS], ("getsignal",)),
     "the recursion limit": (sys.getrecursionlimit, ("getrecursionlimit", "setrecursionlimit")),
     "where its output goes": (lambda: [os.fstat(each).st_ino for each in (1, 2)], ("isatty", "get_terminal_size")),
+    "a resource limit": (lambda: list(map(_resource.getrlimit, _LIMITS)), ("getrlimit", "setrlimit")),
+    "the umask": (_umask, ("umask",)),
+    "the locale": (lambda: _locale.setlocale(_locale.LC_ALL), ("getlocale", "localeconv", "getpreferredencoding")),
+    "multiprocessing's start method": (_start_method, ("_actual_context",)),
+    "the names of logging's levels": (_level_names, ("_levelToName", "_nameToLevel")),
     "the tracer": (lambda: id(sys.gettrace()), (ANY_CODE,)),
     "its CPU affinity": (lambda: os.sched_getaffinity(0), (NATIVE_CODE, "sched_getaffinity")),
     "the flags for dlopen": (sys.getdlopenflags, (NATIVE_CODE,)),
     "the environment, by putenv": (_set_natively, (NATIVE_CODE,)),
     "torch's default dtype": (_of_torch("get_default_dtype"), (TORCH_CODE,)),
-    "torch's grad mode": (_of_torch("is_grad_enabled"), (TORCH_CODE,)),
+    GRAD_MODE: (_of_torch("is_grad_enabled"), ("is_grad_enabled", "requires_grad")),
     "torch's default device": (_of_torch("_len_torch_function_stack"), (TORCH_CODE,)),
     "torch's dispatch mode": (_of_torch("_len_torch_dispatch_stack"), (TORCH_CODE,)),
 }
@@ -56,8 +83,8 @@ def read() -> dict[str, object]:
     for name, (getter, _) in SETTINGS.items():
         try:
             value = getter()
-        except OSError as error:
-            value = error.errno
+        except Exception as error:
+            value = repr(error)
         if value is not None:
             found[name] = value
     # torch keeps what is assigned to its `config` modules in these.

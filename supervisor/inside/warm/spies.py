@@ -110,11 +110,6 @@ class Spies:
             self._replace(type(os.environ), name, spy)
 
     def _on_process(self) -> None:
-        def urandom(original: Any, size: int) -> object:
-            if self._recorder.module not in entropy.RENEWALS:
-                self._layer.unfit = f"{self._recorder.module} draws random bytes when it is imported"
-            return original(size)
-
         def getpid(original: Any) -> object:
             if (caller := _calling_package(sys._getframe())) and caller not in entropy.EXPECT_FORKS:
                 self._layer.unfit = f"{self._recorder.module} asks for the process's id when it is imported"
@@ -126,7 +121,8 @@ class Spies:
                 self._layer.unfit = f"{self._recorder.module} makes a temporary folder when it is imported"
             return original(*arguments, **keywords)
 
-        for spy in (urandom, getpid, mkdir):
+        self._replace(os, "urandom", self._urandom)
+        for spy in (getpid, mkdir):
             self._replace(os, spy.__name__, spy)
         # Our output is being kept in a file for now, and a rank's goes where ours usually does.
         terminals = self._recorder.terminals
@@ -134,6 +130,11 @@ class Spies:
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             if descriptor in terminals:
                 self._replace(stream, "isatty", lambda original: True)
+
+    def _urandom(self, original: Any, size: int) -> object:
+        if self._recorder.module not in entropy.RENEWALS:
+            self._layer.unfit = f"{self._recorder.module} draws random bytes when it is imported"
+        return original(size)
 
     def _on_random(self, random: ModuleType) -> None:
         def seed(original: Any, generator: Any, a: object = None, *arguments: object, **keywords: object) -> None:
@@ -143,6 +144,9 @@ class Spies:
                 self.generators.append((generator, generator.getstate(), self._layer, self._recorder.module))
 
         self._replace(random.Random, "seed", seed)
+        # `secrets` and NumPy draw through this name.
+        if not self.is_spy(vars(random)["_urandom"]):
+            self._replace(random, "_urandom", self._urandom)
 
     def _on_logging(self, logging: ModuleType) -> None:
         def get(original: Any, manager: object, name: str) -> object:
@@ -222,6 +226,8 @@ def _warning_filter(recorder: Recorder) -> tuple[object, ...]:
             recorder.layer.warnings.append(
                 (message.text, tuple(each.__name__ for each in category.__mro__), module.text)
             )
+            if libraries.is_probe(module.text):
+                recorder.layer.unfit = "it gives a warning in the name of whoever imports it"
             return False
 
     return "default", message, Asked("Asked", (Warning,), {}), module, 0

@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
 #: An attempt may have to start again because of a layer, so only the imports of its start-up are learnt: those
 #: before its first step, and in its first minute. Time spent in imports does not count.
-_START_UP = 60.0
+START_UP = 60.0
 _MOST_SIGHTINGS = 2000
+#: torch imports small parts of itself wherever they are first needed, as in `torch.save`. Hiding those saves nothing.
+_FEWEST_MODULES_OF_TORCH = 10
 _SETTINGS_FILES = (".cfg", ".conf", ".env", ".ini", ".json", ".toml", ".yaml", ".yml")
 
 
@@ -51,7 +53,7 @@ class Watcher(imports.Observer):
         self._settled = settled
         self._frozen = frozen
         self._owner = os.getpid(), get_ident()
-        self._until = monotonic() + _START_UP
+        self._until = monotonic() + START_UP
         self._stack: list[_Import] = []
         #: The outermost import in progress that the template could repeat.
         self._open: _Import | None = None
@@ -138,6 +140,8 @@ class Watcher(imports.Observer):
                 made = made.without(Changes.of(inner.get("made", {})))
             current.sighting["made"] = vars(made)
         if loaded:
+            if spec.name.startswith("torch.") and len(new) < _FEWEST_MODULES_OF_TORCH:
+                current.sighting["is_entry"] = False
             self._sightings.append(current.sighting | {"after": after if current.mark else None})
             is_news = is_known and spec.name not in self._settled
             # At once, since the process may be killed at any moment.

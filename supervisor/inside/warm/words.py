@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 from _lsprof import Profiler
 from types import CodeType
 
@@ -10,6 +11,7 @@ from ..disguise import OUR_FOLDER
 
 # What importlib itself goes by has rules of its own in `objections`.
 _LEFT_OUT = (OUR_FOLDER, "<frozen importlib._bootstrap")
+_UP_TO_THE_PACKAGE = re.compile(".*/(site|dist)-packages/")
 _LONGEST_WORD = 80
 #: How far apart `sys.modules` and a module's name are in `"name" in sys.modules` or `sys.modules.get("name")`.
 _NEAR = 3
@@ -26,7 +28,10 @@ class Words:
         self._profiler.disable()
 
     def collect(self) -> tuple[str, set[str]]:
-        """The words, each between newlines, and the names that were looked up in `sys.modules`."""
+        """The words, each between newlines, and the names that were looked up in `sys.modules`.
+
+        Each package whose code ran is among the words, as `<package>`.
+        """
         words: set[str] = set()
         modules: set[str] = set()
         for entry in self._profiler.getstats():
@@ -34,6 +39,7 @@ class Words:
             if isinstance(code, CodeType) and not code.co_filename.startswith(_LEFT_OUT):
                 # A special method is called without being named.
                 words.update(code.co_names, [code.co_name], _strings_in(code.co_consts))
+                words.add(f"<{_UP_TO_THE_PACKAGE.sub('', code.co_filename).partition('/')[0].removesuffix('.py')}>")
                 if "modules" in code.co_names:
                     modules |= _looked_up_in_modules(code)
         return "\n".join(["", *words, ""]), modules

@@ -126,6 +126,9 @@ class Hub:
 
     def on_terminate(self, member: Member, signum: int) -> None:
         inner.note_signal(member, signum)
+        for caller in member.testimony.callers.values() if member.is_warm else ():
+            if "listening" in caller.said:
+                caller.order("stopping")
         for caller in member.testimony.callers.values() if signum == signal.SIGTERM and not member.has_raised else ():
             if self._framework.preemption_listeners and caller.is_program and "listening" in caller.said:
                 caller.order("unwind", *self._framework.preemption_listeners)
@@ -210,6 +213,10 @@ class Hub:
                 )
             case m.Watched() if member.template and caller.attached:
                 self._starter.take_report(member, member.template, caller.process.identity, caller.attached[0])
+            case m.Mismatch(goes_on=True):
+                self._journal.record(
+                    "warm_start_doubted", **member.identity, what=message.what, library=message.library
+                )
             case m.Mismatch():
                 self._starter.on_mismatch(member, message.library, message.what)
                 self._job.post(ev.Faulted(member.unit))

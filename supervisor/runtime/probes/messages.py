@@ -84,10 +84,12 @@ class Watched(Message):
 
 
 class Mismatch(Message):
-    """A preloaded library might have loaded differently in a cold process. The sender is ending."""
+    """A preloaded library might have loaded differently in a cold process."""
 
     what: str
     library: str
+    #: False if the sender is ending, for the attempt to start again.
+    goes_on: bool
 
 
 class Holding(Message):

@@ -9,9 +9,11 @@ os.environ["OMP_NUM_THREADS"] = "2"
 print("SEEN", "torch" in sys.modules, "numpy" in sys.modules, "logging" in sys.modules)
 
 import torch
+import tqdm
 
 print("SEEN", torch.get_num_threads(), "_dynamo" in vars(torch), hasattr(torch.manual_seed, "__wrapped__"))
 print("SEEN", "TORCHINDUCTOR_CACHE_DIR" in os.environ, "sympy" in sys.modules)
-torch.optim.SGD([torch.zeros(1)], lr=1)
+list(tqdm.tqdm([], disable=True))
+torch.optim.AdamW([torch.zeros(1)], lr=1)
 print("SEEN", "_dynamo" in vars(torch), hasattr(torch.manual_seed, "__wrapped__"))
 print("SEEN", "TORCHINDUCTOR_CACHE_DIR" in os.environ, "sympy" in sys.modules)

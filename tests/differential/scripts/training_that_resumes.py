@@ -21,7 +21,9 @@ for seed in (random.seed, numpy.random.seed, torch.manual_seed):
     seed(dist.get_rank())
 model = torch.nn.Linear(4, 1)
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
-    with tempfile.TemporaryDirectory():
+    with tempfile.TemporaryDirectory(), torch.no_grad():
+        import torch._dynamo
+
         model.load_state_dict(torch.load("last.pt"))
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(parallel.parameters())
