@@ -20,6 +20,7 @@ from ..report.stacks import with_source
 from ..system.ports import is_taken
 from . import traces
 from .crew import Crew
+from .guarding import guarded
 from .member import Member
 from .probes.inspector import standing_of
 from .run import host_name
@@ -41,7 +42,10 @@ class Inquest:
     def examine(self, suspect: UnitId | None, done: Callable[[bool], None]) -> None:
         """Most failures explain themselves, and then the group is stopped with no delay."""
         self.close()
-        if suspect and self._complaint(self._members[suspect], self._raised(self._members[suspect])) is None:
+        is_explained = False
+        with guarded():
+            is_explained = suspect is not None and self._explains_itself(self._members[suspect])
+        if is_explained:
             done(True)
             return
         self._examination = asyncio.ensure_future(self._look_for_the_cause())
@@ -53,10 +57,13 @@ class Inquest:
         if self._examination:
             self._examination.cancel()
 
+    def _explains_itself(self, member: Member) -> bool:
+        return self._complaint(member, self._raised(member)) is None
+
     async def _look_for_the_cause(self) -> bool:
         for _ in range(_ECHO_LOOKS):
             gone = [each for each in self._witnesses(None) if each.tree.status or each.has_raised]
-            if any(self._complaint(each, self._raised(each)) is None for each in gone):
+            if any(map(self._explains_itself, gone)):
                 return True
             await asyncio.sleep(_ECHO_WAIT)
         ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
@@ -69,7 +76,9 @@ class Inquest:
     def judge(self, request: Judge) -> Verdict:
         evidence, suspect = self.evidence(request.suspect), request.suspect
         verdict = blame.judge(evidence, suspect, host_name(), request.timed_out, self.still_for(suspect))
-        culprit = replace(verdict.culprit, advice=advise(verdict.culprit, self._hub.forked_with_grpc))
+        culprit = verdict.culprit
+        with guarded():
+            culprit = replace(culprit, advice=advise(culprit, self._hub.forked_with_grpc))
         return with_code(Verdict(culprit, verdict.victims, self.lost_port(), self.warm_start_differed()))
 
     def evidence(self, suspect: UnitId | None) -> list[Evidence]:
@@ -102,14 +111,10 @@ class Inquest:
 
     def _evidence(self, member: Member) -> Evidence:
         placement = self._launcher.seating.placement
-        tree, told, stderr = member.tree, member.testimony, member.tail(2)
-        raised, (status, ended_by_us) = self._raised(member), _real_ending(member)
-        lost_worker, worker_pid = self._lost_worker(member, raised)
-        programs = {tree.pid, *told.programs}
-        dumps = [told.crashes.get(pid, "") for pid in ([worker_pid] if worker_pid else programs)]
-        missing = traces.missing_module(stderr) if "-m" in member.role.command[1:3] and status == 1 else None
+        tree, told = member.tree, member.testimony
+        status, ended_by_us = _real_ending(member)
         outside_sigterm = told.sigterm_at if told.sigterm_at < tree.signalled_at else math.inf
-        return Evidence(
+        evidence = Evidence(
             unit=placement.in_job(member.unit),
             rank=member.rank,
             node=placement.node,
@@ -121,18 +126,34 @@ class Inquest:
             leaving_at=min(told.leaving_at, outside_sigterm),
             signalled_at=tree.signalled_at,
             ended_by_us=ended_by_us,
-            cannot_start=CannotStart(f"cannot run the module: {missing}", 127) if missing else member.cannot_start,
-            raised=raised,
-            complaint=self._complaint(member, raised),
-            crash_stack=traces.crash_stack(max(dumps) or stderr * ((status or 0) < 0)),
-            out_of_memory=status == -signal.SIGKILL and not ended_by_us and self._hub.oom.killed_one_of(programs),
-            lost_worker=lost_worker,
+            cannot_start=member.cannot_start,
             stuck_exiting=told.is_exiting and (member.was_killed or told.was_ended),
             left_group=told.left_after is not None and not told.exit_code and (status or 0) <= 0,
             tally=told.tally,
             standing=member.standing and replace(member.standing, unit=placement.in_job(member.unit)),
             was_ready=member.ready,
             obstacle=member.readiness.obstacle if member.readiness else None,
+        )
+        with guarded():
+            return self._with_traces(member, evidence)
+        return evidence
+
+    def _with_traces(self, member: Member, evidence: Evidence) -> Evidence:
+        """Adds what has to be read from its output, its files and the kernel's log."""
+        told, stderr, status, raised = member.testimony, member.tail(2), evidence.status, self._raised(member)
+        lost_worker, worker_pid = self._lost_worker(member, raised)
+        programs = {member.tree.pid, *told.programs}
+        dumps = [told.crashes.get(pid, "") for pid in ([worker_pid] if worker_pid else programs)]
+        missing = traces.missing_module(stderr) if "-m" in member.role.command[1:3] and status == 1 else None
+        was_killed = status == -signal.SIGKILL and not evidence.ended_by_us
+        return replace(
+            evidence,
+            cannot_start=CannotStart(f"cannot run the module: {missing}", 127) if missing else member.cannot_start,
+            raised=raised,
+            complaint=self._complaint(member, raised),
+            crash_stack=traces.crash_stack(max(dumps) or stderr * ((status or 0) < 0)),
+            out_of_memory=was_killed and self._hub.oom.killed_one_of(programs),
+            lost_worker=lost_worker,
             last_lines=traces.last_lines(stderr if stderr and member.ready else f"{member.tail(1)}\n{stderr}"),
         )
 
@@ -171,9 +192,10 @@ class Inquest:
 def with_code(verdict: Verdict) -> Verdict:
     """A traceback has its lines of code already. A stack gets them here, if its files can be read."""
     stack = verdict.culprit.traceback
-    if not stack or stack.startswith("Traceback"):
-        return verdict
-    return replace(verdict, culprit=replace(verdict.culprit, traceback=with_source(stack)))
+    if stack and not stack.startswith("Traceback"):
+        with guarded():
+            verdict = replace(verdict, culprit=replace(verdict.culprit, traceback=with_source(stack)))
+    return verdict
 
 
 def _real_ending(member: Member) -> tuple[int | None, bool]:

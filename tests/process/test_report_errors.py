@@ -29,13 +29,17 @@ BREAK = """
         "runtime.output.lines.LineChannel.feed",
         "runtime.output.lines.LineChannel.close",
         "runtime.probes.hangs.HangWatch.on_output",
+        "runtime.inquest.advise",
+        "runtime.inquest.with_source",
+        "runtime.traces.last_lines",
+        "runtime.traces.crash_stack",
     ],
 )
 def test_a_job_restarts_and_completes_with_a_part_broken(lab, part):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
     flags = ["--max-restarts=1", *[f"--metrics-port={port}"] * ("metrics" in part)]
-    script = lab.script("print('working'); sys.exit(1 - ATTEMPT)")
+    script = lab.script("print('working', flush=True); ATTEMPT or os.abort()")
     job = lab.run(*flags, script, prefix=["python", lab.file("break.py", BREAK), part])
     errors = job.events("internal_error")
     (job.run_dir / "events.jsonl").unlink()  # The fixture fails a test that leaves such errors.
