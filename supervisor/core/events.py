@@ -43,6 +43,8 @@ class Faulted(Struct, frozen=True):
     """There is evidence that a unit has failed, though it has not exited."""
 
     unit: UnitId
+    #: It is exiting by itself, so its status will be its own.
+    is_exiting: bool = False
 
 
 class Progressed(Struct, frozen=True):

@@ -117,7 +117,8 @@ class Lifecycle:
                 self._on_exit(unit, status)
             case ev.Emptied(unit_id) if unit := self._units.get(unit_id):
                 self._on_empty(unit)
-            case ev.Faulted(unit_id) if unit := self._units.get(unit_id):
+            case ev.Faulted(unit_id, is_exiting) if unit := self._units.get(unit_id):
+                unit.owes_code |= is_exiting and not unit.returning
                 self._on_failure(unit)
             case ev.Progressed():
                 self._progressed = True
@@ -224,7 +225,7 @@ class Lifecycle:
 
     def _spawn(self, unit: Unit) -> None:
         ready = unit.role.ready
-        unit.started_at, unit.exited, unit.returning = self._now, False, False
+        unit.started_at, unit.exited, unit.returning, unit.owes_code = self._now, False, False, False
         self._units.move(unit, Phase.STARTING, self._now + ready.timeout if ready else None)
         self._not_ready.add(unit.id)
         self._turn.do(act.Spawn(unit.id, self.attempt))
@@ -245,8 +246,13 @@ class Lifecycle:
             self._not_ready.discard(unit.id)
             self._ranks_left -= is_rank
             self._a_rank_completed |= is_rank
-        else:
-            self._on_failure(unit, code=shell_code(status))
+            return
+        code = shell_code(status)
+        may_reconsider = unit.returning and unit.owes_code and unit.phase is Phase.STOPPING and self._still_needed(unit)
+        if may_reconsider and code in self._plan.settings.fatal_exit_codes:
+            unit.returning = False
+            self._units.move(unit, Phase.RUNNING)
+        self._on_failure(unit, code=code)
 
     def _on_failure(self, unit: Unit, code: int | None = None, timed_out: bool = False) -> None:
         if unit.phase not in (Phase.STARTING, Phase.RUNNING):

@@ -32,6 +32,8 @@ class Unit(Struct):
     winding_down: bool = False
     #: It failed under `restart-self`, and comes back once it is empty.
     returning: bool = False
+    #: It was taken to be returning before its own exit code was known.
+    owes_code: bool = False
     restarts: int = 0
 
 

@@ -383,3 +383,12 @@ def test_a_missing_script_is_not_retried(lab):
 
 def test_a_job_in_which_every_rank_failed_has_not_completed(lab):
     assert lab.up(role("rank", "sys.exit(3)", count=2, on_failure="ignore")).wait().status == 3
+
+
+@pytest.mark.parametrize("kind", ["rank", "sink"])
+def test_an_exception_whose_exit_code_is_fatal_is_not_retried_by_restart_self(lab, kind):
+    failing = role("failing", "note('life'); raise KeyError", kind=kind, on_failure="restart-self")
+    job = lab.up(failing, role("trainer", "await_mark('go')", kind="rank"), fatal_exit_codes=[1])
+    wait_for(lambda: job.events("process_restarting", "process_given_up", "job_finished"))
+    (lab / "go").touch()
+    assert (job.wait().status, lab.notes) == (int(kind == "rank"), ["life"])

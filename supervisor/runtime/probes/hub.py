@@ -189,7 +189,7 @@ class Hub:
                 self._journal.record("process_raised", **member.identity)
             case m.Exiting() if member.has_raised and caller.pid == member.tree.pid:
                 self._endings.on_failing_exit(member, caller)
-                self._job.post(ev.Faulted(member.unit))
+                self._job.post(ev.Faulted(member.unit, is_exiting=True))
             case m.Exiting() if rank and rank.has_raised:
                 self._job.post(ev.Faulted(member.unit))
             case m.Finalizing() if caller.is_program:
