@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LONGEST_TEXT = 8000
+_WAYS_TO_EXIT = frozenset(("exit", "quit", "SystemExit"))
 
 #: Only the exception of a unit's program is reported.
 is_program = False
@@ -45,10 +46,27 @@ def look_for_uncaught() -> None:
     if not raised and error is not None and is_real:
         raised = True
         try:
-            report(error, uncaught=True)
+            report(error, uncaught=not _hook_may_exit())
         finally:
             if type(error) is KeyboardInterrupt:
                 _exit_by_sigint_again()
+
+
+def _hook_may_exit() -> bool:
+    """A `sys.excepthook` that exits chooses the status, which may be 0. Then only the real one can fail the job."""
+    hooks = [getattr(sys, "excepthook", None)]
+    for hook in hooks:
+        if _WAYS_TO_EXIT.intersection(getattr(getattr(hook, "__code__", None), "co_names", ())):
+            return True
+        # torch.distributed wraps the hook that it finds.
+        for cell in getattr(hook, "__closure__", None) or ():
+            try:
+                inner = cell.cell_contents
+            except ValueError:
+                continue
+            if type(inner) is type(_hook_may_exit) and inner not in hooks:
+                hooks.append(inner)
+    return False
 
 
 def _exit_by_sigint_again() -> None:
@@ -113,7 +131,7 @@ def exit_code() -> int | None:
     global _outermost_frame
     frame, _outermost_frame = _outermost_frame, None
     if raised:
-        return 1
+        return None if _hook_may_exit() else 1
     if frame is None:
         return _requested_code
     import opcode

@@ -148,6 +148,18 @@ def test_the_scripts_own_excepthook_runs_and_the_exception_is_still_known(lab):
     assert (job.stdout, job.culprit["message"]) == ("mine\n", "KeyError: 'lost'")
 
 
+@pytest.mark.parametrize("status", [0, 7])
+def test_the_status_that_an_excepthook_exits_with_stands(lab, status):
+    script = lab.torch_script(f"""
+        sys.excepthook = lambda *_: sys.exit({status})
+        join()
+        raise StopIteration("enough")
+    """)
+    job = lab.run(script)
+    assert job.status == status
+    assert not status or "StopIteration: enough" in job.culprit["message"]
+
+
 def test_an_error_that_was_handled_is_no_failure_and_no_verdict(lab):
     script = lab.script("""
         import code, traceback
