@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle")
 _GRPC_THREADS = (b"event_engine", b"grpc_global_tim", b"lifeguard")
-#: A private function that every save of each module goes through.
-_INSIDE_SAVES = {
-    "torch.serialization": "_save",
-    "torch.distributed.checkpoint.state_dict_saver": "_stateful_to_state_dict",
-    "safetensors.torch": "serialize_file",
-    "safetensors.numpy": "serialize_file",
-}
+#: Private functions, one of which every save of their module goes through.
+_INSIDE_SAVES = (
+    ("torch.serialization", "_save"),
+    ("torch.serialization", "_legacy_save"),
+    ("torch.distributed.checkpoint.state_dict_saver", "_stateful_to_state_dict"),
+    ("safetensors.torch", "serialize_file"),
+    ("safetensors.numpy", "serialize_file"),
+)
 _LAUNCHERS_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 #: Connected to a supervisor. In the template it is installed, but not active.
@@ -57,7 +58,7 @@ def install() -> None:
     imports.install()
     if not _is_helper:
         _stand_in()
-    for module, name in _INSIDE_SAVES.items():
+    for module, name in _INSIDE_SAVES:
         imports.after_import(module, checkpoints.watcher_of(name))
     imports.after_import("multiprocessing.resource_tracker", _on_resource_tracker)
     imports.after_import("torch.utils.data.dataloader", _in("loaders", "watch"))

@@ -22,6 +22,7 @@ _SAVES: dict[str, tuple[str, ...]] = {
         _DCP,
         *_LIGHTNING,
     ),
+    "export": ("/torch/onnx/",),
     "save_file": ("/safetensors/",),
     "save_model": ("/safetensors/", "/transformers/", "/accelerate/"),
     "save_state": ("/transformers/", "/accelerate/"),
@@ -45,6 +46,12 @@ _STEPS: dict[str, tuple[str, ...]] = {
     "_get_iterator": ("/torch/utils/data/dataloader.py",),
     "training_step": ("/transformers/trainer.py",),
 }
+#: The same for what runs the model only to record it, as is often done between two files of a checkpoint.
+_RECORDINGS: dict[str, tuple[str, ...]] = {
+    "trace": ("/torch/jit/",),
+    "trace_module": ("/torch/jit/",),
+    "export": ("/torch/export/",),
+}
 
 
 def is_save(file: str, function: str) -> bool:
@@ -60,7 +67,9 @@ def in_save(frame: FrameType | None) -> bool:
 
 
 def in_step(frame: FrameType | None) -> bool:
-    return any(is_step(each.f_code.co_filename, each.f_code.co_name) for each in outwards(frame))
+    places = [(each.f_code.co_filename, each.f_code.co_name) for each in outwards(frame)]
+    is_recording = any(part in file for file, function in places for part in _RECORDINGS.get(function, ()))
+    return not is_recording and any(is_step(file, function) for file, function in places)
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -11,6 +11,7 @@ import sys
 from time import sleep
 
 from . import channel, outcome, stacks, unwinding
+from .after_save import AfterSave, is_lightnings
 from .disguise import quietly, replace
 from .native import ASK_SIGNAL, DUMP_SIGNAL, get_handler, set_handler, set_wakeup_fd, signals
 
@@ -104,6 +105,8 @@ def _signal(*arguments: Any, **keywords: object) -> object:
     # Whoever restores the default from inside its handler, or on its way out, wants to die of the signal.
     can_unwind = _unwinds and unwinding.allowed and not unwinding.in_flight
     ours = signum == SIGTERM and is_default and can_unwind and not _inside_handler()
+    if signum == SIGTERM and is_lightnings(handler):
+        handler = AfterSave(handler)
     previous = set_handler(signum, _on_sigterm if ours else handler)
     if signum == SIGTERM:
         _point_wakeup()
@@ -124,6 +127,8 @@ def _inside_handler() -> bool:
 
 
 def _as_the_script_sees(handler: object) -> object:
+    if type(handler) is AfterSave:
+        return handler.handler
     return signals.SIG_DFL if handler is _on_sigterm or handler is stacks.on_ask else handler
 
 

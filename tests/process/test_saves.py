@@ -310,3 +310,55 @@ def test_once_the_next_step_has_begun_an_old_save_holds_nothing(lab):
         """,
     )
     assert (lab.run(script).status, lab.notes) == (143, [])
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        pytest.param("torch.jit.trace(model, torch.ones(1))", id="traced"),
+        pytest.param("torch.export.export(model, (torch.ones(1),))", id="exported"),
+    ],
+)
+def test_the_forward_pass_of_an_export_is_no_step(lab, between):
+    step = "torch.optim.SGD(model.parameters()).step()"
+    script = saving_script(lab, f"{step}; checkpoint(between=lambda: {between}); train()")
+    stop_in_the_save(lab, lab.start("--grace", "1h", script))
+    assert (whole(lab), lab.notes) == (FILES, ["finally"])
+
+
+def test_sigterm_just_after_a_save_in_the_old_format_waits_for_the_rest(lab):
+    save = "torch.save({}, 'model', _use_new_zipfile_serialization=False)"
+    job = lab.run(saving_script(lab, f"{save}; {TERM}; note('index written')"))
+    assert (job.status, lab.notes) == (0, ["index written"])
+
+
+def test_lightnings_own_handler_waits_for_its_checkpoint(lab):
+    """The handler broadcasts, which inside a save deadlocks with the barrier that the other rank is in."""
+    script = saving_script(
+        lab,
+        """
+        import lightning
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = model
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+            def on_save_checkpoint(self, checkpoint):
+                checkpoint["gate"] = Gate()
+                note(type(signal.getsignal(signal.SIGTERM)).__name__)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint("whole", "first", every_n_train_steps=2, save_last=True)
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", callbacks=[saver], logger=False)
+        trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(64, 1)))
+        """,
+    )
+    stop_in_the_save(lab, lab.start("--nproc-per-node", 2, "--grace", 20, script), 2)
+    assert (whole(lab), set(lab.notes)) == (["first.ckpt", "last.ckpt"], {"_HandlersCompose"})
+
+
+def test_a_sigterm_from_elsewhere_ends_a_rank_whose_thread_never_does(lab):
+    script = lab.script(f"import threading; threading.Thread(target=idle).start(); {TERM}")
+    job = lab.start("--grace", 0.5, script)
+    assert (job.process.wait(15), job.culprit["cause"]) == (143, "signal")

@@ -1,6 +1,7 @@
 """Python processes that should be ending and are not."""
 
 import asyncio
+import math
 import signal
 from collections.abc import Coroutine
 
@@ -41,6 +42,10 @@ class Endings:
     def on_holding(self, member: Member, caller: Caller) -> None:
         self._start(caller, "holding", self._limit_holding(member, caller))
 
+    def on_unwinding(self, member: Member, caller: Caller) -> None:
+        if member.tree.signalled_at == math.inf and "unasked" not in self._tasks.get(caller, {}):
+            self._start(caller, "unasked", self._limit_unasked_stop(member, caller))
+
     def on_exiting(self, member: Member, caller: Caller) -> None:
         if self._exit_timeout and member.role.kind is Kind.RANK:
             self._start(caller, "exiting", self._limit_exit(member, caller, self._exit_timeout))
@@ -80,6 +85,14 @@ class Endings:
             self._journal.record("process_holds_sigterm", **member.identity)
         await asyncio.sleep(max(0, limit - _HELD_WORTH_A_MENTION))
         caller.order("grace_ending")
+
+    async def _limit_unasked_stop(self, member: Member, caller: Caller) -> None:
+        """The SIGTERM came from elsewhere, so no SIGKILL follows it, and the script's threads may never end."""
+        await asyncio.sleep(member.role.grace)
+        while self._checkpoints.is_saving(caller):
+            await asyncio.sleep(_JUST_IN_CASE)
+        if member.tree.signalled_at == math.inf:
+            self._end(member, caller, "process_killed")
 
     async def _limit_exit(self, member: Member, caller: Caller, limit: float) -> None:
         await asyncio.sleep(limit)

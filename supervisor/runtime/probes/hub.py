@@ -233,6 +233,8 @@ class Hub:
                 self._endings.on_sigterm(
                     member, caller, self._framework.servers_never_return and member.role.kind is Kind.RPC
                 )
+            case "unwinding" if caller.is_program:
+                self._endings.on_unwinding(member, caller)
             case "holding_sigterm":
                 self._endings.on_holding(member, caller)
             case "checkpointing" | "checkpoint_over":

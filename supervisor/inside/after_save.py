@@ -1,0 +1,53 @@
+"""Keeping Lightning's SIGTERM handler out of a save.
+
+It broadcasts to the other ranks. Inside a save they are in a barrier, so it deadlocks or raises.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from . import saves
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
+
+
+def is_lightnings(handler: object) -> bool:
+    """False if the script's own handler is among those that Lightning has chained."""
+    if type(handler).__name__ != "_HandlersCompose":
+        return False
+    parts = getattr(handler, "signal_handlers", ())
+    return all(str(getattr(each, "__module__", "")).startswith(_LIGHTNING) for each in (handler, *parts))
+
+
+class AfterSave:
+    """Calls the handler at once, or as the outermost save returns, which every rank does at the same point."""
+
+    def __init__(self, handler: Any) -> None:
+        self.handler = handler
+        self._is_held = False
+
+    def __call__(self, signum: int, frame: FrameType | None) -> None:
+        if self._is_held:
+            return
+        saving = [each for each in saves.outwards(frame) if saves.is_save(each.f_code.co_filename, each.f_code.co_name)]
+        if not saving:
+            self.handler(signum, frame)
+            return
+        scripts_tracer = sys.gettrace()
+
+        def on_event(save: FrameType, event: str, argument: object) -> Any:
+            if event == "return":
+                self._is_held = False
+                sys.settrace(scripts_tracer)
+                self.handler(signum, save)
+            return on_event
+
+        self._is_held = True
+        saving[-1].f_trace = on_event
+        sys.settrace(lambda *_: None)
