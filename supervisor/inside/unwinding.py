@@ -28,6 +28,7 @@ _DESTRUCTOR_LIMIT = 1.0
 _LOOKS_UNTIL_KEPT = 10
 _MOST_RAISES = 10
 _PLACES_TO_RAISE = ("CALL", "JUMP_BACKWARD", "POP_JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_")
+_ENTERING = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
 
 #: False once the script has ended, when raising would only break its clean-up.
 allowed = True
@@ -40,7 +41,8 @@ _deciding = False
 _resent = False
 _held = False
 _scripts_unraisablehook: Any = None
-_cleanup_lines: dict[str, set[int]] = {}
+#: By file: the lines of its `finally` blocks, and for each line of a `with` header, all of that header's.
+_cleanup_lines: dict[str, tuple[set[int], dict[int, range]]] = {}
 
 
 def on_sigterm(frame: FrameType | None) -> None:
@@ -96,13 +98,27 @@ def _is_in_cleanup(frame: FrameType | None, closing_generator: bool = False) -> 
 
 
 def _is_on_cleanup_line(frame: FrameType) -> bool:
-    """In a `finally` block, or entering or leaving a `with`."""
+    """In a `finally` block, or in the `__enter__` or `__exit__` of a `with`."""
     file = frame.f_code.co_filename
     if file not in _cleanup_lines:
-        _cleanup_lines[file] = set()
+        _cleanup_lines[file] = set(), {}
         if file.endswith(".py") and not is_ours(frame):
             quietly(_find_cleanup_lines, file)
-    return frame.f_lineno in _cleanup_lines[file]
+    finally_lines, with_headers = _cleanup_lines[file]
+    header = with_headers.get(frame.f_lineno)
+    return frame.f_lineno in finally_lines or (header is not None and not _is_yet_to_enter(frame, header))
+
+
+def _is_yet_to_enter(frame: FrameType, header: range) -> bool:
+    """What comes before `__enter__` is no clean-up: `open(path, "w")` would empty a file that is then not written."""
+    import dis
+
+    starts, line = dict(dis.findlinestarts(frame.f_code)), None
+    for instruction in dis.get_instructions(frame.f_code):
+        line = starts.get(instruction.offset, line)
+        if instruction.opname in _ENTERING and instruction.offset > frame.f_lasti and line in header:
+            return True
+    return False
 
 
 def _find_cleanup_lines(file: str) -> None:
@@ -110,11 +126,13 @@ def _find_cleanup_lines(file: str) -> None:
 
     with open(file, "rb") as source:
         tree = ast.parse(source.read())
+    finally_lines, with_headers = _cleanup_lines[file]
     for node in ast.walk(tree):
         if isinstance(node, ast.With):
-            _cleanup_lines[file].update(range(node.lineno, node.body[0].lineno))
+            header = range(node.lineno, node.body[0].lineno)
+            with_headers.update(dict.fromkeys(header, header))
         elif block := getattr(node, "finalbody", None):
-            _cleanup_lines[file].update(range(block[0].lineno, block[-1].end_lineno + 1))
+            finally_lines.update(range(block[0].lineno, block[-1].end_lineno + 1))
 
 
 def _trace(frame: FrameType | None, opcodes: bool) -> None:

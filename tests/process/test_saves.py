@@ -285,6 +285,19 @@ def test_what_follows_the_swallowing_is_left_only_its_clean_up(lab):
     assert (lab.run(script).status, lab.notes) == (143, ["logged", "closed", "finally"])
 
 
+def test_a_file_that_is_opened_after_the_swallowing_is_not_emptied(lab):
+    lab.file("model", "good")
+    script = lab.script(f"""
+        try:
+            {TERM}
+        except:
+            pass
+        with open("model", "w") as file:
+            file.write("new")
+    """)
+    assert (lab.run(script).status, (lab / "model").read_text()) == (143, "good")
+
+
 def test_the_destructors_of_an_unwound_script_are_not_interrupted(lab):
     script = lab.script(f"""
         class Upload:
