@@ -29,6 +29,8 @@ _LOOKS_UNTIL_KEPT = 10
 _MOST_RAISES = 10
 _PLACES_TO_RAISE = ("CALL", "JUMP_BACKWARD", "POP_JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_")
 _ENTERING = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
+#: DUP_TOP, DUP_TOP, CALL_FUNCTION 3. Python 3.9 gives this call of `__exit__` the line of the block's last statement.
+_EXIT_CALL_IN_3_9 = b"\x04\x00\x04\x00\x83\x03"
 
 #: False once the script has ended, when raising would only break its clean-up.
 allowed = True
@@ -99,6 +101,8 @@ def _is_in_cleanup(frame: FrameType | None, closing_generator: bool = False) -> 
 
 def _is_on_cleanup_line(frame: FrameType) -> bool:
     """In a `finally` block, or in the `__enter__` or `__exit__` of a `with`."""
+    if sys.version_info < (3, 10) and frame.f_code.co_code.endswith(_EXIT_CALL_IN_3_9, 0, frame.f_lasti + 2):
+        return True
     file = frame.f_code.co_filename
     if file not in _cleanup_lines:
         _cleanup_lines[file] = set(), {}

@@ -131,6 +131,24 @@ def test_other_interpreters_under_a_shell(lab, version):
     assert job.culprit["message"] == ("ValueError: bad batch" if modern else "exited with code 1")
 
 
+@pytest.mark.parametrize("version", ["3.9", "3.13"])
+def test_a_with_block_that_swallowed_sigterm_is_closed_in_other_interpreters(lab, version):
+    if not (python := other_python(version)):
+        pytest.skip(f"no Python {version} beside this one")
+    script = lab.script("""
+        class Resource:
+            def __enter__(self): pass
+            def __exit__(self, *_): note("closed")
+        with Resource():
+            try:
+                os.kill(os.getpid(), signal.SIGTERM); idle()
+            except BaseException:
+                pass
+        note("went on")
+    """)
+    assert (lab.run("--no-python", python, script).status, lab.notes) == (143, ["closed"])
+
+
 def test_an_exception_that_the_shell_or_a_fork_owns_is_not_the_ranks(lab):
     lab.script("""
         if os.fork() == 0:
