@@ -192,7 +192,7 @@ class Hub:
                 self._journal.record("process_raised", **member.identity)
             case m.Exiting() if member.has_raised and caller.pid == member.tree.pid:
                 self._endings.on_failing_exit(member, caller)
-                self._job.post(ev.Faulted(member.unit))
+                self._job.post(ev.Faulted(member.unit, is_exiting=True))
             case m.Exiting() if rank and rank.has_raised:
                 self._job.post(ev.Faulted(member.unit))
             case m.Finalizing() if caller.is_program:
@@ -240,6 +240,8 @@ class Hub:
                 self._endings.on_sigterm(
                     member, caller, self._framework.servers_never_return and member.role.kind is Kind.RPC
                 )
+            case "unwinding" if caller.is_program:
+                self._endings.on_unwinding(member, caller)
             case "holding_sigterm":
                 self._endings.on_holding(member, caller)
             case "checkpointing" | "checkpoint_over":
