@@ -183,7 +183,7 @@ class Contents:
         for name, _ in self._loaded if objections else ():
             for layer in graph.layers_of(graph.closure(name, ())) if name in graph.modules else ():
                 if layer in objections:
-                    found.setdefault(name, (layer.name, objections[layer]))
+                    found.setdefault(name, (layer.name, str(objections[layer])))
         return found
 
     def _set_environment(self, variables: dict[str, str | None]) -> None:

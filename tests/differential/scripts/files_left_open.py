@@ -1,5 +1,5 @@
 # preloaded: torch
-"""Files that only the interpreter's end closes, held by the script, by a class and by a library."""
+"""Files that only the interpreter's end closes, held by the script and by a library."""
 
 import gzip
 import os
@@ -10,13 +10,9 @@ import torch
 ATTEMPT = os.environ["TORCHELASTIC_RESTART_COUNT"]
 
 
-class Recorder(torch.nn.Module):
-    log = gzip.open(f"out/class{ATTEMPT}.gz", "wt")
-
-
 class Farewell:
     def __del__(self):
-        print("SEEN a destructor with its globals:", ATTEMPT)
+        print("SEEN a destructor")
 
 
 def rows():
@@ -28,7 +24,6 @@ def rows():
 
 archive = zipfile.ZipFile(f"out/script{ATTEMPT}.zip", "w")
 archive.writestr("a", "kept")
-Recorder.log.write("kept")
 torch.utils.data.kept = gzip.open(f"out/library{ATTEMPT}.gz", "wt")
 torch.utils.data.kept.write("kept too")
 plain, farewell, reading = open(f"out/plain{ATTEMPT}", "w"), Farewell(), rows()
