@@ -17,7 +17,7 @@ from .procfs import Sighting
 
 # Linux has kept this limit but not enforced it since 2.4.25. That makes it a label which every
 # descendant inherits, whatever it does to its session, environment or name.
-_RLIMIT_LOCKS = 10  # `inside/warm/newborn.py` sets it too, and cannot import this.
+_RLIMIT_LOCKS = 10  # `inside/warm/after_fork.py` sets it too, and cannot import this.
 _TAGGED = 1 << 62
 
 

@@ -292,3 +292,21 @@ def test_a_node_that_fails_the_preflight_is_named_and_replaced_for_free(lab, nod
     assert finish_alike([jobs["first"], jobs["spare"]])["history"] == []
     assert jobs["bad"].wait().culprit["cause"] == "preflight"
     assert sorted(lab.notes) == ["first", "spare"]
+
+
+def test_a_warm_start_that_differs_on_one_node_starts_the_attempt_again_on_all(lab, nodes):
+    lab.file("site-packages/einops.py", "")
+    lab.file("site-packages/timm.py", "import os, einops; LEVEL = os.environ.get('LEVEL')")
+    script = lab.script("""
+        if (ATTEMPT, RANK) == (1, 1):
+            os.environ["LEVEL"] = "resumed"
+        import timm
+        mark(f"up{ATTEMPT}.{RANK}", timm.LEVEL)
+        await_mark(f"up{ATTEMPT}.0", f"up{ATTEMPT}.1")
+        sys.exit(ATTEMPT == 0)
+    """)
+    jobs = nodes.start_all(2, "--max-restarts=1", script, env={"PYTHONPATH": str(lab / "site-packages")})
+    result = finish_alike(jobs)
+    assert (result["outcome"], result["attempts"], len(result["history"])) == ("completed", 2, 1)
+    assert lab.await_marks("up1.0", "up1.1") == ["None", "resumed"]
+    assert [len(job.events("attempt_repeated")) for job in jobs] == [1, 1]

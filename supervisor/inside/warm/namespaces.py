@@ -22,6 +22,7 @@ _LEFT_OUT = {
     "platform": ("_uname_cache",),
     "sysconfig": ("_CONFIG_VARS", "_CONFIG_VARS_INITIALIZED"),
     "tempfile": ("_name_sequence",),
+    "tqdm": ("monitor",),
     "sys": ("argv", "path", "meta_path", "last_type", "last_value", "last_traceback", "last_exc"),
     "warnings": ("filters", "_filters_version"),
 }
@@ -59,7 +60,7 @@ class Space:
             return [""]
         now, baseline = self.contents.copy(), self.baseline
         keys = [key for key, value in now.items() if baseline.get(key, ABSENT) is not value]
-        left_out = (*_BOOKKEEPING, *_LEFT_OUT.get(self.module, ()))
+        left_out = (*_BOOKKEEPING, *_LEFT_OUT.get(libraries.top(self.module), ()))
         return [key for key in (*keys, *baseline.keys() - now.keys()) if type(key) is str and key not in left_out]
 
     def value(self, key: str) -> object:
