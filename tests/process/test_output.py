@@ -192,3 +192,21 @@ def test_a_console_that_stalls_at_the_end_is_told_too(lab):
     with job.process.stdout as pipe:
         job.wait()
         assert len(pipe.read()) + int(re.search(r"lost (\d+) bytes", job.stderr)[1]) >= 1000 * 1024
+
+
+def test_a_character_that_comes_in_two_reads_is_drawn_whole(lab):
+    script = lab.script("""
+        block = "█".encode()
+        os.write(1, b"first " + block[:2])
+        await_mark("go")
+        os.write(1, block[2:] + b" second " + block[:1])
+        await_mark("end")
+    """)
+    terminal = lab.terminal()
+    job = lab.start(script, terminal=terminal)
+    terminal.await_text("first")
+    (lab / "go").touch()
+    terminal.await_text("second")
+    assert "[default:0] first █ second" in terminal.rows()
+    (lab / "end").touch()
+    assert job.wait().log(0).read_bytes() == "first █ second █".encode()[:-2]

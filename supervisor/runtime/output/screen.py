@@ -10,7 +10,8 @@ from .rows import CURSOR_UP, Rows, width
 _REDRAW_DELAY = 0.03
 # With wrapping off a row takes one line however long it is, so we know how many lines to erase.
 _WRAP_OFF, _WRAP_ON = b"\x1b[?7l", b"\x1b[?7h"
-_CUT_ESCAPE = re.compile(rb"\x1b(\[[0-9]{0,3})?\Z")
+# A read can end inside an escape or a UTF-8 character, and what we write after it would break either.
+_CUT_OFF = re.compile(rb"(\x1b(\[[0-9]{0,3})?|[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
 # A label follows a return to column 0, and the erasing that usually comes with one.
 _LINE_START = re.compile(rb"\r(?:\x1b\[2K)*(?!\n)")
 _LONGEST_DRAWN = 8192
@@ -89,20 +90,21 @@ class ScreenChannel:
         self.rows = Rows()
         self._screen = screen
         self._label = label
-        self._cut_escape = b""
+        self._cut_off = b""
 
     @property
     def is_bar(self) -> bool:
         return any(row.startswith(b"\r") for row in self.rows.rows)
 
     def feed(self, data: bytes) -> bytes:
-        data, self._cut_escape = self._cut_escape + data, b""
-        if cut := _CUT_ESCAPE.search(data, max(0, len(data) - 5)):
-            data, self._cut_escape = data[: cut.start()], cut[0]
+        data, self._cut_off = self._cut_off + data, b""
+        if cut := _CUT_OFF.search(data, max(0, len(data) - 5)):
+            data, self._cut_off = data[: cut.start()], cut[0]
         return self._screen.show(self, data)
 
     def close(self) -> bytes:
-        return self._screen.scroll(self, self.rows.finish())
+        finished, self._cut_off = self.rows.feed(self._cut_off), b""
+        return self._screen.scroll(self, finished + self.rows.finish())
 
     def fits(self, row: bytes) -> bool:
         return width(self._label) + width(row) < self._screen.size.columns
