@@ -64,6 +64,15 @@ def halt() -> None:
         _busy.acquire(timeout=2)
 
 
+def catch_up() -> None:
+    """From another thread: have the orders carried out that the supervisor has sent by now."""
+    if running and _busy.acquire(timeout=2):
+        try:
+            take_orders()
+        finally:
+            _busy.release()
+
+
 def take_orders() -> bool:
     """Returns whether more can come."""
     while words := channel.receive():

@@ -453,7 +453,7 @@ PUTS_OFF_AN_IMPORT = """
     {}
 """
 CERTAIN, DOUBTFUL = "os.environ['LEVEL'] = 'late'; ", "sys.setrecursionlimit(2000); "
-AWAITS_A_STOP = "rankwarden.heartbeat(); on = lambda *_: (save(), sys.exit()); signal.signal(15, on); time.sleep(999)"
+AWAITS_A_STOP = "signal.signal(15, lambda *_: (save(), sys.exit())); rankwarden.heartbeat(); time.sleep(999)"
 
 
 @pytest.mark.parametrize(
