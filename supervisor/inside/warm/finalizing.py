@@ -11,6 +11,7 @@ nothing is left that would act at its end, the libraries are not freed. If it ca
 from __future__ import annotations
 
 import _io
+import _thread
 import ctypes
 import dis
 import fcntl
@@ -23,6 +24,7 @@ from collections.abc import Callable, Iterable, Mapping
 from stat import S_ISREG
 from types import AsyncGeneratorType, CodeType, CoroutineType, FunctionType, GeneratorType, ModuleType
 
+from .. import listener
 from . import fitness, libraries
 
 TYPE_CHECKING = False
@@ -55,7 +57,7 @@ class Frozen:
         self._shared_libraries: set[str] = set()
         self._modules: set[int] = set()
         # While a rank imports a library
-        self._scripts_objects: list[object] | None = None
+        self._scripts_objects: set[int] | None = None
         self._mapped: set[str] = set()
 
     def freeze(self, hidden: Mapping[str, object]) -> None:
@@ -73,24 +75,27 @@ class Frozen:
 
     def before_import(self) -> None:
         """In a rank, which loads a library itself until the template has learnt to."""
-        has_threads = len(getattr(sys.modules.get("threading"), "_active", ())) > 1
-        # Oldest first, which is the order in which Python finalizes a cycle.
-        objects = [] if has_threads else [*gc.get_objects(2), *gc.get_objects(1), *gc.get_objects(0)]
-        if gc.isenabled() and 0 < len(objects) < _MOST_TO_THAW:
-            self._scripts_objects, self._mapped = objects, fitness.shared_libraries()
+        if gc.isenabled() and not _has_threads():
+            # Ids, because holding the objects would break a tuple that the script is still building.
+            self._scripts_objects, self._mapped = set(map(id, gc.get_objects())), fitness.shared_libraries()
             gc.disable()
 
     def after_import(self, modules: list[object]) -> None:
         """`modules`: all that it has loaded, or none if the user's code had a part in it."""
-        objects, self._scripts_objects = self._scripts_objects, None
-        if objects is not None and len(modules) >= _WORTH_FREEZING:
-            old = set(map(id, objects))
-            self._freeze([each for each in gc.get_objects(0) if id(each) not in old], modules)
-            _thaw(objects)
-            self._put_off_unregistering(sys.modules)
-        if objects is not None and modules:
-            self._shared_libraries |= fitness.shared_libraries() - self._mapped
-        if objects is not None:
+        ids, self._scripts_objects = self._scripts_objects, None
+        if ids is None:
+            return
+        try:
+            if len(modules) >= _WORTH_FREEZING and len(ids) < _MOST_TO_THAW and not _has_threads():
+                # Oldest first, which is the order in which Python finalizes a cycle.
+                objects = [*gc.get_objects(2), *gc.get_objects(1), *gc.get_objects(0)]
+                self._freeze([each for each in objects if id(each) not in ids], modules)
+                _thaw([each for each in objects if id(each) in ids])
+                objects.clear()  # It has itself among them.
+                self._put_off_unregistering(sys.modules)
+            if modules:
+                self._shared_libraries |= fitness.shared_libraries() - self._mapped
+        finally:
             gc.enable()
 
     def finish(self, contents: Contents) -> None:
@@ -135,6 +140,10 @@ class Frozen:
         return not all(map(libraries.is_standard, new)) or any(
             issubclass(kind, _NATIVE_FUNCTION) for kind in set(map(type, gc.get_objects()))
         )
+
+
+def _has_threads() -> bool:
+    return _thread._count() > listener.running
 
 
 def _thaw(objects: list[object]) -> None:
