@@ -106,7 +106,7 @@ def test_tracebacks_and_syntax_errors_are_pythons_own(lab):
 def test_a_script_that_does_something_first_starts_cold_once_and_says_why(lab, library):
     library("import os; LEVEL = os.environ.get('LEVEL')", "timm")
     script = lab.file("job.py", "import os\nos.environ['LEVEL'] = 'set'\nimport timm\nprint(timm.LEVEL)")
-    first, second = lab.run(script), lab.run(script)
+    first, second = lab.run(script), lab.run("--max-restarts=3", script)
     assert (first.stdout, second.stdout, starts(first), starts(second)) == ("set\n", "set\n", ["cold"], ["warm"])
     (line,) = (line for line in first.stderr.splitlines() if "starting cold" in line)
     assert "job.py:2 runs first" in line

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 #: before its first step, and in its first minute. Time spent in imports does not count.
 START_UP = 60.0
 _MOST_SIGHTINGS = 2000
-#: torch imports small parts of itself wherever they are first needed, as in `torch.save`. Hiding those saves nothing.
-_FEWEST_MODULES_OF_TORCH = 10
 _SETTINGS_FILES = (".cfg", ".conf", ".env", ".ini", ".json", ".toml", ".yaml", ".yml")
 
 
@@ -140,8 +138,6 @@ class Watcher(imports.Observer):
                 made = made.without(Changes.of(inner.get("made", {})))
             current.sighting["made"] = vars(made)
         if loaded:
-            if spec.name.startswith("torch.") and len(new) < _FEWEST_MODULES_OF_TORCH:
-                current.sighting["is_entry"] = False
             self._sightings.append(current.sighting | {"after": after if current.mark else None})
             is_news = is_known and spec.name not in self._settled
             # At once, since the process may be killed at any moment.

@@ -16,7 +16,7 @@ _FORM = 2
 _KEPT_DAYS, _KEPT_COMMANDS = 30, 50
 #: These differ from one run to the next though nothing that matters has changed.
 _PASSING = (
-    *("RANKWARDEN_", "TORCHELASTIC_RUN_ID", "MASTER_", "SLURM", "SRUN_", "PMI", "INVOCATION_ID", "JOURNAL_STREAM"),
+    *("RANKWARDEN_", "TORCHELASTIC_", "MASTER_", "SLURM", "SRUN_", "PMI", "INVOCATION_ID", "JOURNAL_STREAM"),
     *("SYSTEMD_", "SSH_", "XDG_SESSION_", "TMUX", "STY", "WINDOW", "HOSTNAME", "OLDPWD", "SHLVL", "_"),
 )
 
