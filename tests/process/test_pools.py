@@ -254,3 +254,12 @@ def test_workers_forked_beside_a_busy_grpc_channel_hang_and_pool_workers_do_not(
     else:
         assert job.culprit["cause"] == "loader"
         assert "--loader-start pool" in job.culprit["advice"]
+
+
+def test_a_worker_with_nothing_left_to_finalize_does_not_free_the_libraries(lab):
+    hook = "import ctypes; c = ctypes.CDLL(None); getattr(c, '__cxa_atexit')(c.puts, text := b'full exit', None)"
+    lab.file("site-packages/einops.py", hook + "; ctypes.pythonapi.Py_IncRef(ctypes.py_object(text))")
+    loop = "if __name__ == '__main__':\n    list(torch.utils.data.DataLoader(range(4), num_workers=2))"
+    script = lab.file("job.py", "import einops, torch\n" + loop)
+    job = lab.run("--loader-start=pool", script, env={"PYTHONPATH": str(lab / "site-packages")})
+    assert (job.status, job.stdout) == (0, "full exit\n")

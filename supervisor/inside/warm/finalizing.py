@@ -34,10 +34,12 @@ if TYPE_CHECKING:
     from .contents import Contents
 
 _libc, _python = ctypes.CDLL(None), ctypes.PyDLL(None)
-_python.PyObject_CallFinalizer.restype = None
+# Looked up here, since a native function that is looked up after the freeze counts as the script's.
+_python.PyObject_CallFinalizer.restype = _python.Py_Exit.restype = None
 _python.PyObject_GC_UnTrack.argtypes = _python.PyObject_GC_Track.argtypes = (ctypes.py_object,)
 _give_back_memory = getattr(_libc, "malloc_trim", bool)
 _CAN_SKIP = hasattr(_libc, "on_exit") and hasattr(_libc, "fcloseall")
+_ONLY_CLOSE_A_DESCRIPTOR = (("socket", "socket"), ("multiprocessing.connection", "Connection"))
 _PREFIX_OF = {GeneratorType: "gi", CoroutineType: "cr", AsyncGeneratorType: "ag"}
 _NATIVE_FUNCTION = vars(ctypes)["_CFuncPtr"]
 _LAST_MODULE = "_rankwarden_probe.last"
@@ -137,9 +139,16 @@ class Frozen:
     def _has_own_native_code(self) -> bool:
         """It may have an exit handler in C."""
         new = fitness.shared_libraries() - self._shared_libraries
-        return not all(map(libraries.is_standard, new)) or any(
+        return not all(map(_belongs_to_a_known_library, new)) or any(
             issubclass(kind, _NATIVE_FUNCTION) for kind in set(map(type, gc.get_objects()))
         )
+
+
+def _belongs_to_a_known_library(file: str) -> bool:
+    """A pool worker, for one, loads NumPy's generators for itself."""
+    return (
+        libraries.is_standard(file) or libraries.top(file.partition("-packages/")[2].split("/")[0]) in libraries.KNOWN
+    )
 
 
 def _has_threads() -> bool:
@@ -205,6 +214,8 @@ def _has_step(code: CodeType, kinds: tuple[str, ...]) -> bool:
 def _would_act(thing: Any) -> bool:
     """Of an object that has a finalizer."""
     if gc.is_finalized(thing):
+        return False
+    if (type(thing).__module__, type(thing).__name__) in _ONLY_CLOSE_A_DESCRIPTOR:
         return False
     if prefix := _PREFIX_OF.get(type(thing)):
         frame = getattr(thing, f"{prefix}_frame")
