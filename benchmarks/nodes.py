@@ -17,7 +17,7 @@ from rankwarden.cluster.codec import Codec
 from rankwarden.cluster.messages import Offer, Report
 from rankwarden.cluster.node import Node
 from rankwarden.cluster.stores.helper import STORES
-from rankwarden.core.orders import Position
+from rankwarden.core.records.orders import Position
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.model import Role
 from rankwarden.plan.settings import Settings

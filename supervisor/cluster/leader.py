@@ -9,13 +9,14 @@ import math
 import signal
 from collections.abc import Collection, Iterable
 
-from ..core.lifecycle import ECHO, STUCK
-from ..core.orders import Halt, Position, Stop
-from ..core.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
-from ..core.restart import RestartBudget
+from ..core.lifecycle.machine import ECHO, STUCK
+from ..core.lifecycle.restart import RestartBudget
+from ..core.records.orders import Halt, Position, Stop
+from ..core.records.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
 from ..plan.model import Plan, Rendezvous
-from . import roster, tribunal
+from . import roster
 from .messages import Arrival, Board, Offer, Question, Report
+from .verdict import verdict_of
 
 #: Every node reads every board, so arrivals are announced in batches.
 _ARRIVALS_PAUSE = 2.0
@@ -261,7 +262,7 @@ class Leader:
         board, reports = self._board, self._taking_part()
         if not all(each.dossier for each in reports):
             return
-        verdict = tribunal.verdict_of(board, reports, self._offsets, self._plan.settings.node_timeout)
+        verdict = verdict_of(board, reports, self._offsets, self._plan.settings.node_timeout)
         ruling = self._budget.rule(
             board.attempt,
             verdict,

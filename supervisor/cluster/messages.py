@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ..core.evidence import Evidence
-from ..core.orders import Halt, Position, Ruling, Stop
-from ..core.outcome import Ending
-from ..core.placement import Site
+from ..core.records.evidence import Evidence
+from ..core.records.orders import Halt, Position, Ruling, Stop
+from ..core.records.outcome import Ending
+from ..core.records.placement import Site
 from ..plan.values import MAX_PROCESSES
 
 Name = Annotated[str, Meta(max_length=255)]

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from ..core.evidence import Evidence
-from ..core.orders import Orders
+from ..core.records.evidence import Evidence
+from ..core.records.orders import Orders
 from ..plan.model import Plan, Rendezvous
 from .codec import BadMessage, Codec
 from .leader import Leader

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..core.placement import Site
+from ..core.records.placement import Site
 from .messages import Report
 
 

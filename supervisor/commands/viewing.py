@@ -10,7 +10,7 @@ import msgspec
 from rich.console import Console
 from rich.live import Live
 
-from ..core.stacks import Snapshot
+from ..core.records.stacks import Snapshot
 from ..report.stacks import fold, show
 from ..report.status import jobs_table, status_view
 from ..report.wording import plain

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..core.evidence import Complaint
-from ..core.stacks import Frame
+from ..core.records.evidence import Complaint
+from ..core.records.stacks import Frame
 from ..plan.model import READY_TIMEOUT, Kind, Plan, Readiness, Role
 from ..plan.stages import order_stages
 

@@ -2,7 +2,7 @@
 
 import signal
 
-from ..core.advice import GRPC_CURE
+from ..core.diagnosis.advice import GRPC_CURE
 from ..plan.values import signal_name
 from .record import Entry, JobRecord
 from .stacks import show

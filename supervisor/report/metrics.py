@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..core.outcome import Cause, Outcome
+from ..core.records.outcome import Cause, Outcome
 from .record import Entry
 
 _STATES = ("waiting", "spare", "starting", "running", "stopping", "restarting", *(each.value for each in Outcome))

@@ -4,7 +4,7 @@ import linecache
 import re
 from collections.abc import Iterable, Sequence
 
-from ..core.stacks import Snapshot, format_frames
+from ..core.records.stacks import Snapshot, format_frames
 from .wording import Entry, several
 
 _FRAME = re.compile(r'^  File "(.*)", line ([0-9]+), in .*\n(?!    )', re.MULTILINE)

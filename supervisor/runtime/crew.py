@@ -6,10 +6,10 @@ import functools
 import signal
 import time
 
-from ..core import events as ev
-from ..core.events import UnitId
-from ..core.evidence import CannotStart
-from ..core.progress import straggler
+from ..core.health.progress import straggler
+from ..core.records import events as ev
+from ..core.records.evidence import CannotStart
+from ..core.records.identity import UnitId
 from ..frameworks.base import Framework
 from ..plan.model import Kind
 from ..system import family, linux, procfs

@@ -5,7 +5,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from ..core.outcome import shell_code
+from ..core.records.outcome import shell_code
 from ..report.record import JobRecord, read_journal
 from ..report.summary import summary
 from .guardian import guard

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ..core.outcome import Ending
+from ..core.records.outcome import Ending
 from ..plan.commands import Hook
 from ..system.spawn import SpawnError
 from .job import Job

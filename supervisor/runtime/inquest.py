@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ..core import blame
-from ..core.actions import Judge
-from ..core.advice import advise
-from ..core.events import UnitId
-from ..core.evidence import CannotStart, Complaint, Evidence, Raised
-from ..core.outcome import Verdict
+from ..core.diagnosis import blame
+from ..core.diagnosis.advice import advise
+from ..core.records.actions import Judge
+from ..core.records.evidence import CannotStart, Complaint, Evidence, Raised
+from ..core.records.identity import UnitId
+from ..core.records.outcome import Verdict
 from ..frameworks.base import Framework
 from ..plan.model import Kind, OnFailure
 from ..report.stacks import with_source

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import frameworks
-from ..core import actions as act
-from ..core import events as ev
-from ..core.lifecycle import Lifecycle, State
-from ..core.outcome import Cause, Culprit, Ending, Verdict
+from ..core.lifecycle.machine import Lifecycle, State
+from ..core.records import actions as act
+from ..core.records import events as ev
+from ..core.records.outcome import Cause, Culprit, Ending, Verdict
 from ..system.signals import SignalQueue
 from .crew import Crew
 from .inquest import Inquest
@@ -61,7 +61,7 @@ class Job:
         self.cluster: Cluster | None = None
         self._scheduler: Scheduler | None = None
         if run.plan.rendezvous:
-            from ..core.node_lifecycle import NodeLifecycle
+            from ..core.lifecycle.node_lifecycle import NodeLifecycle
             from .nodes import cluster
 
             self.lifecycle = lifecycle = NodeLifecycle(run.plan)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..core.events import UnitId
-from ..core.outcome import Ending
-from ..core.placement import Placement
+from ..core.records.identity import UnitId
+from ..core.records.outcome import Ending
+from ..core.records.placement import Placement
 from ..frameworks.base import Framework
 from ..inside.channel import ADDRESS_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE
 from ..inside.disguise import OUR_FOLDER

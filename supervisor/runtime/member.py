@@ -4,9 +4,9 @@ import asyncio
 import shlex
 from collections.abc import Collection, Iterable
 
-from ..core.events import UnitId
-from ..core.evidence import CannotStart
-from ..core.hang import Standing
+from ..core.diagnosis.holdout import Standing
+from ..core.records.evidence import CannotStart
+from ..core.records.identity import UnitId
 from ..plan.model import Role
 from ..system import procfs
 from ..system.procfs import Sighting

@@ -9,7 +9,7 @@ import traceback
 
 import msgspec
 
-from ..core.outcome import Cause, Culprit, Verdict, shell_code
+from ..core.records.outcome import Cause, Culprit, Verdict, shell_code
 from ..plan.values import signal_name
 from ..report.record import JobRecord, read_journal
 from ..report.summary import summary

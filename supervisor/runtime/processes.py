@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from ..core.events import UnitId
+from ..core.records.identity import UnitId
 from ..system import family, procfs, wrappers
 from ..system.procfs import Sighting
 from ..system.reaper import Reaper

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..core.events import UnitId
+from ..core.records.identity import UnitId
 from ..report.record import read_journal
 from .runfolder import RunFolder, is_our_log
 

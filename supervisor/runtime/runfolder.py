@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..core.events import UnitId
+from ..core.records.identity import UnitId
 from ..plan.errors import PlanError
 
 _RESERVED = 128 * 1024

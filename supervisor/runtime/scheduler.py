@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from ..core import events as ev
+from ..core.records import events as ev
 from ..hosts import slurm
 from ..system.linux import scratch_file
 from ..system.spawn import Launch, SpawnError

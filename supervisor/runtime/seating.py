@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ..core.events import UnitId
-from ..core.placement import Placement, Site
+from ..core.records.identity import UnitId
+from ..core.records.placement import Placement, Site
 from ..frameworks.base import Endpoint, Framework, Seat
 from ..plan.model import Kind, Plan, Role
 from .run import host_name

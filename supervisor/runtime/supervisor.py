@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from ..core.outcome import Ending, Outcome
+from ..core.records.outcome import Ending, Outcome
 from ..report.record import JOURNAL_VERSION, bare_result
 from ..system import linux
 from ..system.signals import SignalQueue

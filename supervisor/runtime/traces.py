@@ -6,9 +6,9 @@ import json
 import os
 import re
 
-from ..core.evidence import Raised
-from ..core.outcome import Culprit
-from ..core.stacks import format_frames, parse_faulthandler
+from ..core.records.evidence import Raised
+from ..core.records.outcome import Culprit
+from ..core.records.stacks import format_frames, parse_faulthandler
 from ..inside.disguise import OUR_FOLDER
 
 _LAST_LINES = 20

@@ -4,11 +4,12 @@ import collections
 import random
 import signal
 
-from rankwarden.core import actions as act
-from rankwarden.core import events as ev
-from rankwarden.core.lifecycle import Lifecycle
-from rankwarden.core.outcome import Cause, Culprit, Verdict, shell_code
-from rankwarden.core.stopper import HURRIED_GRACE
+from rankwarden.core.lifecycle.machine import Lifecycle
+from rankwarden.core.lifecycle.stopper import HURRIED_GRACE
+from rankwarden.core.records import actions as act
+from rankwarden.core.records import events as ev
+from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.outcome import Cause, Culprit, Verdict, shell_code
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.model import Kind, OnFailure, Readiness, Role
 from rankwarden.plan.settings import Settings
@@ -149,7 +150,7 @@ class Simulation:
         )
         if first_life and role.on_failure is not OnFailure.RESTART_SELF:
             for earlier in filter(lambda other: self.precedes(other, role), self.plan.roles):
-                lives = [self.latest[ev.UnitId(earlier.name, position)] for position in range(earlier.count)]
+                lives = [self.latest[UnitId(earlier.name, position)] for position in range(earlier.count)]
                 assert all(life.ready or life.failed or life.status == 0 for life in lives), "started too early"
         self.present[action.unit] = self.latest[action.unit] = Process(role, action.attempt)
 

@@ -5,11 +5,12 @@ import signal
 
 import pytest
 
-from rankwarden.core import actions as act
-from rankwarden.core import events as ev
-from rankwarden.core import restart
-from rankwarden.core.lifecycle import ECHO, Lifecycle
-from rankwarden.core.outcome import Cause, Culprit, Outcome, Verdict
+from rankwarden.core.lifecycle import restart
+from rankwarden.core.lifecycle.machine import ECHO, Lifecycle
+from rankwarden.core.records import actions as act
+from rankwarden.core.records import events as ev
+from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.outcome import Cause, Culprit, Outcome, Verdict
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.model import Kind, OnFailure, Role
 from rankwarden.plan.settings import Settings
@@ -49,7 +50,7 @@ def check_ending(job):
             assert entry.fields["attempt"] == job.attempts[-1]
 
 
-RANKS = [ev.UnitId("r", 0), ev.UnitId("r", 1)]
+RANKS = [UnitId("r", 0), UnitId("r", 1)]
 
 
 def running_job(**settings):

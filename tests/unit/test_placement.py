@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rankwarden import frameworks
-from rankwarden.core.events import UnitId
-from rankwarden.core.placement import Placement, Site
+from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.placement import Placement, Site
 from rankwarden.hosts import slurm
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.errors import PlanError

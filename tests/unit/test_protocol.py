@@ -11,13 +11,13 @@ from rankwarden.cluster.codec import Codec
 from rankwarden.cluster.messages import Dossier, Offer, Report
 from rankwarden.cluster.node import Node
 from rankwarden.cluster.stores.base import LEADER
-from rankwarden.core import actions as act
-from rankwarden.core import events as ev
-from rankwarden.core.evidence import Evidence
-from rankwarden.core.node_lifecycle import NodeLifecycle
-from rankwarden.core.orders import Halt
-from rankwarden.core.outcome import Outcome
-from rankwarden.core.placement import Placement
+from rankwarden.core.lifecycle.node_lifecycle import NodeLifecycle
+from rankwarden.core.records import actions as act
+from rankwarden.core.records import events as ev
+from rankwarden.core.records.evidence import Evidence
+from rankwarden.core.records.orders import Halt
+from rankwarden.core.records.outcome import Outcome
+from rankwarden.core.records.placement import Placement
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.model import Kind, OnFailure, Role
 from rankwarden.plan.settings import Settings

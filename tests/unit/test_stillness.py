@@ -1,6 +1,6 @@
 """What starts the hang clock, and what resets it."""
 
-from rankwarden.core.progress import Counts, Stillness
+from rankwarden.core.health.progress import Counts, Stillness
 
 
 def after_collectives(moments, each, **counts):

@@ -5,12 +5,12 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwarden.core.blame import judge
-from rankwarden.core.events import UnitId
-from rankwarden.core.evidence import Complaint, Evidence, Raised
-from rankwarden.core.hang import Standing, find_holdout
-from rankwarden.core.outcome import Cause
-from rankwarden.core.progress import straggler
+from rankwarden.core.diagnosis.blame import judge
+from rankwarden.core.diagnosis.holdout import Standing, find_holdout
+from rankwarden.core.health.progress import straggler
+from rankwarden.core.records.evidence import Complaint, Evidence, Raised
+from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.outcome import Cause
 
 
 def rank(number, **facts):

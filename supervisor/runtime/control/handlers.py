@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ...core import events as ev
-from ...core.lifecycle import State
-from ...core.stacks import Snapshot
+from ...core.lifecycle.machine import State
+from ...core.records import events as ev
+from ...core.records.stacks import Snapshot
 from ..job import Job
 from ..journal import Journal
 from ..run import FORWARDED, Run

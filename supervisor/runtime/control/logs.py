@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...core.events import UnitId
+from ...core.records.identity import UnitId
 from ...report.record import Entry, JournalReader
 from ..output.lines import LONGEST_LINE, labelled
 from .directory import ControlError, KnownJob

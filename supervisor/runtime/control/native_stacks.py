@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...core.stacks import Frame, Snapshot, Thread
+from ...core.records.stacks import Frame, Snapshot, Thread
 from ...inside.disguise import OUR_FOLDER
 
 _PATIENCE = 20.0

@@ -3,7 +3,7 @@
 import asyncio
 
 from ...cluster.messages import Board
-from ...core.orders import Halt
+from ...core.records.orders import Halt
 from ...plan.model import Rendezvous
 from ..journal import Journal
 

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from ...cluster.codec import BadMessage, Codec, Stranger
 from ...cluster.messages import Board, Dossier, Offer, Question, Report
 from ...cluster.node import JobIsOver, Node
-from ...core import events as ev
-from ...core.node_lifecycle import NodeLifecycle
-from ...core.orders import Halt, Orders
-from ...core.outcome import Cause, Culprit
-from ...core.placement import Placement
+from ...core.lifecycle.node_lifecycle import NodeLifecycle
+from ...core.records import events as ev
+from ...core.records.orders import Halt, Orders
+from ...core.records.outcome import Cause, Culprit
+from ...core.records.placement import Placement
 from ...plan.model import Kind, Plan, Rendezvous
 from ...system import network
 from ..inquest import with_code

@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...core.events import UnitId
+from ...core.records.identity import UnitId
 from ...plan.model import Kind, Plan, Role
 from ..runfolder import RunFolder
 from .consoles import Consoles

@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Mapping
 
-from ...core.events import UnitId
-from ...core.stacks import Snapshot
+from ...core.records.identity import UnitId
+from ...core.records.stacks import Snapshot
 from ...frameworks.base import Framework
 from ...inside.saves import is_save
 from ...plan.model import Kind

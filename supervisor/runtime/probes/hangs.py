@@ -10,11 +10,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...core import events as ev
-from ...core.evidence import Tally
-from ...core.hang import Standing, awaits_a_step, find_holdout
-from ...core.placement import Placement
-from ...core.progress import Counts, Stillness
+from ...core.diagnosis.holdout import Standing, awaits_a_step, find_holdout
+from ...core.health.progress import Counts, Stillness
+from ...core.records import events as ev
+from ...core.records.evidence import Tally
+from ...core.records.identity import UnitId
+from ...core.records.placement import Placement
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
@@ -65,7 +66,7 @@ class HangWatch:
         self,
         settings: Settings,
         framework: Framework,
-        members: Mapping[ev.UnitId, Member],
+        members: Mapping[UnitId, Member],
         inspector: Inspector,
         journal: Journal,
         post: Callable[[ev.Event], None],
@@ -89,12 +90,12 @@ class HangWatch:
         self.close()
         self.stillness = Stillness(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
         #: Set when this watch fails a unit: that unit, and how long the group had been still.
-        self.alarm: tuple[ev.UnitId, float] | None = None
+        self.alarm: tuple[UnitId, float] | None = None
         self._placement = placement
         self._closed = self._progressed = self._debugging = self._someone_left = False
         self._desertion_ruled_out_at = 0.0
-        self._standings: dict[ev.UnitId, Standing] = {}
-        self._started: set[ev.UnitId] = set()
+        self._standings: dict[UnitId, Standing] = {}
+        self._started: set[UnitId] = set()
         #: The ranks that were given a standing by the last alarm.
         self._marked: list[Member] = []
 
@@ -258,7 +259,7 @@ class HangWatch:
             identities=tuple(member.identity for member in running),
         )
 
-    async def _working(self, ranks: list[Member]) -> list[ev.UnitId]:
+    async def _working(self, ranks: list[Member]) -> list[UnitId]:
         """Those that are at work, if that could be a framework's start-up and would save the group."""
         stillness, since = self.stillness, self.stillness.since
         if not (self._settings.hang_timeout and stillness.has_framework and stillness.may_be_starting):

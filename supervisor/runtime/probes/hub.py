@@ -7,9 +7,10 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from ...core import events as ev
-from ...core.placement import Placement
-from ...core.stacks import Frame
+from ...core.records import events as ev
+from ...core.records.identity import UnitId
+from ...core.records.placement import Placement
+from ...core.records.stacks import Frame
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
@@ -45,7 +46,7 @@ class Hub:
         self,
         settings: Settings,
         framework: Framework,
-        members: Mapping[ev.UnitId, Member],
+        members: Mapping[UnitId, Member],
         processes: Processes,
         journal: Journal,
         job: Steering,
@@ -77,7 +78,7 @@ class Hub:
         self._checkpoints.begin_attempt(placement.node)
         self.agreement, self._group_is_stopping = StopAgreement(self._job.peers), False
 
-    def on_failure(self, kill: Callable[[ev.UnitId], None], node_lost: bool = False) -> None:
+    def on_failure(self, kill: Callable[[UnitId], None], node_lost: bool = False) -> None:
         """A rank that waits for a dead peer will never get to save, whatever its grace."""
         framework = self._framework
         if node_lost or framework.futile_frame:
@@ -89,8 +90,8 @@ class Hub:
                 )
             )
 
-    async def _release(self, kill: Callable[[ev.UnitId], None], is_futile: Callable[[Sequence[Frame]], bool]) -> None:
-        waiting: set[ev.UnitId] = set()
+    async def _release(self, kill: Callable[[UnitId], None], is_futile: Callable[[Sequence[Frame]], bool]) -> None:
+        waiting: set[UnitId] = set()
         while True:
             await asyncio.sleep(_STUCK_LOOK)
             ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]

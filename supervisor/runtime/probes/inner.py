@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Iterable, Sequence
 
-from ...core.events import UnitId
+from ...core.records.identity import UnitId
 from ...system import procfs
 from ..member import Member
 from ..processes import Tree

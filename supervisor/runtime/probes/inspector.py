@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from ...core.hang import Standing
-from ...core.stacks import Snapshot, Thread, parse_faulthandler
+from ...core.diagnosis.holdout import Standing
+from ...core.records.stacks import Snapshot, Thread, parse_faulthandler
 from ...frameworks.base import Framework
 from ...inside.disguise import OUR_FOLDER
 from ...inside.native import ASK_SIGNAL, DUMP_SIGNAL

@@ -7,8 +7,8 @@ import re
 import msgspec
 from msgspec import Struct
 
-from ...core.progress import Counts
-from ...core.stacks import Thread
+from ...core.health.progress import Counts
+from ...core.records.stacks import Thread
 
 
 def _tag(class_name: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from ...core.progress import Counts
+from ...core.health.progress import Counts
 from ...inside.channel import LONGEST_MESSAGE
 from ...inside.connection import NEW_SPOOL
 from ...system import family, procfs

@@ -3,8 +3,8 @@
 import math
 from collections import deque
 
-from ...core.evidence import Raised, Tally
-from ...core.progress import Counts
+from ...core.health.progress import Counts
+from ...core.records.evidence import Raised, Tally
 from ...inside.listener import TICK
 from . import messages as m
 from .switchboard import Caller

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from .events import UnitId
+from .identity import UnitId
 
 
 class Site(Struct, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """One event's turn in the core: the time, and the actions that it has led to so far."""
 
-from . import actions as act
-from .events import UnitId
+from ..records import actions as act
+from ..records.identity import UnitId
 
 
 class Turn:

@@ -11,13 +11,13 @@ what is known; `_advance` then does whatever that has made possible.
 import enum
 import signal
 
-from ..plan.model import Kind, OnFailure, Plan
-from . import actions as act
-from . import events as ev
+from ...plan.model import Kind, OnFailure, Plan
+from ..records import actions as act
+from ..records import events as ev
+from ..records.identity import UnitId
+from ..records.orders import Failure, Ruling, Stop
+from ..records.outcome import COMPLETED, Cause, Culprit, Ending, Outcome, Verdict, failed, shell_code, stopped
 from . import restart
-from .events import UnitId
-from .orders import Failure, Ruling, Stop
-from .outcome import COMPLETED, Cause, Culprit, Ending, Outcome, Verdict, failed, shell_code, stopped
 from .stopper import Stopper
 from .turn import Turn
 from .units import Phase, Unit, Units

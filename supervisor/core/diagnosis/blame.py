@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..plan.values import signal_name
-from .events import UnitId
-from .evidence import Complaint, Evidence
-from .hang import find_holdout
-from .outcome import Cause, Culprit, Verdict, Victim, shell_code
-from .stacks import format_frames
+from ...plan.values import signal_name
+from ..records.evidence import Complaint, Evidence
+from ..records.identity import UnitId
+from ..records.outcome import Cause, Culprit, Verdict, Victim, shell_code
+from ..records.stacks import format_frames
+from .holdout import find_holdout
 
 HANG_EXIT_CODE = 124
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ..core import blame
-from ..core.advice import advise
-from ..core.outcome import Cause, Culprit, Verdict, Victim
-from ..core.placement import Placement
+from ..core.diagnosis import blame
+from ..core.diagnosis.advice import advise
+from ..core.records.outcome import Cause, Culprit, Verdict, Victim
+from ..core.records.placement import Placement
 from .messages import Board, Report
 
 

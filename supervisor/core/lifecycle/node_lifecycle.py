@@ -2,12 +2,12 @@
 
 import copy
 
-from ..plan.model import Plan
-from . import actions as act
-from . import events as ev
-from .lifecycle import Lifecycle, State
-from .orders import Failure, Halt, Orders, Position, Stop
-from .outcome import Culprit, Verdict, failed
+from ...plan.model import Plan
+from ..records import actions as act
+from ..records import events as ev
+from ..records.orders import Failure, Halt, Orders, Position, Stop
+from ..records.outcome import Culprit, Verdict, failed
+from .machine import Lifecycle, State
 
 
 class NodeLifecycle(Lifecycle):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from .events import UnitId
-from .stacks import Snapshot
+from ..records.identity import UnitId
+from ..records.stacks import Snapshot
 
 _STEP_WAIT = re.compile("reduce|backward")
 

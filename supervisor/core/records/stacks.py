@@ -4,7 +4,7 @@ import re
 
 from msgspec import Struct
 
-from .events import UnitId
+from .identity import UnitId
 
 
 class Frame(Struct, frozen=True, array_like=True):

@@ -1,8 +1,8 @@
 """Whether to start again after a failure, and how soon."""
 
-from ..plan.settings import Settings
-from .orders import Ruling
-from .outcome import Cause, Verdict
+from ...plan.settings import Settings
+from ..records.orders import Ruling
+from ..records.outcome import Cause, Verdict
 
 #: A life shorter than this, with no progress in it, counts towards the back-off.
 YOUNG = 10.0

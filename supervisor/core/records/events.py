@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from .identity import UnitId as UnitId
+from .identity import UnitId
 from .orders import Orders
 from .outcome import Culprit, Verdict
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from ..plan.model import Role
-from .events import UnitId
+from ...plan.model import Role
+from ..records.identity import UnitId
 
 
 class Phase(enum.Enum):

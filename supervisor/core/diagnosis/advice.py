@@ -2,7 +2,7 @@
 
 import re
 
-from .outcome import Cause, Culprit
+from ..records.outcome import Cause, Culprit
 
 GRPC_CURE = "use --loader-start pool, whose workers inherit nothing from the rank"
 _LESS_MEMORY = "use fewer ranks or DataLoader workers, a smaller batch or prefetch_factor, or ask for more memory"

@@ -4,8 +4,8 @@ import math
 import signal
 from collections.abc import Callable
 
-from ..plan.model import Kind, Plan, Role
-from . import actions as act
+from ...plan.model import Kind, Plan, Role
+from ..records import actions as act
 from .turn import Turn
 from .units import Phase, Unit, Units
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .events import UnitId
-from .hang import Standing
+from ..diagnosis.holdout import Standing
+from .identity import UnitId
 
 
 class Raised(Struct, frozen=True):

@@ -1,0 +1,1 @@
+"""Which process caused a failure, and how."""

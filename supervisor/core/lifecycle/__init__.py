@@ -1,0 +1,1 @@
+"""The state machine: when processes start, stop and restart."""
