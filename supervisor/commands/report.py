@@ -9,7 +9,7 @@ from ..report.account import account
 from ..report.page import page
 from ..report.record import read_journal
 from ..report.timeline import Timeline
-from ..runtime.control.directory import ControlError, find, nodes_of
+from ..runs.directory import ControlError, find, nodes_of
 from .job_argument import job_argument
 from .viewing import as_json, console
 

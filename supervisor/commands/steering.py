@@ -5,8 +5,8 @@ import signal as signals
 import click
 
 from ..plan.values import signal_number
+from ..runs.directory import find
 from ..runtime.control import client
-from ..runtime.control.directory import find
 from .job_argument import job_argument
 
 

@@ -12,10 +12,10 @@ from ..core.records.evidence import CannotStart
 from ..core.records.identity import UnitId
 from ..frameworks.base import Framework
 from ..plan.model import Kind
+from ..runs import pruning
 from ..system import family, linux, procfs
 from ..system.procfs import Sighting
 from ..system.spawn import Launch, SpawnError
-from . import pruning
 from .journal import Journal
 from .launching import Launcher, Venue
 from .member import Member, named

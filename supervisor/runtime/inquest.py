@@ -17,13 +17,13 @@ from ..core.records.outcome import Verdict
 from ..frameworks.base import Framework
 from ..plan.model import Kind, OnFailure
 from ..report.stacks import with_source
+from ..system.linux import host_name
 from ..system.ports import is_taken
 from . import traces
 from .crew import Crew
 from .guarding import guarded
 from .member import Member
 from .probes.inspector import standing_of
-from .run import host_name
 
 #: After an error that only echoes another, how long the first one gets to show itself.
 _ECHO_WAIT, _ECHO_LOOKS = 0.01, 50

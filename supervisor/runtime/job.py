@@ -13,6 +13,7 @@ from ..core.lifecycle.machine import Lifecycle, State
 from ..core.records import actions as act
 from ..core.records import events as ev
 from ..core.records.outcome import Cause, Culprit, Ending, Verdict
+from ..system.linux import host_name
 from ..system.signals import SignalQueue
 from .crew import Crew
 from .inquest import Inquest
@@ -22,7 +23,7 @@ from .link import Link
 from .nodes.peers import Peers
 from .preflight import Preflights
 from .processes import Processes
-from .run import FORWARDED, Run, host_name
+from .run import FORWARDED, Run
 
 if TYPE_CHECKING:
     from .nodes.cluster import Cluster

@@ -13,7 +13,8 @@ from ..core.records.outcome import Cause, Culprit, Verdict, shell_code
 from ..plan.values import signal_name
 from ..report.record import JobRecord, read_journal
 from ..report.summary import summary
-from .run import Run, host_name
+from ..system.linux import host_name
+from .run import Run
 
 
 def record_internal_error(run: Run, error: BaseException | None) -> None:

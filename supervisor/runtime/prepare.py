@@ -13,10 +13,10 @@ from ..hosts.systemd import Service
 from ..plan.errors import PlanError
 from ..plan.model import Kind, Plan
 from ..plan.rendezvous import MAX_NODES
+from ..runs.folder import FolderInUse, RunFolder, jobs_folder, open_run
 from ..system import linux
 from .availability import missing_variables
 from .run import Batch, Run
-from .runfolder import FolderInUse, RunFolder, jobs_folder, open_run
 from .seating import Seating
 
 # Two pipes, two logs, a pidfd, a lifeline and two for its probe.

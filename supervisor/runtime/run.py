@@ -1,6 +1,5 @@
 """What guardian and supervisor both know about the job."""
 
-import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from msgspec import Struct
 
 from ..hosts.systemd import Service
 from ..plan.model import Plan
-from .runfolder import RunFolder
+from ..runs.folder import RunFolder
 
 
 class Batch(Struct, frozen=True):
@@ -46,7 +45,3 @@ def signals_to_take(plan: Plan) -> set[int]:
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         wanted.remove(signal.SIGHUP)  # We run under nohup.
     return wanted
-
-
-def host_name() -> str:
-    return os.uname().nodename

@@ -8,7 +8,7 @@ from ..core.records.identity import UnitId
 from ..core.records.placement import Placement, Site
 from ..frameworks.base import Endpoint, Framework, Seat
 from ..plan.model import Kind, Plan, Role
-from .run import host_name
+from ..system.linux import host_name
 
 
 class Seating:

@@ -14,17 +14,19 @@ import uvloop
 
 from ..core.records.outcome import Ending, Outcome
 from ..report.record import JOURNAL_VERSION, bare_result
+from ..runs import pruning
+from ..runs.folder import is_own_folder, jobs_folder, spare_jobs_folder
 from ..system import linux
+from ..system.linux import host_name
 from ..system.signals import SignalQueue
-from . import pruning, traces
+from . import traces
 from .control.handlers import handlers
 from .control.server import ControlServer
 from .guarding import guarded
 from .job import Job
 from .journal import Journal
 from .link import Link
-from .run import Run, host_name
-from .runfolder import is_own_folder, jobs_folder, spare_jobs_folder
+from .run import Run
 from .service import ServiceReporter
 
 #: What a slow console gets for the last screen once we have stopped waiting for it.

@@ -13,6 +13,10 @@ _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 
 
+def host_name() -> str:
+    return os.uname().nodename
+
+
 def become_subreaper() -> bool:
     """Have orphaned descendants become our children. A sandbox may refuse."""
     return bool(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)

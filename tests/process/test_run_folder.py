@@ -4,7 +4,7 @@ import os
 import time
 
 from harness import as_ordinary_user
-from rankwarden.runtime import pruning
+from rankwarden.runs import pruning
 
 
 def test_reuse_moves_the_earlier_run_aside_and_leaves_other_files(lab):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rankwarden.runtime.control.logs import _Tail
+from rankwarden.runs.logs import _Tail
 
 
 def writing(path, files, backups):

@@ -11,9 +11,9 @@ from typing import Any
 import psutil
 
 from ...report.record import JobRecord, read_journal
+from ...runs.directory import ControlError, KnownJob
+from ...system.linux import host_name
 from ...system.peers import peer_of, short_address
-from ..run import host_name
-from .directory import ControlError, KnownJob
 from .server import spare_address
 
 _PATIENCE = 30.0

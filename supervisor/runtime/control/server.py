@@ -8,8 +8,8 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from ...runs.folder import RunFolder
 from ...system.peers import peer_of, short_address
-from ..runfolder import RunFolder
 
 Handler = Callable[[Mapping[str, Any]], Awaitable[Mapping[str, object]]]
 

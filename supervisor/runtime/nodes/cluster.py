@@ -18,11 +18,12 @@ from ...core.records.outcome import Cause, Culprit
 from ...core.records.placement import Placement
 from ...plan.model import Kind, Plan, Rendezvous
 from ...system import network
+from ...system.linux import host_name
 from ..inquest import with_code
 from ..journal import Journal
 from ..launching import Venue
 from ..link import Link
-from ..run import Run, host_name
+from ..run import Run
 from .bulletin import Bulletin
 from .membership import Membership
 from .peers import Details

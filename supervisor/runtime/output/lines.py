@@ -3,19 +3,11 @@
 import asyncio
 import os
 
+from ...runs.labels import LONGEST_LINE, labelled
 from .outlet import Outlet
 
-#: An unfinished line is held back up to this length.
-LONGEST_LINE = 4 * 2**20
 _PATIENCE = 0.1
 _PROMPT_ENDS = (b": ", b"? ", b"> ", b") ", b"] ")
-
-
-def labelled(label: bytes, text: bytes) -> bytes:
-    """`text` with the label before each of its lines."""
-    if not label or not text:
-        return text
-    return label + text[:-1].replace(b"\n", b"\n" + label) + text[-1:]
 
 
 class LineConsole:

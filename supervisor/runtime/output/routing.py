@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ...core.records.identity import UnitId
 from ...plan.model import Kind, Plan, Role
-from ..runfolder import RunFolder
+from ...runs.folder import RunFolder
+from ...runs.labels import LONGEST_LINE
 from .consoles import Consoles
-from .lines import LONGEST_LINE
 from .logfile import Disk, LogFile
 from .screen import Screen
 from .stream import Stream

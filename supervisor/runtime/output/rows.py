@@ -2,7 +2,7 @@
 
 import re
 
-from .lines import LONGEST_LINE
+from ...runs.labels import LONGEST_LINE
 
 CURSOR_UP = re.compile(rb"\x1b\[([0-9]{0,3})A")
 _ROW_CHANGE = re.compile(rb"(\n|\x1b\[[0-9]{0,3}A)")

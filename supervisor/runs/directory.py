@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...plan.errors import UserError
-from ...report.record import JobRecord, read_journal
-from ..run import host_name
-from ..runfolder import RunFolder, is_own_folder, jobs_folder, spare_jobs_folder
+from ..plan.errors import UserError
+from ..report.record import JobRecord, read_journal
+from ..system.linux import host_name
+from .folder import RunFolder, is_own_folder, jobs_folder, spare_jobs_folder
 
 
 class ControlError(UserError):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..core.records.identity import UnitId
 from ..report.record import read_journal
-from .runfolder import RunFolder, is_our_log
+from .folder import RunFolder, is_our_log
 
 KEPT_RUNS = 100
 KEPT_DAYS = 30

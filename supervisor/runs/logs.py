@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...core.records.identity import UnitId
-from ...report.record import Entry, JournalReader
-from ..output.lines import LONGEST_LINE, labelled
+from ..core.records.identity import UnitId
+from ..report.record import Entry, JournalReader
 from .directory import ControlError, KnownJob
+from .labels import LONGEST_LINE, labelled
 from .rotated import RotatedLog
 
 _FOLLOW_INTERVAL = 0.1

@@ -1,0 +1,1 @@
+"""Run folders: making them, finding a job among them, reading their logs, and pruning them."""
