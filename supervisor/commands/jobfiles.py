@@ -13,8 +13,8 @@ from ..plan.errors import PlanError
 from ..plan.jobfile import plan_file
 from ..plan.model import Plan
 from ..plan.settings import read_flags
-from ..runtime import availability
-from ..runtime.seating import Seating
+from ..runtime.startup import availability
+from ..runtime.startup.layout import Seating
 from .options import JobCommand
 from .starting import count_devices, own_command, placed, start
 

@@ -9,8 +9,8 @@ from typing import NoReturn
 from ..hosts import slurm
 from ..plan.model import Plan
 from ..plan.settings import Settings
-from ..runtime.guardian import guard
-from ..runtime.prepare import prepare
+from ..runtime.guardian.guard import guard
+from ..runtime.startup.prepare import prepare
 
 
 def count_devices(kind: str) -> int:
@@ -22,7 +22,7 @@ def count_devices(kind: str) -> int:
 def start(plan: Plan) -> NoReturn:
     run = prepare(plan)
     if plan.settings.detach:
-        from ..runtime.detach import detach
+        from ..runtime.guardian.detach import detach
 
         detach(run)
     guard(run)

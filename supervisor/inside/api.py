@@ -8,7 +8,7 @@ from _thread import allocate_lock
 
 from . import channel, listener, probe, progress, teardown
 from .agreement import Agreement
-from .disguise import quietly
+from .patching import quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from _thread import allocate_lock, get_ident
 from time import monotonic
 
 from . import channel, listener, progress, saves, stacks
-from .disguise import quietly, replace
+from .patching import quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

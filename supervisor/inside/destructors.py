@@ -8,7 +8,7 @@ import sys
 from types import FunctionType, GeneratorType, ModuleType
 
 from . import exit_hooks
-from .disguise import OUR_FOLDER
+from .patching import OUR_FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import atexit
 import os
 import sys
 
-from .disguise import hide_our_frames, quietly, replace
+from .patching import hide_our_frames, quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .disguise import OUR_FOLDER, quietly
+from .patching import OUR_FOLDER, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from time import monotonic
 
 from . import channel
 from .connection import Descriptor
-from .disguise import quietly
 from .native import signals
+from .patching import quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

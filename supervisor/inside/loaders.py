@@ -10,8 +10,8 @@ from _thread import get_ident, start_new_thread
 from time import monotonic
 
 from . import channel, imports, sigterm, stacks, teardown
-from .disguise import hide_our_frames, is_ours, quietly, replace
 from .native import set_handler, signals
+from .patching import hide_our_frames, is_ours, quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

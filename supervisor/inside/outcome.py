@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from . import channel
-from .disguise import hide_our_frames, replace
+from .patching import hide_our_frames, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

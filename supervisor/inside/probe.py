@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import channel, checkpoints, imports, listener, outcome, progress, sigterm, stacks, teardown, unwinding
-from .disguise import quietly
+from .patching import quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

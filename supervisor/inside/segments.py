@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import channel
-from .disguise import is_ours, quietly, replace
+from .patching import is_ours, quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

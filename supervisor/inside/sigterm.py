@@ -12,8 +12,8 @@ from time import sleep
 
 from . import channel, outcome, stacks, unwinding
 from .after_save import AfterSave, is_lightnings
-from .disguise import quietly, replace
 from .native import ASK_SIGNAL, DUMP_SIGNAL, get_handler, set_handler, set_wakeup_fd, signals
+from .patching import quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

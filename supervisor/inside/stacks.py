@@ -9,8 +9,8 @@ import sys
 from _thread import get_ident
 
 from . import channel, listener
-from .disguise import is_ours, quietly, replace
 from .native import ASK_SIGNAL, DUMP_SIGNAL, get_handler, set_handler, signals
+from .patching import is_ours, quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

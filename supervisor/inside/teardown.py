@@ -15,7 +15,7 @@ from _thread import allocate_lock
 from time import monotonic, sleep
 
 from . import channel, checkpoints, exit_hooks, listener, outcome, progress, sigterm, stacks, unwinding
-from .disguise import quietly, replace
+from .patching import quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import sys
 import time
 
 from . import channel, destructors, listener, progress, sigterm, stacks, teardown
-from .disguise import quietly, replace
+from .patching import quietly, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from _thread import get_ident, start_new_thread
 from time import monotonic, sleep
 
 from . import channel, checkpoints, listener, outcome, saves, stacks
-from .disguise import is_ours, quietly
 from .native import set_handler, signals
+from .patching import is_ours, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

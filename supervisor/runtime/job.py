@@ -15,15 +15,15 @@ from ..core.records import events as ev
 from ..core.records.outcome import Cause, Culprit, Ending, Verdict
 from ..system.linux import host_name
 from ..system.signals import SignalQueue
-from .crew import Crew
-from .inquest import Inquest
-from .intake import Intake
+from .control.signals import Intake
+from .diagnosis.collector import Inquest
 from .journal import Journal
 from .link import Link
-from .nodes.peers import Peers
-from .preflight import Preflights
-from .processes import Processes
-from .run import FORWARDED, Run
+from .peers import Peers
+from .processes.children import Processes
+from .startup.run import FORWARDED, Run
+from .units.manager import Crew
+from .units.preflight import Preflights
 
 if TYPE_CHECKING:
     from .nodes.cluster import Cluster

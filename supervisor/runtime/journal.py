@@ -11,10 +11,10 @@ from ..hosts import systemd
 from ..report import messages
 from ..report.record import JobRecord
 from ..report.summary import summary
-from .guarding import guarded
+from .errors import guarded
 from .output.consoles import Consoles
 from .output.logfile import Disk, LogFile
-from .run import Run
+from .startup.run import Run
 
 # structlog imports rich if it can, for pretty tracebacks. That alone would double our start-up time.
 _rich_was_loaded = "rich" in sys.modules

@@ -12,8 +12,8 @@ from ..hosts import slurm
 from ..system.linux import scratch_file
 from ..system.spawn import Launch, SpawnError
 from .journal import Journal
-from .processes import Processes
-from .run import Run
+from .processes.children import Processes
+from .startup.run import Run
 
 _PATIENCE = 3.0
 

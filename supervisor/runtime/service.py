@@ -7,7 +7,7 @@ from ..report.record import Entry
 from ..report.wording import plural
 from .journal import Journal
 from .link import Link
-from .run import Run
+from .startup.run import Run
 
 # Beyond a deadline, for acting on it and reporting the next one.
 _MARGIN = 10.0

@@ -19,15 +19,15 @@ from ..runs.folder import is_own_folder, jobs_folder, spare_jobs_folder
 from ..system import linux
 from ..system.linux import host_name
 from ..system.signals import SignalQueue
-from . import traces
 from .control.handlers import handlers
 from .control.server import ControlServer
-from .guarding import guarded
+from .diagnosis.error_file import pass_on_error_file
+from .errors import guarded
 from .job import Job
 from .journal import Journal
 from .link import Link
-from .run import Run
 from .service import ServiceReporter
+from .startup.run import Run
 
 #: What a slow console gets for the last screen once we have stopped waiting for it.
 _LAST_WORDS = 1.0
@@ -71,7 +71,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
         journal.record("note", text=note)
     if address := run.plan.settings.metrics_port:
         with guarded():
-            from .metrics_server import serve_metrics
+            from .control.metrics import serve_metrics
 
             serve_metrics(address, job, journal)
     job.begin()
@@ -85,7 +85,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
         await job.cluster.close(job.impatient)
     is_our_turn = job.cluster is None or job.cluster.speaks_for_the_job
     if (hook := run.plan.settings.on_finish) and is_our_turn and not job.interrupted.is_set():
-        from .finish_hook import run_finish_hook
+        from .units.finish_hook import run_finish_hook
 
         on_deadline(time.monotonic() + hook.timeout)
         with guarded():
@@ -123,7 +123,7 @@ def _survive_own_errors(journal: Journal) -> None:
     seen: set[str] = set()
 
     def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        from .postmortem import internal_error
+        from .guardian.postmortem import internal_error
 
         error = context.get("exception") or RuntimeError(context["message"])
         if type(error).__name__ not in seen:
@@ -154,7 +154,7 @@ async def _conclude(run: Run, journal: Journal, ending: Ending) -> None:
             journal.disk.trouble(f"{run.folder.result}: {error.strerror}")
 
     if verdict := ending.verdict:
-        journal.disk.writer.put(lambda _: traces.pass_on_error_file(verdict.culprit, time.time()))
+        journal.disk.writer.put(lambda _: pass_on_error_file(verdict.culprit, time.time()))
     journal.disk.writer.put(write)
     await journal.flush()
 

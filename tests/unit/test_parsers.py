@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from rankwarden.cluster.codec import LONGEST_MESSAGE, BadMessage, Codec
 from rankwarden.cluster.messages import Board, Question
 from rankwarden.commands.run import run
+from rankwarden.core.records import probe_messages as messages
 from rankwarden.hosts.hostlist import hosts_in
 from rankwarden.plan import commands
 from rankwarden.plan.errors import PlanError
@@ -22,7 +23,6 @@ from rankwarden.report.account import account
 from rankwarden.report.page import page
 from rankwarden.report.record import read_journal
 from rankwarden.report.timeline import Timeline
-from rankwarden.runtime.probes import messages
 
 JOURNAL = Path(__file__).parents[1] / "fixtures" / "v1" / "events.jsonl"
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)

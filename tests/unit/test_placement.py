@@ -12,7 +12,7 @@ from rankwarden.plan.build import make_plan
 from rankwarden.plan.errors import PlanError
 from rankwarden.plan.model import Kind, Role
 from rankwarden.plan.settings import Settings
-from rankwarden.runtime.seating import Seating
+from rankwarden.runtime.startup.layout import Seating
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2"}
 STEP |= {"SLURM_STEP_NODELIST": "a[08-09]", "SLURM_NODEID": "1"}

@@ -2,7 +2,7 @@
 
 import os
 
-from rankwarden.runtime.probes.spool import Spool
+from rankwarden.runtime.processes.spool import Spool
 
 
 def test_it_gives_whole_lines_once_and_frees_what_has_been_read():

@@ -14,8 +14,8 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ..disguise import quietly
 from ..native import set_handler
+from ..patching import quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

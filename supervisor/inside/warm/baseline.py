@@ -6,8 +6,8 @@ import os
 import sys
 from types import FunctionType, MethodType
 
-from ..disguise import OUR_FOLDER
 from ..imports import privately
+from ..patching import OUR_FOLDER
 from . import libraries, loggers, settings
 from .namespaces import ABSENT, CLASS, MODULE, TABLE, Namespaces, Space
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 
 from .. import imports
-from ..disguise import quietly
+from ..patching import quietly
 from . import libraries, loggers, settings
 from .baseline import Baseline, Mark, environment
 from .effects import Effect, ModuleSwap, NewLogger, in_order

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 
-from ..disguise import is_ours
 from ..imports import as_importlib, bootstrap
+from ..patching import is_ours
 from . import entropy, libraries, loggers
 from .baseline import FIRST_FILTERS
 from .effects import HeldBack, Variable

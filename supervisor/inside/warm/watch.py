@@ -9,7 +9,7 @@ from _thread import get_ident
 from time import monotonic
 
 from .. import channel, imports, progress, saves, teardown, unwinding
-from ..disguise import is_ours, quietly
+from ..patching import is_ours, quietly
 from ..stacks import anonymous_file
 from . import libraries
 from .baseline import Baseline, Changes, Mark

@@ -7,7 +7,7 @@ import re
 from _lsprof import Profiler
 from types import CodeType
 
-from ..disguise import OUR_FOLDER
+from ..patching import OUR_FOLDER
 
 # What importlib itself goes by has rules of its own in `objections`.
 _LEFT_OUT = (OUR_FOLDER, "<frozen importlib._bootstrap")

@@ -13,7 +13,7 @@ from ...core.records import events as ev
 from ...core.records.stacks import Snapshot
 from ..job import Job
 from ..journal import Journal
-from ..run import FORWARDED, Run
+from ..startup.run import FORWARDED, Run
 from .server import Handler, Refusal
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...core.records.stacks import Frame, Snapshot, Thread
-from ...inside.disguise import OUR_FOLDER
+from ...inside.patching import OUR_FOLDER
 
 _PATIENCE = 20.0
 

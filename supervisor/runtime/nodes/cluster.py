@@ -19,14 +19,14 @@ from ...core.records.placement import Placement
 from ...plan.model import Kind, Plan, Rendezvous
 from ...system import network
 from ...system.linux import host_name
-from ..inquest import with_code
+from ..diagnosis.collector import with_code
 from ..journal import Journal
-from ..launching import Venue
 from ..link import Link
-from ..run import Run
-from .bulletin import Bulletin
+from ..peers import Details
+from ..startup.run import Run
+from ..units.launching import Venue
+from .board_log import Bulletin
 from .membership import Membership
-from .peers import Details
 
 if TYPE_CHECKING:
     from ..job import Job

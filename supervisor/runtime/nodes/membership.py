@@ -11,9 +11,9 @@ from ...cluster.lease import Lease
 from ...plan.model import Rendezvous
 from ...system.spawn import SpawnError
 from ..journal import Journal
-from ..processes import Processes
-from ..run import Run
-from .helper import StoreHelper
+from ..processes.children import Processes
+from ..startup.run import Run
+from .store_helper import StoreHelper
 
 _WORTH_A_MENTION = 5.0
 _RESPAWN_PAUSE = 0.5

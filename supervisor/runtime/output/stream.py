@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from ...system import terminal
-from ..guarding import guarded
+from ..errors import guarded
 from .lines import LineChannel, LineConsole
 from .logfile import LogFile
 from .rows import width

@@ -17,9 +17,9 @@ from ...plan.settings import Settings
 from ...system import family, procfs
 from ...system.spawn import Launch, Lifeline, SpawnError, spawn
 from ..journal import Journal
-from ..member import Member
 from ..output.routing import Router
-from ..processes import Processes
+from ..processes.children import Processes
+from ..processes.member import Member
 from .eligibility import Cold, PythonCommand, python_command
 from .template import Request, Template
 

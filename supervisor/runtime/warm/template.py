@@ -16,7 +16,7 @@ from ...inside.channel import PROBE_VARIABLE, TEMPLATE_VARIABLE, WATCH_VARIABLE
 from ...system.spawn import Launch, SpawnError
 from ..journal import Journal
 from ..output.routing import Router
-from ..processes import Processes, Tree
+from ..processes.children import Processes, Tree
 from .cache import ImportCache
 from .eligibility import ARGUMENTS, Cold, PythonCommand
 from .fork import Fork, file_of, send_with_file

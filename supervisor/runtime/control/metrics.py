@@ -1,0 +1,68 @@
+"""`--metrics-port`."""
+
+import asyncio
+import socket
+import threading
+from socketserver import ThreadingMixIn
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+
+import prometheus_client
+
+from ...report.metrics import Metrics
+from ...report.record import Entry
+from ..job import Job
+from ..journal import Journal
+
+_PATIENCE = 10.0
+_MOST_CLIENTS = 16
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = _PATIENCE
+
+    def log_message(self, format: str, *args: object) -> None:
+        """A scrape is not the job's news."""
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    """Its clients must not use up the descriptors that a restart needs."""
+
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int) -> None:
+        self._clients: set[object] = set()
+        self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        super().__init__(address, _Handler)  # type: ignore[arg-type]
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        self._clients.add(request)
+        return len(self._clients) <= _MOST_CLIENTS
+
+    def close_request(self, request: Any) -> None:
+        self._clients.discard(request)
+        super().close_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Nor is a client that goes silent."""
+
+
+def serve_metrics(address: tuple[str, int], job: Job, journal: Journal) -> None:
+    """On threads, so that no client can hold up the loop."""
+    loop = asyncio.get_running_loop()
+
+    async def status() -> Entry:
+        return journal.job.status() | {"processes": job.own_processes()}
+
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    roles = [role["name"] for role in journal.job.roles]
+    metrics = Metrics(lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(_PATIENCE), roles)
+    journal.listeners.append(metrics.on_entry)
+    try:
+        server = _Server(*address)
+    except OSError as error:
+        journal.record("note", text=f"--metrics-port: cannot listen on port {address[1]}: {error.strerror}")
+        return
+    server.set_app(prometheus_client.make_wsgi_app(metrics.registry))
+    threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
+    journal.record("metrics_served", address=address[0], port=server.server_port)

@@ -1,0 +1,1 @@
+"""The outer process, which the user starts and which outlives the supervisor."""

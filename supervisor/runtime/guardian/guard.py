@@ -1,0 +1,127 @@
+"""The process that the user starts. It passes signals on, and clears up if the supervisor dies."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from typing import Any, NoReturn
+
+from ...system import family, linux, procfs
+from ...system.cgroup import Cgroup
+from ...system.signals import SignalQueue
+from ...system.terminal import TerminalModes
+from ..link import Link
+from ..startup.run import Run, signals_to_take
+
+_THAW = 2.0
+#: What forks during one pass is found by the next.
+_FENCE_PASSES = 3
+
+
+def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
+    """Run the job and exit as it does. A byte is written to `ready_pipe` once it is ready."""
+    signals = SignalQueue(signals_to_take(run.plan))
+    terminal = TerminalModes()
+    # After `helper & exec rankwarden ...`, or as PID 1, not all that we adopt is the job's.
+    has_strangers = os.getpid() == 1 or bool(family.own_children())
+    linux.become_subreaper()
+    # Slurm tracks a step by its cgroup, and must go on finding every process in it.
+    wants_cgroup = run.plan.settings.cgroup and "SLURM_JOB_ID" not in os.environ
+    cgroup = Cgroup.create(f"rankwarden-{run.job_id}") if wants_cgroup else None
+
+    link, supervisor_link = Link.pair()
+    supervisor = os.fork()
+    if supervisor == 0:
+        link.close()
+        _become_supervisor(run, supervisor_link, signals)
+    supervisor_link.close()
+    contained = cgroup is not None and cgroup.admit(supervisor)
+    link.send(cgroup=cgroup.path if cgroup and contained else None, guardian=os.getpid())
+
+    status, ending = _relay(run, link, signals, supervisor, ready_pipe)
+
+    def is_ours(pid: int) -> bool:
+        if cgroup and pid == cgroup.janitor_pid:
+            return False
+        return not has_strangers or family.tagged_by(pid, supervisor)
+
+    if cgroup:
+        cgroup.kill()
+    # A supervisor that ended in order has already waited for what is stuck.
+    family.clear(is_ours, timeout=1.0 if ending else run.plan.settings.kill_timeout)
+    if cgroup:
+        cgroup.remove()
+    terminal.restore()
+    if ending is None:
+        from .postmortem import report_lost_supervisor
+
+        os._exit(report_lost_supervisor(run, status))
+    if ending["die_by"]:
+        linux.die_by(ending["die_by"])
+    os._exit(ending["exit_code"])
+
+
+def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
+    try:
+        # Out of the terminal's reach, and of a SIGKILL to the guardian's process group.
+        os.setsid()
+        # It sees our death on the link; this wakes it for that if it was stopped.
+        linux.signal_on_parent_death(signal.SIGCONT)
+        from ..supervisor import supervise
+
+        supervise(run, link, signals)
+    except BaseException:
+        from .postmortem import record_internal_error
+
+        record_internal_error(run, sys.exc_info()[1])
+        os._exit(1)
+    os._exit(0)
+
+
+def _relay(
+    run: Run, link: Link, signals: SignalQueue, supervisor: int, ready_pipe: int | None
+) -> tuple[int, dict[str, Any] | None]:
+    """Until the supervisor exits. Returns its status, and the job's ending if it sent one."""
+    status, ending = None, None
+    fence: float | None = None
+    while status is None:
+        patience = None if fence is None else max(0, fence - time.monotonic())
+        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [], [], patience)
+        for received in signals.take():
+            if received.signum != signal.SIGCHLD:
+                link.send(signal=received)
+            elif (found := _reap(supervisor)) is not None:
+                status = found
+        while message := link.receive():
+            ending, fence = message.get("ending", ending), message.get("fence", fence)
+            # systemd listens to the main process alone, which is this one.
+            if "notify" in message and run.service:
+                run.service.notify(message["notify"])
+            if "ready" in message and ready_pipe is not None:
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(ready_pipe, b".")
+        if fence is not None and status is None and (late := time.monotonic() - fence) >= 0:
+            # If we were suspended too, the supervisor gets its chance to renew the lease first.
+            fence = time.monotonic() + _THAW if late > _THAW / 4 else None
+            if fence is None:
+                _fence_off(supervisor)
+    return status, ending
+
+
+def _fence_off(supervisor: int) -> None:
+    """The supervisor is frozen, and the other nodes are about to go on without this one."""
+    for _ in range(_FENCE_PASSES):
+        family.kill_trees(procfs.child_lister()(supervisor))
+
+
+def _reap(supervisor: int) -> int | None:
+    status = None
+    try:
+        while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+            if waited[0] == supervisor:
+                status = os.waitstatus_to_exitcode(waited[1])
+    except ChildProcessError:
+        pass
+    return status

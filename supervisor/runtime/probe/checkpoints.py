@@ -1,0 +1,114 @@
+"""Which processes are writing a checkpoint. Their peers are told, because a save may need them in a collective."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from ...core.records.identity import UnitId
+from ...core.records.stacks import Snapshot
+from ...frameworks.base import Framework
+from ...inside.saves import is_save
+from ...plan.model import Kind
+from ..peers import Details, Peers
+from ..processes.member import Member
+from ..processes.probe_client import Caller
+from .inspector import Inspector
+
+#: The first node repeats that it is saving, so that the others stop waiting if it is lost.
+_REPEAT, _BELIEVED_FOR = 2.0, 5.0
+_ANNOUNCING_LOOK = 0.25
+
+
+class Checkpoints:
+    def __init__(
+        self, members: Mapping[UnitId, Member], framework: Framework, inspector: Inspector, peers: Peers
+    ) -> None:
+        self._members = members
+        self._framework = framework
+        self._inspector = inspector
+        self._savers: set[Caller] = set()
+        #: Those that were last told that a peer is saving.
+        self._told: set[Caller] = set()
+        self._peers = peers
+        self._is_first_node = False
+        self._announcing: asyncio.Task[None] | None = None
+        #: Set while the first node, which is not this one, is saving.
+        self._elsewhere: asyncio.TimerHandle | None = None
+        peers.handlers["checkpoint"] = self._on_announcement
+
+    def begin_attempt(self, node: int) -> None:
+        self._is_first_node = node == 0
+        self._note_elsewhere(False)
+
+    def is_saving(self, caller: Caller) -> bool:
+        return caller in self._savers
+
+    def note(self, caller: Caller, is_saving: bool) -> None:
+        if is_saving != (caller in self._savers):
+            self._savers ^= {caller}
+            self.tell_peers()
+
+    def tell_peers(self) -> None:
+        """As it happens, since a SIGTERM that is sent to every process does not pass through us."""
+        group = self._group()
+        savers = self._savers & group
+        needed = {each for each in group if self._elsewhere or len(savers) > (each in savers)}
+        for caller in (needed ^ self._told) & group:
+            caller.order("peer_saving", int(caller in needed))
+        self._told = needed
+        # Every node reads every announcement. A save that only some ranks make is nearly always rank 0's.
+        if savers and self._is_first_node and self._peers.others and not self._announcing:
+            self._announcing = asyncio.ensure_future(self._announce())
+
+    async def _announce(self) -> None:
+        try:
+            again_at = 0.0
+            while self._savers:
+                if time.monotonic() >= again_at:
+                    again_at = time.monotonic() + _REPEAT
+                    self._peers.tell("checkpoint", saving=True)
+                await asyncio.sleep(_ANNOUNCING_LOOK)
+            self._peers.tell("checkpoint", saving=False)
+        finally:
+            self._announcing = None
+
+    async def _on_announcement(self, details: Details) -> None:
+        self._note_elsewhere(bool(details.get("saving")))
+
+    def _note_elsewhere(self, is_saving: bool) -> None:
+        if self._elsewhere:
+            self._elsewhere.cancel()
+        loop = asyncio.get_running_loop()
+        self._elsewhere = loop.call_later(_BELIEVED_FOR, self._note_elsewhere, False) if is_saving else None
+        self.tell_peers()
+
+    async def need(self, member: Member, caller: Caller, was_saving: bool) -> bool:
+        """Whether killing this process, which is blocked in native code, could tear a checkpoint."""
+        group = self._group()
+        if self._elsewhere and caller in group:
+            return True
+        concerned = group if caller in group else {caller}
+        members = self._ranks() if caller in group else [member]
+        by_pid = {each.pid: each for each in await self._inspector.snapshots(members)}
+        peer_has_gone = any(each.tree.status is not None for each in self._ranks())
+        for each in concerned:
+            snapshot, is_known = by_pid.get(each.pid), each in self._savers or (each is caller and was_saving)
+            threads = _saving_threads(snapshot) if snapshot else set()
+            # A collective that a rank has left cannot end, so a save that waits in one is lost already.
+            is_lost = peer_has_gone and snapshot and self._framework.is_in_collective(snapshot.main)
+            if each.connected and (threads - {0} or ((threads or is_known) and not is_lost)):
+                return True
+        return False
+
+    def _ranks(self) -> list[Member]:
+        return [each for each in self._members.values() if each.role.kind is Kind.RANK]
+
+    def _group(self) -> set[Caller]:
+        callers = (caller for member in self._ranks() for caller in member.testimony.callers.values())
+        return {caller for caller in callers if caller.is_program and "joined_group" in caller.said}
+
+
+def _saving_threads(snapshot: Snapshot) -> set[int]:
+    """By position: the main thread is 0."""
+    stacks = enumerate(thread.frames for thread in snapshot.threads)
+    return {position for position, frames in stacks if any(is_save(each.file, each.function) for each in frames)}

@@ -1,0 +1,270 @@
+"""Passes each probe's message to whatever has to act on it."""
+
+import asyncio
+import math
+import signal
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from ...core.records import events as ev
+from ...core.records import probe_messages as m
+from ...core.records.identity import UnitId
+from ...core.records.placement import Placement
+from ...core.records.stacks import Frame
+from ...frameworks.base import Framework
+from ...plan.model import Kind
+from ...plan.settings import Settings
+from ...system import family
+from ...system.oom import OomWitness
+from ..journal import Journal
+from ..peers import Peers
+from ..processes import inner_ranks
+from ..processes.children import Processes
+from ..processes.member import Member
+from ..processes.probe_client import Caller
+from ..warm.starter import Starter
+from .agreement import StopAgreement
+from .checkpoints import Checkpoints
+from .exit_watchdog import Endings
+from .hangs import HangWatch
+from .inspector import Inspector
+from .segments import Segments
+from .server import Switchboard
+
+_STUCK_LOOK = 0.5
+
+
+class Steering(Protocol):
+    peers: Peers
+
+    def post(self, event: ev.Event) -> None: ...
+    def stop(self, signum: int) -> None: ...
+
+
+class Hub:
+    def __init__(
+        self,
+        settings: Settings,
+        framework: Framework,
+        members: Mapping[UnitId, Member],
+        processes: Processes,
+        journal: Journal,
+        job: Steering,
+        starter: Starter,
+    ) -> None:
+        self.switchboard = Switchboard(processes, self._on_message)
+        self.inspector = Inspector()
+        self.oom = OomWitness()
+        self.forked_with_grpc = False
+        self._settings = settings
+        self._members = members
+        self._journal = journal
+        self._job = job
+        self._starter = starter
+        self._checkpoints = Checkpoints(members, framework, self.inspector, job.peers)
+        self._endings = Endings(journal, self.inspector, self._checkpoints, settings.exit_timeout)
+        self._segments = {"group": Segments(), "sinks": Segments()}
+        self._framework = framework
+        self._releasing: asyncio.Task[None] | None = None
+        self.hangs = HangWatch(settings, framework, members, self.inspector, journal, job.post, job.peers)
+        self.agreement = StopAgreement(job.peers)
+        self._group_is_stopping = False
+
+    def begin_attempt(self, placement: Placement) -> None:
+        self._stop_releasing()
+        self._reclaim("group")
+        self.oom.reset()
+        self.hangs.begin(placement)
+        self._checkpoints.begin_attempt(placement.node)
+        self.agreement, self._group_is_stopping = StopAgreement(self._job.peers), False
+
+    def on_failure(self, kill: Callable[[UnitId], None], node_lost: bool = False) -> None:
+        """A rank that waits for a dead peer will never get to save, whatever its grace."""
+        framework = self._framework
+        if node_lost or framework.futile_frame:
+            self._stop_releasing()
+            self._releasing = asyncio.ensure_future(
+                self._release(
+                    kill,
+                    lambda stack: framework.waits_in_vain(stack) or (node_lost and framework.is_in_collective(stack)),
+                )
+            )
+
+    async def _release(self, kill: Callable[[UnitId], None], is_futile: Callable[[Sequence[Frame]], bool]) -> None:
+        waiting: set[UnitId] = set()
+        while True:
+            await asyncio.sleep(_STUCK_LOOK)
+            ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
+            if not (running := [each for each in inner_ranks.opened(ranks) if each.tree.status is None]):
+                return
+            snapshots, before = await self.inspector.snapshots(running), waiting
+            waiting = {each.unit for each in snapshots if each.is_program and is_futile(each.main)}
+            # One that is still saving may be what the others are waiting for, and their end could break it.
+            if all(each.unit in waiting & before for each in running):
+                for unit in {each.owner for each in running if each.tree.status is None}:
+                    kill(unit)
+                return
+
+    def _stop_releasing(self) -> None:
+        if self._releasing:
+            self._releasing.cancel()
+
+    def end_attempt(self, restarting: bool) -> None:
+        """The group is about to be stopped."""
+        for member in self._members.values() if restarting and not self._group_is_stopping else ():
+            for caller in member.testimony.callers.values():
+                if member.role.in_group and "listening" in caller.said:
+                    caller.order("restarting")
+        if restarting and not self._group_is_stopping:
+            # After the stop signals have gone out.
+            asyncio.get_running_loop().call_soon(self._starter.expect_restart, list(self._members.values()))
+        self._group_is_stopping = True
+        self.hangs.close()
+
+    def end_job(self) -> None:
+        self._reclaim("group")
+        self._reclaim("sinks")
+
+    def on_terminate(self, member: Member, signum: int) -> None:
+        inner_ranks.note_signal(member, signum)
+        for caller in member.testimony.callers.values() if member.is_warm else ():
+            if "listening" in caller.said:
+                caller.order("stopping")
+        for caller in member.testimony.callers.values() if signum == signal.SIGTERM and not member.has_raised else ():
+            if self._framework.preemption_listeners and caller.is_program and "listening" in caller.said:
+                caller.order("unwind", *self._framework.preemption_listeners)
+        if member.role.kind is Kind.RANK and self._group_is_stopping:
+            ranks = (each for each in self._members.values() if each.role.kind is Kind.RANK)
+            self.agreement.begin((caller for each in ranks for caller in _cooperating(each)), member.role.grace)
+        else:
+            for caller in _cooperating(member):
+                caller.order("stop_at", 0)
+
+    def on_exit(self, member: Member) -> None:
+        if member.role.kind is Kind.RANK and not self._group_is_stopping:
+            self.hangs.on_rank_exit()
+        if member.role.kind in (Kind.RANK, Kind.RPC):
+            self._tell_of_departure()
+
+    def _tell_of_departure(self) -> None:
+        for member in self._members.values():
+            for caller in member.testimony.callers.values():
+                if "listening" in caller.said and "told_of_departure" not in caller.said:
+                    caller.said.add("told_of_departure")
+                    caller.order("peer_gone")
+
+    def _reclaim(self, owners: str) -> None:
+        if names := self._segments[owners].reclaim(self._settings.keep_shm, self.switchboard.hear_all()):
+            self._journal.record("shm_reclaimed", count=len(names), names=names[:20])
+
+    def _on_message(self, caller: Caller, message: m.Message | None) -> None:
+        if isinstance(message, m.Segment) and message.inode is None:
+            # From anyone, even a process that was gone before we could tell whose it was.
+            for each in self._segments.values():
+                each.note_released(message.name, message.at)
+        member = self._members.get(caller.tree.unit) if caller.tree.unit else None
+        if member is None or member.tree is not caller.tree:
+            return
+        segments = self._segments["group" if member.role.in_group else "sinks"]
+        variables, counts_before = self._framework.inner_rank_variables, caller.counts
+        rank = inner_ranks.take(member, caller, message, variables) if variables else None
+        if message is None:
+            member.testimony.hang_up(caller)
+            segments.note_end(caller.pid)
+            self.inspector.take(caller, None)
+            self.agreement.take(caller, 0)
+            self._endings.on_hang_up(caller)
+            self._checkpoints.note(caller, False)
+            member.tree.disposable.discard(caller.process.identity)
+            for requester, worker in member.pool_workers.values():
+                if requester == caller.pid:
+                    family.send(worker, signal.SIGKILL)
+            return
+        member.testimony.take(caller, message)
+        if isinstance(message, m.Exiting) and caller.is_program:
+            self._endings.on_exiting(rank or member, caller)
+        match message:
+            case m.Hello():
+                segments.note_start(caller.pid)
+                self.hangs.on_hello(member, message)
+            case m.Notice(what=what):
+                self._on_notice(member, caller, what)
+            case m.Raised(uncaught=True) if caller.is_program:
+                self._journal.record("process_raised", **member.identity)
+            case m.Exiting() if member.has_raised and caller.pid == member.tree.pid:
+                self._endings.on_failing_exit(member, caller)
+                self._job.post(ev.Faulted(member.unit, is_exiting=True))
+            case m.Exiting() if rank and rank.has_raised:
+                self._job.post(ev.Faulted(member.unit))
+            case m.Finalizing() if caller.is_program:
+                self._endings.on_finalizing(rank or member, caller)
+            case m.Progress() if member.role.kind is Kind.RANK:
+                self.oom.refresh()
+                if member.template and member.testimony.step:
+                    member.template.teach()
+                self.hangs.on_counts(counts_before, caller.counts)
+            case m.Worker():
+                member.tree.disposable.add(caller.process.identity)
+            case m.WorkerWanted() if len(caller.attached) == 2:
+                news, line = socket.socket(fileno=caller.attached.pop(0)), caller.attached.pop()
+                self._starter.start_worker(member, caller.pid, message.python, news, line)
+            case m.Healed():
+                self._journal.record(
+                    "worker_replaced", **member.identity, worker=message.index, worker_pid=message.pid, how=message.how
+                )
+            case m.Watched() if member.template and caller.attached:
+                self._starter.take_report(member, member.template, caller.process.identity, caller.attached[0])
+            case m.Mismatch(goes_on=True):
+                self._journal.record(
+                    "warm_start_doubted", **member.identity, what=message.what, library=message.library
+                )
+            case m.Mismatch():
+                self._starter.on_mismatch(member, message.library, message.what)
+                self._job.post(ev.Faulted(member.unit))
+            case m.Segment(inode=int(inode)):
+                segments.note_made(message.name, inode, message.at, member.tree)
+            case m.Holding():
+                self.agreement.take(caller, message.calls)
+            case m.Stacks():
+                self.inspector.take(caller, message)
+
+    def _on_notice(self, member: Member, caller: Caller, what: str) -> None:
+        is_rank = member.role.kind is Kind.RANK
+        match what:
+            case "ready":
+                if member.readiness:
+                    member.readiness.notified()
+                caller.order("noted")
+            case "framework" if is_rank:
+                self.hangs.on_framework()
+            case "sigterm_pending":
+                self._endings.on_sigterm(
+                    member, caller, self._framework.servers_never_return and member.role.kind is Kind.RPC
+                )
+            case "unwinding" if caller.is_program:
+                self._endings.on_unwinding(member, caller)
+            case "holding_sigterm":
+                self._endings.on_holding(member, caller)
+            case "checkpointing" | "checkpoint_over":
+                self._checkpoints.note(caller, what == "checkpointing")
+            case "joined_group":
+                self._checkpoints.tell_peers()
+            case "cooperating" if is_rank:
+                self.agreement.join(caller)
+            case "asked_to_stop" if not is_rank:
+                caller.order("stop_at", 0)
+            case "asked_to_stop" if member.tree.signalled_at == math.inf:
+                # Someone else's SIGTERM. The ranks will all leave together, and that must not pass for finishing.
+                self._job.stop(signal.SIGTERM)
+            case "unshielded":
+                member.tree.disposable.discard(caller.process.identity)
+            case "winding_down":
+                self._job.post(ev.WindingDown(member.unit))
+            case "forked_with_grpc" if not self.forked_with_grpc:
+                self.forked_with_grpc = True
+                self._journal.record("forked_with_grpc", **member.identity)
+
+
+def _cooperating(member: Member) -> list[Caller]:
+    return [caller for caller in member.testimony.callers.values() if "cooperating" in caller.said]

@@ -1,0 +1,1 @@
+"""The supervisor's child processes, and what is known about each one."""

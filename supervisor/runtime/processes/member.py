@@ -1,0 +1,95 @@
+"""One life of one unit: its processes, its output, and what becomes known about it."""
+
+import asyncio
+import shlex
+from collections.abc import Collection, Iterable
+
+from ...core.diagnosis.holdout import Standing
+from ...core.records.evidence import CannotStart
+from ...core.records.identity import UnitId
+from ...plan.model import Role
+from ...system import procfs
+from ...system.procfs import Sighting
+from ...system.spawn import Launch
+from ..output.stream import Stream
+from ..warm.template import Template
+from .children import Tree
+from .probe_reports import Testimony
+from .readiness import ReadinessCheck
+
+
+class Member:
+    def __init__(self, unit: UnitId, role: Role, attempt: int, rank: int, tree: Tree) -> None:
+        self.unit = unit
+        self.role = role
+        self.attempt = attempt
+        self.rank = rank
+        self.tree = tree
+        #: stdout, then stderr.
+        self.streams: list[Stream] = []
+        self.launch: Launch | None = None
+        self.varying: Collection[str] = ()
+        #: What it was forked from, or if it started cold, what learns from its imports.
+        self.template: Template | None = None
+        self.is_warm = False
+        #: One of its processes has ended so as not to go on with a module that was loaded differently.
+        self.warm_start_differed = False
+        #: While it waits for the template.
+        self.starting: asyncio.Task[None] | None = None
+        #: By pid: which of its processes asked for the worker, and the worker.
+        self.pool_workers: dict[int, tuple[int, Sighting]] = {}
+        self.error_file = ""
+        self.cannot_start: CannotStart | None = None
+        self.readiness: ReadinessCheck | None = None
+        self.ready = False
+        self.testimony = Testimony()
+        #: Where it stood when a failure was being examined.
+        self.standing: Standing | None = None
+        self.was_killed = False
+        #: If it is a launcher such as mpirun: the ranks in it, whose owner it is.
+        self.inner: dict[int, Member] = {}
+        self.owner = unit
+
+    @property
+    def has_raised(self) -> bool:
+        """The launched process itself has an uncaught exception. Under a shell, the shell decides what that means."""
+        told = self.testimony
+        return told.raised is not None and told.raised.uncaught and self.tree.pid in told.programs
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """The fields that name it in the journal."""
+        return {
+            "role": self.role.name,
+            "rank": self.rank,
+            "index": self.unit.position,
+            "pid": self.tree.pid or None,
+        }
+
+    def details(self, family: Iterable[Sighting]) -> dict[str, object]:
+        others = [process for process in family if process.pid != self.tree.pid]
+        children = [
+            name | {"parent": process.parent, "state": "paused" if process.state == "T" else "running"}
+            for name, process in zip(named(others), others, strict=True)
+        ]
+        for child, process in zip(children, others, strict=True):
+            if (caller := self.testimony.callers.get(process.pid)) and caller.worker is not None:
+                child.update(command=f"DataLoader worker {caller.worker}", loader_worker=caller.worker)
+            elif caller and caller.is_program and caller.inner_rank is not None:
+                child.update(command=f"rank {caller.inner_rank}", rank=caller.inner_rank)
+        return {"children": children, "step": self.testimony.step}
+
+    def stop_checking(self) -> None:
+        if self.readiness:
+            self.readiness.finish()
+
+    def tail(self, descriptor: int) -> str:
+        return self.streams[descriptor - 1].tail.decode(errors="replace") if self.streams else ""
+
+
+def named(processes: Iterable[Sighting]) -> list[dict[str, object]]:
+    """Processes as the journal lists them."""
+    return [
+        {"pid": process.pid, "command": shlex.join(procfs.command_line(process.pid))[:200] or process.name}
+        for process in processes
+    ]

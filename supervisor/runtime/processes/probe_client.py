@@ -1,0 +1,49 @@
+"""The supervisor's end of one Python process's connection."""
+
+import contextlib
+import os
+import socket
+
+from ...core.health.progress import Counts
+from ...system import family
+from ...system.procfs import Sighting
+from .children import Tree
+from .spool import Spool
+
+_LONGEST_DUMP = 256 * 1024
+
+
+class Caller:
+    """One connected Python process. The kernel, not the process, has told us who it is."""
+
+    def __init__(self, connection: socket.socket, process: Sighting, tree: Tree) -> None:
+        self.connection = connection
+        self.process = process
+        self.pid = process.pid
+        self.tree = tree
+        self.connected = True
+        self.is_program = False
+        self.answers = False
+        self.worker: int | None = None
+        self.inner_rank: int | None = None
+        self.counts = Counts()
+        #: The notices that it has sent, with `exiting` and `finalizing`.
+        self.said: set[str] = set()
+        #: The descriptors that came with the message in hand. Those that nobody takes are closed.
+        self.attached: list[int] = []
+        self.dump_file: int | None = None
+        self._dump_read = 0
+        self.spool: Spool | None = None
+
+    def order(self, *words: object) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.send(" ".join(map(str, words)).encode(), socket.MSG_NOSIGNAL)
+
+    def signal(self, signum: int) -> None:
+        family.send(self.process, signum)
+
+    def read_dump(self) -> str:
+        """What faulthandler has written since the last call."""
+        text = b"" if self.dump_file is None else os.pread(self.dump_file, _LONGEST_DUMP, self._dump_read)
+        self._dump_read += len(text)
+        return text.decode(errors="replace")

@@ -1,0 +1,102 @@
+"""What the Python processes of one member have told us."""
+
+import math
+from collections import deque
+
+from ...core.health.progress import Counts
+from ...core.records import probe_messages as m
+from ...core.records.evidence import Raised, Tally
+from ...inside.listener import TICK
+from .probe_client import Caller
+
+_REMEMBERED_WORKERS = 256
+
+
+class Testimony:
+    def __init__(self) -> None:
+        self.callers: dict[int, Caller] = {}
+        #: The pids of its programs. Under a shell, one that has ended is dropped when the next begins.
+        self.programs: list[int] = []
+        #: The process that last reported progress.
+        self.trainer: int | None = None
+        self.counts = Counts()
+        self.history: deque[tuple[int, tuple[int, int, int]]] = deque(maxlen=300)
+        self.lines = 0
+        #: Its DataLoader workers by pid, dead ones too.
+        self.workers: dict[int, int] = {}
+        #: What faulthandler wrote as a process crashed, by pid.
+        self.crashes: dict[int, str] = {}
+        self.groups_joined = 0
+        self._forget_ending()
+
+    def _forget_ending(self) -> None:
+        self.raised: Raised | None = None
+        self.leaving_at = math.inf
+        self.is_exiting = False
+        #: Where the probe could tell. It serves blame, and never stands for the real status.
+        self.exit_code: int | None = None
+        self.sigterm_at = math.inf
+        #: The collectives of the whole world that it had begun when it left the group.
+        self.left_after: int | None = None
+        #: A program ended with no word, as one that is killed does.
+        self.vanished = False
+        #: We killed a program that could not end by itself.
+        self.was_ended = False
+
+    @property
+    def step(self) -> int | None:
+        counts = self.counts
+        return counts.step if counts.step is not None else counts.steps or counts.heartbeats or None
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.groups_joined, self.counts.world_collectives, self.left_after)
+
+    def take(self, caller: Caller, message: m.Message) -> None:
+        match message:
+            case m.Hello():
+                caller.is_program, caller.answers = message.program, message.answers
+                if message.program and message.again and caller.pid in self.programs:
+                    self.vanished = False
+                elif message.program:
+                    self.programs = [pid for pid in self.programs if pid in self.callers and pid != caller.pid]
+                    if not self.programs:
+                        self._forget_ending()
+                    self.programs.append(caller.pid)
+                self.callers[caller.pid] = caller
+            case m.Notice(what=what):
+                caller.said.add(what)
+                if what == "joined_group":
+                    self.groups_joined, self.left_after, self.leaving_at = self.groups_joined + 1, None, math.inf
+                elif what in ("sigterm_pending", "holding_sigterm", "unwinding") and caller.is_program:
+                    self.sigterm_at = min(self.sigterm_at, message.at)
+            case m.Raised() if caller.is_program and not (self.raised and self.raised.uncaught):
+                self.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
+            case m.Exiting() | m.Finalizing():
+                caller.said.add("exiting" if isinstance(message, m.Exiting) else "finalizing")
+                if caller.is_program:
+                    self.is_exiting, self.exit_code = True, message.code
+                    self.leaving_at = min(self.leaving_at, message.at)
+            case m.Progress(counts=counts):
+                caller.counts = counts
+                if any(counts.position):
+                    self.trainer, self.counts = caller.pid, counts
+                    self.history.append((int(message.at / TICK), counts.position))
+            case m.LeftGroup():
+                self.left_after, self.leaving_at = message.collectives, min(self.leaving_at, message.at)
+            case m.Worker(index=index):
+                caller.worker = self.workers[caller.pid] = index or 0
+                _trim(self.workers)
+
+    def hang_up(self, caller: Caller) -> None:
+        if self.callers.get(caller.pid) is caller:
+            del self.callers[caller.pid]
+        self.vanished |= caller.is_program and "finalizing" not in caller.said
+        if "Fatal Python error" in (dump := caller.read_dump()):
+            self.crashes[caller.pid] = dump
+            _trim(self.crashes)
+
+
+def _trim(by_pid: dict[int, int] | dict[int, str]) -> None:
+    if len(by_pid) > _REMEMBERED_WORKERS:
+        del by_pid[next(iter(by_pid))]

@@ -1,0 +1,146 @@
+"""From a Plan to a Run: the last things that can refuse a job before anything starts."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+from ... import frameworks
+from ...frameworks.base import Framework
+from ...hosts import slurm
+from ...hosts.systemd import Service
+from ...plan.errors import PlanError
+from ...plan.model import Kind, Plan
+from ...plan.rendezvous import MAX_NODES
+from ...runs.folder import FolderInUse, RunFolder, jobs_folder, open_run
+from ...system import linux
+from .availability import missing_variables
+from .layout import Seating
+from .run import Batch, Run
+
+# Two pipes, two logs, a pidfd, a lifeline and two for its probe.
+_DESCRIPTORS_EACH = 8
+# Logs are opened when written to, and a pidfd can be done without.
+_DESCRIPTORS_AT_LEAST = 4
+_DESCRIPTORS_BESIDE = 40
+
+
+def prepare(plan: Plan) -> Run:
+    framework = frameworks.load(plan.settings.framework)
+    plan = framework.adapt(plan)
+    linux.fill_standard_descriptors()
+    file_limit = linux.raise_file_limit()
+    processes = plan.size
+    if processes * _DESCRIPTORS_AT_LEAST + _DESCRIPTORS_BESIDE > file_limit[1]:
+        raise PlanError(
+            f"{processes} processes need up to {processes * _DESCRIPTORS_EACH + _DESCRIPTORS_BESIDE} open files, "
+            f"but the hard limit is {file_limit[1]}. Raise it with `ulimit -Hn` or systemd's LimitNOFILE."
+        )
+    for problem in missing_variables(plan, os.environ):
+        raise PlanError(problem)
+    seating = Seating.alone(plan, framework)
+    seating.rehearse(os.environ)
+    if plan.settings.metrics_port:
+        _check_metrics_port(*plan.settings.metrics_port)
+    cpus, notes = _numa_binding(plan, seating.local_size)
+    torchrun_folder = _make_torchrun_folder(plan)
+    job_id, folder, node = _open_own_run(plan)
+    return Run(
+        plan=plan,
+        job_id=job_id,
+        folder=folder,
+        shared_folder=folder.path.parent if node else folder.path,
+        node_hint=node,
+        secret=_claim_secret(plan),
+        batch=_claim_batch(),
+        torchrun_folder=torchrun_folder,
+        cpus=cpus,
+        file_limit=file_limit,
+        service=Service.claim(),
+        notes=[*plan.notes, *notes, *_unused_variables(), *_exposed_sinks(plan), *_unbound_gpus(plan, framework)],
+    )
+
+
+def _check_metrics_port(host: str, port: int) -> None:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise PlanError(f"--metrics-port: cannot listen on {host}, port {port}: {error}") from None
+
+
+def _open_own_run(plan: Plan) -> tuple[str, RunFolder, int]:
+    """Also returns N, if the folder is `node-N`. A node without a rank takes the first that is free."""
+    root, rank = plan.settings.run_dir, plan.settings.node_rank
+    if root is None or plan.rendezvous is None:
+        return *open_run(plan.name, root), 0
+    for node in range(MAX_NODES) if rank is None else [rank]:
+        with contextlib.suppress(*[FolderInUse] * (rank is None)):
+            return *open_run(plan.name, os.path.join(root, f"node-{node}") if node else root), node
+    raise PlanError(f"--run-dir: {MAX_NODES} nodes are using {root} already")
+
+
+def _claim_secret(plan: Plan) -> str | None:
+    """The job's own processes do not inherit it."""
+    secret = os.environ.pop(slurm.SECRET_VARIABLE, None)
+    if secret or plan.rendezvous is None or "SLURM_JOB_ID" not in os.environ:
+        return secret
+    return slurm.step_secret(os.environ, jobs_folder().parent)
+
+
+def _claim_batch() -> Batch | None:
+    os.environ.pop(slurm.PORT_VARIABLE, None)
+    if "SLURM_STEP_ID" in os.environ:
+        os.environ[slurm.OWNER_VARIABLE] = slurm.step_name(os.environ)
+    if not (ending_file := os.environ.pop(slurm.ENDING_VARIABLE, None)):
+        return None
+    orders = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return Batch(orders, ending_file)
+
+
+def _make_torchrun_folder(plan: Plan) -> Path | None:
+    """`<log-dir>/<run id>_<random>`, if the user has asked for torchrun's layout."""
+    root = plan.settings.log_dir
+    if root is None or root == os.devnull:
+        return None
+    try:
+        os.makedirs(root, exist_ok=True)
+        prefix = plan.meeting.run_id.replace("/", "_")[:200] + "_"
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=os.path.abspath(root)))
+    except OSError as error:
+        raise PlanError(f"--log-dir: cannot make a folder in {root}: {error.strerror}") from None
+
+
+def _numa_binding(plan: Plan, ranks: int) -> tuple[list[frozenset[int]], list[str]]:
+    if (mode := plan.settings.numa_binding) is None:
+        return [], []
+    from ...system import devices, numa
+
+    gpus = devices.visible_gpus(devices.installed_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    try:
+        if len(gpus) < ranks:
+            raise PlanError(f"it binds each rank near its GPU, and there are {len(gpus)} GPUs for {ranks} ranks")
+        return numa.cpus_near(mode, gpus, os.sched_getaffinity(0)), []
+    except PlanError as error:
+        return [], [f"--numa-binding has no effect: {error}"]
+
+
+def _unused_variables() -> list[str]:
+    asked = ("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT")
+    return [f"{name} has no effect under rankwarden" for name in asked if os.environ.get(name, "0") not in ("", "0")]
+
+
+def _exposed_sinks(plan: Plan) -> list[str]:
+    return [
+        f"Slurm may send SIGTERM to the sink {role.name} together with the ranks; set shield = true to keep it up"
+        for role in plan.roles
+        if "SLURM_JOB_ID" in os.environ and role.kind is Kind.SINK and not role.shield
+    ]
+
+
+def _unbound_gpus(plan: Plan, framework: Framework) -> list[str]:
+    is_idle = plan.settings.virtual_local_rank and "CUDA_VISIBLE_DEVICES" not in framework.fixed_variables
+    return [f"--virtual-local-rank has no effect with --framework {plan.settings.framework}"] * is_idle

@@ -1,0 +1,47 @@
+"""What guardian and supervisor both know about the job."""
+
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from ...hosts.systemd import Service
+from ...plan.model import Plan
+from ...runs.folder import RunFolder
+
+
+class Batch(Struct, frozen=True):
+    """The ways to and from the `rankwarden slurm` that started this supervisor."""
+
+    orders: int
+    ending_file: str
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    plan: Plan
+    job_id: str
+    folder: RunFolder
+    #: `${run_dir}`. Nodes that were given one folder keep their own files in `node-N/` under it.
+    shared_folder: Path
+    node_hint: int
+    #: Signs what this node says to the others.
+    secret: str | None
+    batch: Batch | None
+    torchrun_folder: Path | None
+    #: By local rank, under --numa-binding.
+    cpus: Sequence[frozenset[int]]
+    #: As the user had it. We raise ours, and the job gets this one.
+    file_limit: tuple[int, int]
+    service: Service | None
+    notes: Sequence[str]
+
+
+FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def signals_to_take(plan: Plan) -> set[int]:
+    wanted = {*plan.stop_signals, *FORWARDED, plan.settings.warning_signal, signal.SIGCHLD, signal.SIGWINCH}
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        wanted.remove(signal.SIGHUP)  # We run under nohup.
+    return wanted

@@ -1,0 +1,201 @@
+"""The command line and environment of each process."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...core.records.identity import UnitId
+from ...core.records.outcome import Ending
+from ...core.records.placement import Placement
+from ...frameworks.base import Framework
+from ...inside.channel import ADDRESS_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE
+from ...inside.patching import OUR_FOLDER
+from ...plan import placeholders
+from ...plan.commands import Hook
+from ...plan.model import Kind, Role
+from ...system.ports import Port, is_taken
+from ...system.spawn import Launch, SpawnError
+from ..startup.layout import Seating
+from ..startup.run import Run
+from ..warm.eligibility import ARGUMENTS
+
+
+class Venue(Struct, frozen=True):
+    """What the nodes have agreed on for an attempt."""
+
+    placement: Placement
+    named_ports: Mapping[str, int]
+    job_id: str
+    interface: str | None
+
+
+class Launcher:
+    """Owns the ports that the job is told about."""
+
+    def __init__(self, run: Run, framework: Framework, switchboard_address: str) -> None:
+        self.seating = Seating.alone(run.plan, framework)
+        self.ports: Mapping[str, int] = {}
+        self._run = run
+        self._framework = framework
+        self._job_id = run.job_id
+        self._address = switchboard_address
+        self._own_environment = dict(os.environ)
+        self._ports_needed = self.seating.ports_needed
+        self._varying = {role.name: self._varying_in(role) for role in run.plan.roles}
+        self._named_ports: dict[str, Port] = {}
+        self._in_use: list[Port] = []
+        self._on_offer: list[Port] = []
+
+    @property
+    def free_ports(self) -> list[int]:
+        """Those of this attempt that we chose, and that the job may have lost to another program."""
+        fixed = self._run.plan.meeting.port is not None
+        return [port.number for port in self._in_use[fixed:]]
+
+    @property
+    def own_named_ports(self) -> dict[str, int]:
+        # They last for the whole job, because sinks do.
+        self._named_ports = self._named_ports or {name: Port() for name in self._run.plan.port_names}
+        return {name: port.number for name, port in self._named_ports.items()}
+
+    @property
+    def ports_on_offer(self) -> tuple[int, ...]:
+        """For the next attempt. They are chosen ahead, so that agreeing on them takes no turn of its own."""
+        self._on_offer = self._on_offer or [Port() for _ in range(self._ports_needed)]
+        return tuple(port.number for port in self._on_offer)
+
+    def begin_attempt(self, venue: Venue | None) -> str | None:
+        """Returns why the attempt cannot start, if it cannot."""
+        plan, fixed = self._run.plan, self._run.plan.meeting.port
+        if self._ports_needed and fixed is not None and is_taken(fixed):
+            return f"port {fixed} is already in use; choose another, or leave the port out to get a free one"
+        try:
+            ports, self.ports = self.ports_on_offer, venue.named_ports if venue else self.own_named_ports
+        except OSError as error:
+            return f"cannot find a free port: {error.strerror}"
+        for port in self._in_use:
+            port.release()
+        self._in_use, self._on_offer = self._on_offer, []
+        if venue:
+            self.seating, self._job_id = Seating(plan, self._framework, venue.placement, venue.interface), venue.job_id
+        else:
+            self.seating = Seating.alone(plan, self._framework, (fixed, *ports[1:]) if fixed else ports)
+        return None
+
+    def expander(self, unit: UnitId, attempt: int) -> Callable[[str], str]:
+        # A pool that serves one rank goes by that rank's numbers.
+        numbered = self.seating.owner(unit) or unit
+        rank, local_rank = self.seating.rank(numbered), self.seating.local_rank(numbered)
+        return self._expander(
+            attempt, rank=rank, local_rank=local_rank, index=unit.position, endpoint=self.seating.endpoint(unit)
+        )
+
+    def launch_of(self, unit: UnitId, attempt: int, error_file: str) -> Launch:
+        run, role = self._run, self._run.plan.role(unit.role)
+        expand = self.expander(unit, attempt)
+        cwd = role.cwd and os.path.join(run.plan.folder or "", expand(role.cwd))
+        if role.script is not None and not role.script.startswith("-") and os.path.isdir(cwd or "."):
+            _require_script(os.path.join(cwd or "", expand(role.script)))
+        wanted = {name: expand(value) for name, value in role.env.items()}
+        env = self.seating.environment(unit, attempt, error_file, self._inherited(attempt), wanted)
+        env |= {"RANKWARDEN_ROLE": role.name, "RANKWARDEN_INDEX": str(unit.position), ADDRESS_VARIABLE: self._address}
+        if run.plan.settings.probe:
+            env[PROBE_VARIABLE] = role.kind.value
+            if run.plan.settings.loader_start != "script":
+                env[LOADER_VARIABLE] = run.plan.settings.loader_start
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
+        if owner := self.seating.owner(unit):
+            env["RANKWARDEN_OWNER_RANK"] = str(self.seating.rank(owner))
+        is_rank = role.kind is Kind.RANK
+        return Launch(
+            argv=[expand(argument) for argument in role.command],
+            env=env,
+            cwd=cwd,
+            shares_stdin=is_rank,
+            cpus=run.cpus[self.seating.local_rank(unit)] if run.cpus and is_rank else None,
+            shielded=role.shield,
+            stop_signal=role.stop_signal,
+            file_limit=run.file_limit,
+        )
+
+    def varying(self, role: Role) -> frozenset[str]:
+        """The variables that may differ between a role's processes or its attempts, and ARGUMENTS if those may."""
+        return self._varying[role.name]
+
+    def _varying_in(self, role: Role) -> frozenset[str]:
+        unsettled = {"rank", "local_rank", "index", "attempt", "endpoint"}
+        if self._run.plan.rendezvous:
+            unsettled |= {"master_addr", *(f"port.{name}" for name in self._run.plan.port_names)}
+        own = {name for name, value in role.env.items() if unsettled & set(placeholders.names_in(value))}
+        own |= {ARGUMENTS for word in role.command if unsettled & set(placeholders.names_in(word))}
+        own |= {"RANKWARDEN_JOB"} if self._run.plan.rendezvous else set()
+        ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE}
+        return frozenset(own | ours | self.seating.varying(role, self._own_environment))
+
+    def launch_of_hook(self, hook: Hook, ending: Ending, attempt: int) -> Launch:
+        launch = self.launch_of_command(hook.command, attempt, outcome=ending.outcome.value, exit_code=ending.exit_code)
+        about_the_end = {
+            "RANKWARDEN_OUTCOME": ending.outcome.value,
+            "RANKWARDEN_EXIT_CODE": str(ending.exit_code),
+            "RANKWARDEN_RESULT": str(self._run.folder.result),
+        }
+        return replace(launch, env={**launch.env, **about_the_end})
+
+    def launch_of_command(self, command: Sequence[str], attempt: int, **particular: object) -> Launch:
+        """One of the user's commands that is no part of a role."""
+        return Launch(
+            argv=list(map(self._expander(attempt, **particular), command)),
+            env=self._inherited(attempt),
+            cwd=self._run.plan.folder,
+            shares_stdin=False,
+            file_limit=self._run.file_limit,
+        )
+
+    def _inherited(self, attempt: int) -> dict[str, str]:
+        # Those of an outer job would describe the wrong one.
+        env = {name: value for name, value in self._own_environment.items() if name not in _ABOUT_ONE_PROCESS}
+        if self._run.plan.folder is not None:
+            # `run` passes -u. Without this, a line that a readiness check waits for could sit in a buffer.
+            env.setdefault("PYTHONUNBUFFERED", "1")
+        return env | {
+            "RANKWARDEN_JOB": self._job_id,
+            "RANKWARDEN_ATTEMPT": str(attempt),
+            "RANKWARDEN_RUN_DIR": str(self._run.shared_folder),
+        }
+
+    def _expander(self, attempt: int, **particular: object) -> Callable[[str], str]:
+        values: Mapping[str, object] = {
+            "attempt": attempt,
+            "run_dir": self._run.shared_folder,
+            "master_addr": self.seating.placement.sites[0].address,
+            **particular,
+        }
+
+        def value_of(name: str) -> str:
+            family, _, member = name.partition(".")
+            if family == "env":
+                return self._own_environment[member]
+            return str(self.ports.get(member, "") if family == "port" else values[name])
+
+        return lambda template: placeholders.expand(template, value_of)
+
+
+_ABOUT_ONE_PROCESS = (
+    "RANKWARDEN_ROLE",
+    "RANKWARDEN_INDEX",
+    "RANKWARDEN_OWNER_RANK",
+    ADDRESS_VARIABLE,
+    PROBE_VARIABLE,
+    LOADER_VARIABLE,
+)
+_PROBE_FOLDER = os.path.join(OUR_FOLDER, "boot")
+
+
+def _require_script(path: str) -> None:
+    """Python would only exit 2, which looks like a crash that is worth retrying."""
+    if not os.path.exists(path):
+        raise SpawnError(f"cannot run {path}: No such file or directory", 127)
+    if not os.access(path, os.R_OK, effective_ids=True):
+        raise SpawnError(f"cannot run {path}: Permission denied", 126)

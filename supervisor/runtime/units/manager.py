@@ -1,0 +1,267 @@
+"""The job's members: carries out the core's actions on units, and reports what happens to them."""
+
+import asyncio
+import contextlib
+import functools
+import signal
+import time
+
+from ...core.health.progress import straggler
+from ...core.records import events as ev
+from ...core.records.evidence import CannotStart
+from ...core.records.identity import UnitId
+from ...frameworks.base import Framework
+from ...plan.model import Kind
+from ...runs import pruning
+from ...system import family, linux, procfs
+from ...system.procfs import Sighting
+from ...system.spawn import Launch, SpawnError
+from ..journal import Journal
+from ..output.routing import Router
+from ..probe.dispatch import Hub, Steering
+from ..processes import inner_ranks
+from ..processes.children import Processes, Tree
+from ..processes.member import Member, named
+from ..processes.readiness import ReadinessCheck
+from ..startup.run import Run
+from ..warm.starter import Starter
+from ..warm.template import Template
+from .launching import Launcher, Venue
+
+#: Helpers such as multiprocessing's resource tracker follow their rank within this, unremarked.
+_WORTH_A_MENTION = 1.0
+_MOST_NAMED = 20
+_TIDY_EVERY = 50
+
+
+class Crew:
+    def __init__(self, run: Run, framework: Framework, journal: Journal, processes: Processes, job: Steering) -> None:
+        #: The latest life of each unit, kept after its end as evidence.
+        self.members: dict[UnitId, Member] = {}
+        self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
+        self.starter = Starter(run.plan.settings, processes, self.router, journal)
+        self.probes = Hub(run.plan.settings, framework, self.members, processes, journal, job, self.starter)
+        self.launcher = Launcher(run, framework, self.probes.switchboard.address)
+        self._plan = run.plan
+        self._folder = run.folder
+        self._has_launchers = bool(framework.inner_rank_variables)
+        self._journal = journal
+        self._processes = processes
+        self._post = job.post
+        self._present: set[UnitId] = set()
+        processes.before_reaping.append(self.probes.switchboard.drain)
+
+    def begin_attempt(self, attempt: int, venue: Venue | None) -> str | None:
+        """Returns why the attempt cannot start, if it cannot."""
+        refusal = self.launcher.begin_attempt(venue)
+        self.probes.begin_attempt(self.launcher.seating.placement)
+        for unit in self.members.keys() - self._present:
+            del self.members[unit]
+        self._journal.consoles.take_back_room()
+        self.router.begin_attempt(attempt)
+        if attempt and attempt % _TIDY_EVERY == 0:
+            linux.give_back_memory()
+        if (too_old := attempt - self._plan.settings.log_attempts) > 0:
+            # A sink may still be writing in the folder of the attempt that started it.
+            group = [role.name for role in self._plan.roles if role.in_group]
+            self._journal.disk.writer.put(lambda _: pruning.remove_attempt(self._folder, group, too_old))
+        return refusal
+
+    def warm_up(self) -> None:
+        """Have the templates do their importing while the nodes gather."""
+        for role in self._plan.roles:
+            with contextlib.suppress(SpawnError):
+                launch = self.launcher.launch_of(UnitId(role.name, 0), 0, "")
+                if template := self.starter.template_for(role, launch, self.launcher.varying(role)):
+                    template.warm_up()
+
+    def has(self, kind: Kind) -> bool:
+        return any(self.members[unit].role.kind is kind for unit in self._present)
+
+    def spawn(self, unit: UnitId, attempt: int) -> None:
+        role = self._plan.role(unit.role)
+        tree = Tree(
+            on_exit=functools.partial(self._on_exit, unit),
+            on_empty=functools.partial(self._on_empty, unit),
+            whole=role.kind is not Kind.RANK,
+            unit=unit,
+        )
+        tree.on_leftovers = functools.partial(self._on_leftovers, unit)
+        member = self.members[unit] = Member(unit, role, attempt, self.launcher.seating.rank(unit), tree)
+        self._present.add(unit)
+        try:
+            launch = self._prepare(member)
+            member.template = self.starter.template_for(role, launch, member.varying)
+            if member.template:
+                member.starting = asyncio.ensure_future(self._start_warm(member, member.template, launch))
+            else:
+                self._start_cold(member, launch)
+        except SpawnError as error:
+            self._not_started(member, error)
+
+    def _prepare(self, member: Member) -> Launch:
+        unit, attempt, local_rank = member.unit, member.attempt, self.launcher.seating.local_rank(member.unit)
+        if self.launcher.seating.in_world(member.role):
+            member.error_file = self.router.error_file(unit, attempt, local_rank)
+        member.launch = launch = self.launcher.launch_of(unit, attempt, member.error_file)
+        member.varying = self.launcher.varying(member.role)
+        if ready := member.role.ready:
+            target = list(map(self.launcher.expander(unit, attempt), ready.target))
+            on_ready = functools.partial(self._on_ready, member)
+            member.readiness = ReadinessCheck(ready.check, target, launch, self._processes, on_ready)
+        try:
+            for descriptor in (1, 2):
+                member.streams.append(self.router.open(member.role, unit, attempt, member.rank, local_rank, descriptor))
+        except OSError as error:
+            raise SpawnError(f"cannot start {launch.argv[0]}: {error.strerror}", 126) from None
+        return launch
+
+    async def _start_warm(self, member: Member, template: Template, launch: Launch) -> None:
+        try:
+            member.is_warm = await self.starter.start_warm(template, member, launch)
+            member.starting = None
+            if member.is_warm:
+                self._started(member)
+            else:
+                self._start_cold(member, template.watched(launch))
+        except SpawnError as error:
+            self._not_started(member, error)
+
+    def _start_cold(self, member: Member, launch: Launch) -> None:
+        self._processes.start(member.tree, launch, *(stream.process_end for stream in member.streams))
+        self._started(member)
+
+    def _started(self, member: Member) -> None:
+        self.probes.hangs.on_start(member)
+        for stream in member.streams:
+            stream.started()
+            if member.role.kind is Kind.RANK:
+                stream.listeners.append(functools.partial(self.probes.hangs.on_output, member))
+        start = "warm" if member.is_warm else "cold"
+        self._journal.record(
+            "process_started", **member.identity, kind=member.role.kind, attempt=member.attempt, start=start
+        )
+        if member.readiness:
+            member.readiness.start(member.streams)
+        else:
+            self._on_ready(member)
+
+    def _not_started(self, member: Member, error: SpawnError | None) -> None:
+        """With no error, it was stopped while it waited for the template."""
+        for stream in member.streams:
+            stream.started()
+        member.starting = None
+        status = member.tree.status = error.exit_code if error else -signal.SIGTERM
+        member.tree.exited_at = time.monotonic()
+        if error:
+            member.cannot_start = CannotStart(str(error), status)
+            self._journal.record("process_not_started", **member.identity, reason=str(error))
+        else:
+            member.tree.signalled_at, member.tree.stop_signal = member.tree.exited_at, signal.SIGTERM
+        self._post(ev.Exited(member.unit, status))
+        self._on_empty(member.unit)
+
+    def _call_off(self, member: Member) -> bool:
+        """Returns whether it was still waiting for the template."""
+        if starting := member.starting:
+            starting.cancel()
+            self._not_started(member, None)
+        return starting is not None
+
+    def terminate(self, unit: UnitId, signum: int) -> None:
+        member = self.members[unit]
+        member.stop_checking()
+        if self._call_off(member):
+            return
+        self._journal.consoles.make_room()
+        self.probes.on_terminate(member, signum)
+        self._processes.terminate(member.tree, signum, member.has_raised, inner_ranks.programs_of(member))
+        if member.tree.status is None and not member.has_raised:
+            self._journal.record("process_signalled", **member.identity, signal=signum)
+
+    def linger(self, unit: UnitId) -> None:
+        asyncio.get_running_loop().call_later(_WORTH_A_MENTION, self._mention_lingering, self.members[unit])
+
+    def kill(self, unit: UnitId) -> None:
+        member = self.members[unit]
+        member.stop_checking()
+        if self._call_off(member):
+            return
+        member.was_killed = member.tree.status is None
+        if member.was_killed:
+            self._journal.record("process_killed", **member.identity)
+        elif left := self._processes.members(member.tree)[0]:
+            # A shell may have died at once, leaving the rank's real program to be cut short.
+            if any(process.identity in member.tree.programs for process in left):
+                self._journal.record("process_killed", **member.identity)
+            else:
+                self._journal.record("leftovers_killed", **member.identity, processes=named(left[:_MOST_NAMED]))
+        self._processes.kill(member.tree)
+
+    def abandon(self, unit: UnitId) -> None:
+        member = self.members[unit]
+        stuck = self._processes.members(member.tree)[0]
+        self._journal.record("process_stuck", **member.identity, processes=named(stuck[:_MOST_NAMED]))
+        self._processes.abandon(member.tree)
+        self._close(member)
+
+    def forward(self, signum: int, only_if_caught: bool) -> int:
+        """Pass a signal to the ranks. Returns how many got it."""
+        ranks = [member for member in self.members.values() if member.role.kind is Kind.RANK and member.tree.pid]
+        if self._has_launchers:
+            # A launcher would pass it to ranks that die of it.
+            programs = (program for member in ranks for program in inner_ranks.programs_of(member))
+            takers = [each for each in programs if not only_if_caught or procfs.catches(each.pid, signum)]
+            for each in takers:
+                family.send(each, signum)
+            return len(takers)
+        return sum(self._processes.forward(member.tree, signum, only_if_caught) for member in ranks)
+
+    def follow_screen_size(self) -> None:
+        self._journal.consoles.measure()
+        for member in self.members.values():
+            for stream in member.streams:
+                stream.follow_screen_size()
+
+    def live_details(self) -> dict[tuple[str, int], dict[str, object]]:
+        """For `status`: what only the running supervisor knows about each member."""
+        present = [self.members[unit] for unit in self._present if self.members[unit].tree.pid]
+        families = self._processes.members(*(member.tree for member in present))
+        slow = straggler({each.unit: list(each.testimony.history) for each in present if each.role.kind is Kind.RANK})
+        pairs = zip(present, families, strict=True)
+        return {member.unit: member.details(kin) | {"straggler": member.unit == slow} for member, kin in pairs}
+
+    def _on_ready(self, member: Member) -> None:
+        member.ready = True
+        self._journal.record("process_ready", **member.identity)
+        self._post(ev.BecameReady(member.unit))
+
+    def _on_exit(self, unit: UnitId, status: int) -> None:
+        member = self.members[unit]
+        # It may have spoken and exited between the drain before reaping and the reaping.
+        self.probes.switchboard.drain()
+        for stream in member.streams:
+            stream.drain()
+        member.stop_checking()
+        self._journal.record("process_exited", **member.identity, status=status, step=member.testimony.step)
+        self.probes.on_exit(member)
+        self._post(ev.Exited(unit, status))
+
+    def _on_empty(self, unit: UnitId) -> None:
+        self._close(self.members[unit])
+        self._post(ev.Emptied(unit))
+
+    def _close(self, member: Member) -> None:
+        self._present.discard(member.unit)
+        for stream in member.streams:
+            stream.close()
+
+    def _on_leftovers(self, unit: UnitId, leftovers: list[Sighting]) -> None:
+        member = self.members[unit]
+        if member.tree.status is not None:
+            self._journal.record("leftovers_signalled", **member.identity, processes=named(leftovers[:_MOST_NAMED]))
+
+    def _mention_lingering(self, member: Member) -> None:
+        if member.tree.stop_signal is None and (left := self._processes.members(member.tree)[0]):
+            processes = named(left[:_MOST_NAMED])
+            self._journal.record("leftovers_lingering", **member.identity, processes=processes, grace=member.role.grace)
