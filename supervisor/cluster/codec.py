@@ -19,7 +19,7 @@ class BadMessage(Exception):
     pass
 
 
-class Stranger(BadMessage):
+class IncompatibleNode(BadMessage):
     """Well formed, but from a node that this one can never work with."""
 
 
@@ -40,10 +40,10 @@ class Codec:
             raise BadMessage("it is too long, or not a message of ours")
         version, signature, body = text.split(" ", 2)
         if version != str(PROTOCOL_VERSION):
-            kind = Stranger if version.isdecimal() else BadMessage
+            kind = IncompatibleNode if version.isdecimal() else BadMessage
             raise kind(f"it is in protocol {version[:9]!r}, and this rankwarden speaks {PROTOCOL_VERSION}")
         if not hmac.compare_digest(signature, self._sign(body)):
-            raise Stranger("its signature does not match; RANKWARDEN_SECRET must be the same on every node")
+            raise IncompatibleNode("its signature does not match; RANKWARDEN_SECRET must be the same on every node")
         try:
             message: Message = msgspec.convert(json.loads(body), Message)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:

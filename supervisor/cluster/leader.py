@@ -9,7 +9,7 @@ import math
 import signal
 from collections.abc import Collection, Iterable
 
-from ..core.lifecycle.machine import ECHO, STUCK
+from ..core.lifecycle.machine import STOP_RACE_WINDOW, STUCK
 from ..core.lifecycle.restart import RestartBudget
 from ..core.records.orders import Halt, Position, Stop
 from ..core.records.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
@@ -42,7 +42,7 @@ class Leader:
         self._reports: dict[str, Report] = {}
         self._offsets: dict[str, float] = {}
         self._gone = {site.id for site in board.sites if site.id not in present}
-        self._witnesses: set[str] = set()
+        self._earlier_nodes: set[str] = set()
         self._fresh_start: Board | None = None
         self._asked_at: dict[tuple[str, int], float] = {}
         self._now = self._began_at = self._halted_at = self._not_before = now
@@ -65,7 +65,7 @@ class Leader:
         if objection := self._objection(node):
             board.refused = dict([*board.refused.items(), (node.id, objection)][-_REMEMBERED:])
             return
-        self._fresh_start = None if node.id in self._witnesses else self._fresh_start
+        self._fresh_start = None if node.id in self._earlier_nodes else self._fresh_start
         self._reports[node.id] = report
         self._offsets[node.id] = min(now - report.sent_at, self._offsets.get(node.id, math.inf))
 
@@ -75,12 +75,12 @@ class Leader:
 
     def lose(self, node_id: str) -> None:
         self._gone.add(node_id)
-        if self._fresh_start and self._witnesses <= self._gone:
+        if self._fresh_start and self._earlier_nodes <= self._gone:
             self._board, self._fresh_start, self._budget.used = self._fresh_start, None, 0
 
-    def doubt(self, witnesses: Collection[str], fresh_start: Board) -> None:
+    def doubt(self, earlier_nodes: Collection[str], fresh_start: Board) -> None:
         """The board may be what a killed run has left. It counts only once one of its nodes reports."""
-        self._witnesses, self._fresh_start = set(witnesses), fresh_start
+        self._earlier_nodes, self._fresh_start = set(earlier_nodes), fresh_start
 
     def decide(self, now: float) -> Board | None:
         """The board to publish, if anything has changed."""
@@ -105,9 +105,9 @@ class Leader:
             self._wind_down()
         if board.ending is None and self._is_between_rounds():
             self._form_round()
-        if board.ending and board.speaker is None:
+        if board.ending and board.finish_hook_node is None:
             away = {*self._gone, *board.dismissed}
-            board.speaker = next((site.id for site in board.sites if site.id not in away), self._own.id)
+            board.finish_hook_node = next((site.id for site in board.sites if site.id not in away), self._own.id)
         self._list_arrivals()
 
     def _objection(self, node: Offer) -> str | None:
@@ -156,7 +156,7 @@ class Leader:
             board.stop = stop
             if self._is_open_to_a_stop() or board.halt is Halt.CHANGE:
                 self._halt(Halt.STOP)
-            if board.halt is not Halt.FAILURE or board.ruled_round == board.round:
+            if board.halt is not Halt.FAILURE or board.decided_round == board.round:
                 board.ending = stopped(stop.signal, stop.by_command, stop.preempted)
 
     def _may_leave(self, report: Report, stop: Stop, is_member: bool) -> bool:
@@ -168,8 +168,8 @@ class Leader:
     def _is_open_to_a_stop(self) -> bool:
         """A failure just before a stop is taken for its echo."""
         board = self._board
-        unruled = board.halt is Halt.FAILURE and board.ruled_round < board.round and not board.lost
-        return board.halt is None or (unruled and self._now - self._halted_at <= ECHO)
+        undecided = board.halt is Halt.FAILURE and board.decided_round < board.round and not board.lost
+        return board.halt is None or (undecided and self._now - self._halted_at <= STOP_RACE_WINDOW)
 
     def _dismiss(self, node: str) -> None:
         board = self._board
@@ -186,7 +186,7 @@ class Leader:
             if (
                 had_nothing_left
                 or board.ending
-                or board.ruled_round == board.round
+                or board.decided_round == board.round
                 or (board.halt is Halt.CHANGE and last.idle)
             ):
                 self._dismiss(site.id)
@@ -201,12 +201,12 @@ class Leader:
 
     def _watch_round(self) -> None:
         board, positions = self._board, self._positions()
-        unfit = [each for each in self._taking_part() if each.position.mishap]
+        unfit = [each for each in self._taking_part() if each.position.node_fault]
         if unfit and self._can_do_without(unfit):
             for each in unfit:
                 self._dismiss(each.node.id)
             self._halt(Halt.CHANGE, f"{', '.join(each.node.host for each in unfit)} did not pass the preflight")
-        elif any(each.failure or each.mishap for each in positions):
+        elif any(each.failure or each.node_fault for each in positions):
             self._halt(Halt.FAILURE)
         elif all(each.ranks_done for each in positions):
             self._halt(Halt.COMPLETION)
@@ -221,14 +221,14 @@ class Leader:
             board.may_start = max(board.may_start, min(each.ready for each in positions) + 1)
 
     def _can_do_without(self, unfit: list[Report]) -> bool:
-        refused = all(each.position.mishap and each.position.mishap.cause is Cause.PREFLIGHT for each in unfit)
+        refused = all(each.position.node_fault and each.position.node_fault.cause is Cause.PREFLIGHT for each in unfit)
         enough = self._count_willing() - len(unfit) >= self._terms.fewest
         return refused and enough and not any(each.node.is_vital for each in unfit)
 
     def _should_grow(self, positions: list[Position]) -> bool:
         board = self._board
         has_room = len(board.sites) < self._terms.most and not any(each.ranks_done for each in positions)
-        if has_room and len(roster.seat(self._candidates(), board.sites, self._terms.most)) > len(board.sites):
+        if has_room and len(roster.choose(self._candidates(), board.sites, self._terms.most)) > len(board.sites):
             return self._has_lasted("newcomer", min(_GATHERING, self._terms.last_call))
         self._since.pop("newcomer", None)
         return False
@@ -245,25 +245,29 @@ class Leader:
             most_calls = max((each.holding or 0 for each in heard), default=0)
             # With nobody waiting for it, the answer is not worth a board of its own.
             board.stop_at = most_calls + 1 if most_calls or any(not each.position.idle for each in heard) else None
-        if board.halt is not Halt.FAILURE or board.ruled_round == board.round:
+        if board.halt is not Halt.FAILURE or board.decided_round == board.round:
             return
         positions = [each.position for each in self._taking_part()]
         failures = [each.failure for each in positions if each.failure]
-        is_explained = board.lost or any(each.mishap for each in positions) or any(each.explained for each in failures)
+        is_explained = (
+            board.lost or any(each.node_fault for each in positions) or any(each.explained for each in failures)
+        )
         board.examined |= bool(is_explained) or (all_heard and all(each.examined for each in failures))
-        may_be_an_echo = any(each.echoes_a_stop for each in failures) and not self._has_come(self._halted_at + ECHO)
-        if self._is_cleared() and not may_be_an_echo:
-            self._rule(positions)
+        may_be_a_stop = any(each.may_be_a_stop for each in failures) and not self._has_come(
+            self._halted_at + STOP_RACE_WINDOW
+        )
+        if self._is_cleared() and not may_be_a_stop:
+            self._decide_restart(positions)
 
     def _is_cleared(self) -> bool:
         return all(each and each.saw_halt >= self._board.round and each.position.idle for each in self._members())
 
-    def _rule(self, positions: list[Position]) -> None:
+    def _decide_restart(self, positions: list[Position]) -> None:
         board, reports = self._board, self._taking_part()
-        if not all(each.dossier for each in reports):
+        if not all(each.node_evidence for each in reports):
             return
         verdict = verdict_of(board, reports, self._offsets, self._plan.settings.node_timeout)
-        ruling = self._budget.rule(
+        decision = self._budget.decide(
             board.attempt,
             verdict,
             final=next((each.failure.final for each in positions if each.failure and each.failure.final), None),
@@ -272,9 +276,9 @@ class Leader:
             life=self._halted_at - self._began_at,
             progressed=any(each.progressed for each in positions),
         )
-        board.ruling, board.ruled_round, board.restarts_used = ruling, board.round, self._budget.used
-        self._not_before = self._now + ruling.delay
-        if ruling.refusal:
+        board.decision, board.decided_round, board.restarts_used = decision, board.round, self._budget.used
+        self._not_before = self._now + decision.delay
+        if decision.refusal:
             board.ending = failed(verdict)
         elif board.stop:
             board.ending = stopped(board.stop.signal, board.stop.by_command, board.stop.preempted)
@@ -283,7 +287,7 @@ class Leader:
 
     def _is_between_rounds(self) -> bool:
         board = self._board
-        is_settled = board.halt is Halt.CHANGE or (board.halt is Halt.FAILURE and board.ruled_round == board.round)
+        is_settled = board.halt is Halt.CHANGE or (board.halt is Halt.FAILURE and board.decided_round == board.round)
         return board.round == 0 or (is_settled and self._is_cleared() and self._has_come(self._not_before))
 
     def _form_round(self) -> None:
@@ -292,42 +296,42 @@ class Leader:
         if any(each.position.stuck for each in candidates):
             board.ending = failed(Verdict(STUCK))
             return
-        seated = roster.seat(candidates, board.sites, terms.most)
-        if len(seated) < terms.fewest:
+        chosen = roster.choose(candidates, board.sites, terms.most)
+        if len(chosen) < terms.fewest:
             self._since.pop("enough", None)
-            if self._has_lasted("too few", patience := terms.rejoin_timeout if board.round else terms.join_timeout):
-                board.ending = failed(Verdict(self._shortfall(seated, patience)))
+            if self._has_lasted("too few", timeout := terms.rejoin_timeout if board.round else terms.join_timeout):
+                board.ending = failed(Verdict(self._shortfall(chosen, timeout)))
             return
         self._since.pop("too few", None)
-        if board.round == 0 and not self._has_lasted("enough", self._last_call(seated)):
+        if board.round == 0 and not self._has_lasted("enough", self._last_call(chosen)):
             return
-        excused = board.halt is Halt.FAILURE and board.ruling is not None and board.ruling.excused
+        excused = board.halt is Halt.FAILURE and board.decision is not None and board.decision.excused
         board.attempt += bool(board.round) and not excused
         board.round += 1
-        board.sites, board.named_ports = roster.sites_of(seated), board.named_ports or seated[0].node.named_ports
+        board.sites, board.named_ports = roster.sites_of(chosen), board.named_ports or chosen[0].node.named_ports
         board.lost, board.may_start, board.may_stop, board.stop_at = (), 0, len(self._plan.stages), None
         board.halt, board.change, board.examined = None, None, False
         board.waiting = tuple(each for each in board.waiting if board.index_of(each.id) is None)
         self._began_at, self._since = self._now, {}
 
-    def _last_call(self, seated: list[Report]) -> float:
-        if len(seated) < self._terms.most:
+    def _last_call(self, chosen: list[Report]) -> float:
+        if len(chosen) < self._terms.most:
             return self._terms.last_call
-        in_place = all(each.node.node_rank in (None, index) for index, each in enumerate(seated))
+        in_place = all(each.node.node_rank in (None, index) for index, each in enumerate(chosen))
         return 0.0 if in_place else min(_GATHERING, self._terms.last_call)
 
-    def _shortfall(self, seated: Iterable[Report], patience: float) -> Culprit:
-        hosts = [each.node.host for each in seated]
+    def _shortfall(self, chosen: Iterable[Report], timeout: float) -> Culprit:
+        hosts = [each.node.host for each in chosen]
         here = ", ".join(hosts[:8]) + ", ..." * (len(hosts) > 8)
-        message = f"the job needs {self._terms.fewest} nodes, and after {patience:g} s it has {len(hosts)}: {here}"
-        if self._board.ruling and self._board.ruling.verdict.culprit.cause is Cause.NODE_LOST:
-            lost = self._board.ruling.verdict.culprit
+        message = f"the job needs {self._terms.fewest} nodes, and after {timeout:g} s it has {len(hosts)}: {here}"
+        if self._board.decision and self._board.decision.verdict.culprit.cause is Cause.NODE_LOST:
+            lost = self._board.decision.verdict.culprit
             return Culprit(node=lost.node, host=lost.host, cause=lost.cause, message=f"{lost.message}; {message}")
         return Culprit(host=self._own.host, cause=Cause.NOT_READY, message=message)
 
     def _list_arrivals(self) -> None:
-        board, seated = self._board, {site.id for site in self._board.sites}
-        others = (each.node for node, each in self._reports.items() if node not in seated)
+        board, chosen = self._board, {site.id for site in self._board.sites}
+        others = (each.node for node, each in self._reports.items() if node not in chosen)
         waiting = tuple(Arrival(each.id, each.host, each.node_rank) for each in others)
         if waiting != board.waiting and (board != self._published or self._has_come(self._listed_at + _ARRIVALS_PAUSE)):
             board.waiting, self._listed_at = waiting, self._now

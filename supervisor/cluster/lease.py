@@ -8,7 +8,7 @@ _BEATS = 15
 #: Shares of the timeout.
 _STOP_AT, _KILL_AT, _GUARDIAN_KILLS_AT, _GIVE_UP_AT = 0.7, 0.85, 0.92, 3.0
 #: After a suspension, for one renewal. If the whole job was suspended, nobody has been given up.
-REPRIEVE = 1.5
+EXTENSION = 1.5
 
 
 class Lease:
@@ -16,15 +16,15 @@ class Lease:
         self.beat = timeout / _BEATS
         self._timeout = timeout
         self._renewed_at = now
-        self._reprieved_until = 0.0
+        self._extended_until = 0.0
 
     def renew(self, sent_at: float) -> None:
         self._renewed_at = max(self._renewed_at, sent_at)
 
-    def reprieve(self, now: float) -> None:
+    def extend_once(self, now: float) -> None:
         """Once for each silence, or a node that keeps stalling would never be fenced."""
-        if self._reprieved_until - REPRIEVE <= self._renewed_at:
-            self._reprieved_until = now + REPRIEVE
+        if self._extended_until - EXTENSION <= self._renewed_at:
+            self._extended_until = now + EXTENSION
 
     @property
     def stop_at(self) -> float:
@@ -47,4 +47,4 @@ class Lease:
         return self.expires_at + (_GIVE_UP_AT - 1) * self._timeout
 
     def _at(self, share: float) -> float:
-        return max(self._renewed_at + share * self._timeout, self._reprieved_until)
+        return max(self._renewed_at + share * self._timeout, self._extended_until)

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ..core.records.evidence import Evidence
-from ..core.records.orders import Halt, Position, Ruling, Stop
+from ..core.records.orders import Halt, Position, RestartDecision, Stop
 from ..core.records.outcome import Ending
 from ..core.records.placement import Site
 from ..plan.values import MAX_PROCESSES
@@ -35,7 +35,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     named_ports: dict[str, Port] = {}
 
 
-class Dossier(Struct, frozen=True, kw_only=True):
+class NodeEvidence(Struct, frozen=True, kw_only=True):
     """A node's evidence about a failed attempt, with units numbered across the job, and times on its own clock."""
 
     evidence: tuple[Evidence, ...]
@@ -57,7 +57,7 @@ class Report(Struct, frozen=True, kw_only=True, tag="report"):
     saw_halt: int = 0
     #: For `should_stop`: the most calls that any of its ranks has made. They wait for the answer.
     holding: int | None = None
-    dossier: Dossier | None = None
+    node_evidence: NodeEvidence | None = field(default=None, name="dossier")
 
 
 class Question(Struct, frozen=True, kw_only=True, tag="question"):
@@ -107,11 +107,11 @@ class Board(Struct, kw_only=True, tag="board"):
     may_stop: int = 0
     stop: Stop | None = None
     stop_at: int | None = None
-    ruling: Ruling | None = None
-    ruled_round: int = 0
+    decision: RestartDecision | None = field(default=None, name="ruling")
+    decided_round: int = field(default=0, name="ruled_round")
     ending: Ending | None = None
     #: The node that runs `on_finish`.
-    speaker: str | None = None
+    finish_hook_node: str | None = field(default=None, name="speaker")
     questions: tuple[Question, ...] = ()
 
     def index_of(self, node_id: str) -> int | None:

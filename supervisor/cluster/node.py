@@ -62,8 +62,8 @@ class Node:
             may_stop=board.may_stop,
             stop=board.stop,
             dismissed=dismissed,
-            ruling=board.ruling,
-            ruled_round=board.ruled_round,
+            decision=board.decision,
+            decided_round=board.decided_round,
             ending=None if dismissed else board.ending,
         )
 
@@ -146,14 +146,14 @@ class Node:
 def _forms_of(report: Report) -> Iterator[Report]:
     """With many ranks, all but the first few to fail give up their text."""
     yield report
-    if report.dossier:
-        evidence = sorted(report.dossier.evidence, key=lambda each: (each.complaint is not None, each.failed_at))
+    if report.node_evidence:
+        evidence = sorted(report.node_evidence.evidence, key=lambda each: (each.complaint is not None, each.failed_at))
         for kept, listed in ((8, len(evidence)), (1, 1000), (0, 1000)):
             shorter = (*evidence[:kept], *map(_bare, evidence[kept:listed]))
-            yield replace(report, dossier=replace(report.dossier, evidence=shorter))
+            yield replace(report, node_evidence=replace(report.node_evidence, evidence=shorter))
 
 
 def _bare(evidence: Evidence) -> Evidence:
     raised = evidence.raised and replace(evidence.raised, message=evidence.raised.message[:200], traceback="")
-    standing = evidence.standing and replace(evidence.standing, snapshots=())
-    return replace(evidence, raised=raised, standing=standing, crash_stack=None, last_lines=())
+    rank_state = evidence.rank_state and replace(evidence.rank_state, snapshots=())
+    return replace(evidence, raised=raised, rank_state=rank_state, crash_stack=None, last_lines=())

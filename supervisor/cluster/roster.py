@@ -6,7 +6,7 @@ from ..core.records.placement import Site
 from .messages import Report
 
 
-def seat(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> list[Report]:
+def choose(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> list[Report]:
     """Nodes keep their places, and a newcomer fills a gap before anyone has to move up."""
     by_id = {each.node.id: each for each in candidates}
     places = [by_id.pop(site.id, None) for site in earlier]
@@ -25,7 +25,7 @@ def seat(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> li
     return [*filter(None, filled), *newcomers][:most]
 
 
-def sites_of(seated: Sequence[Report]) -> tuple[Site, ...]:
+def sites_of(chosen: Sequence[Report]) -> tuple[Site, ...]:
     return tuple(
         Site(
             id=each.node.id,
@@ -34,7 +34,7 @@ def sites_of(seated: Sequence[Report]) -> tuple[Site, ...]:
             counts=each.node.counts if index else each.node.counts_if_first,
             ports=each.ports,
         )
-        for index, each in enumerate(seated)
+        for index, each in enumerate(chosen)
     )
 
 

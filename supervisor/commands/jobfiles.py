@@ -14,7 +14,7 @@ from ..plan.jobfile import plan_file
 from ..plan.model import Plan
 from ..plan.settings import read_flags
 from ..runtime.startup import availability
-from ..runtime.startup.layout import Seating
+from ..runtime.startup.layout import RankLayout
 from .options import JobCommand
 from .starting import count_devices, own_command, placed, start
 
@@ -90,7 +90,7 @@ def _plan_for_elsewhere(job_file: str) -> Plan:
     framework = frameworks.load(plan.settings.framework)
     plan = framework.adapt(plan)
     try:
-        Seating.alone(plan, framework).rehearse({})
+        RankLayout.alone(plan, framework).validate({})
     except PlanError as error:
         raise PlanError(f"{job_file}: {error}") from None
     warnings += [*plan.notes, *availability.missing_variables(plan, os.environ)]

@@ -18,7 +18,7 @@ from ..plan.errors import PlanError
 from ..plan.model import Plan
 from . import slurm
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 def run_step(plan: Plan, command: Sequence[str], port: int, tie_to_us: Callable[[], None]) -> int:
@@ -102,7 +102,7 @@ def _requeue(limit: int) -> None:
 
 def _output_of(command: Sequence[str]) -> str:
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True, timeout=_PATIENCE
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True, timeout=_TIMEOUT
     )
     return done.stdout.strip()
 

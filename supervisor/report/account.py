@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from .status import cell, table
 from .summary import evidence_lines
 from .timeline import Attempt, Life, Timeline
-from .wording import accusation, plural, several, span
+from .wording import culprit_line, plural, several, span
 
 _PARTS = ("noticing", "stopping", "starting", "first_step")
 #: Of a long list of attempts, these many are shown from each end.
@@ -25,7 +25,7 @@ def account(timeline: Timeline, running: bool) -> RenderableType:
         f"{timeline.training_share:.0%} of that time was spent {doing}",
     ]
     if culprit := job.verdict and job.verdict["culprit"]:
-        lines += [f"culprit: {accusation(culprit, job.roles)}", *(f"  | {line}" for line in evidence_lines(culprit))]
+        lines += [f"culprit: {culprit_line(culprit, job.roles)}", *(f"  | {line}" for line in evidence_lines(culprit))]
         lines += [f"advice: {culprit['advice']}"] if culprit.get("advice") else []
 
     grid = table("ATTEMPT", "AT", "LASTED", "NOTICING", "STOPPING", "STARTING", "FIRST STEP", "ENDED BY")
@@ -44,7 +44,7 @@ def _row(attempt: Attempt, timeline: Timeline) -> list[object]:
     lasted = (timeline.duration if attempt.ended is None else attempt.ended) - attempt.started
     parts = (_brief(getattr(attempt.recovery, part, None)) for part in _PARTS)
     planned = "a planned restart" if attempt.recovery else timeline.job.outcome
-    ending = accusation(attempt.culprit, timeline.job.roles)[:120] if attempt.culprit else planned
+    ending = culprit_line(attempt.culprit, timeline.job.roles)[:120] if attempt.culprit else planned
     return [attempt.number, _brief(attempt.started), _brief(lasted), *parts, ending]
 
 

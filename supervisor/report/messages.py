@@ -6,7 +6,7 @@ from ..core.diagnosis.advice import GRPC_CURE
 from ..plan.values import signal_name
 from .record import Entry, JobRecord
 from .stacks import show
-from .wording import accusation, commands, plain, plural, ranges, span, who
+from .wording import commands, culprit_line, plain, plural, ranges, span, who
 
 _ERRORS = {
     "attempt_failed",
@@ -83,7 +83,7 @@ def _text(entry: Entry, job: JobRecord) -> str | None:
             last = job.history[-1]
             when = f"in {span(entry['delay'])}" if entry["delay"] else "now"
             return (
-                f"attempt {last['attempt']} failed: {accusation(last['culprit'], job.roles)}\n"
+                f"attempt {last['attempt']} failed: {culprit_line(last['culprit'], job.roles)}\n"
                 f"rankwarden: restart {entry['restart']} of {job.max_restarts} {when}"
             )
         case "port_lost":

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..plan.model import Kind
 from .wording import Entry as Entry
-from .wording import accusation
+from .wording import culprit_line
 
 JOURNAL_VERSION = 1
 RESULT_VERSION = 1
@@ -207,7 +207,7 @@ class JobRecord:
             "ports": self.ports,
             "node": self.node,
             "nodes": self.nodes,
-            "last_failure": accusation(self.history[-1]["culprit"], self.roles) if self.history else None,
+            "last_failure": culprit_line(self.history[-1]["culprit"], self.roles) if self.history else None,
             "processes": [
                 each | (lost if each["state"] in ("starting", "running", "stopping") else {})
                 for each in sorted(self.processes.values(), key=self._start_order)

@@ -4,7 +4,7 @@ import signal
 
 from ..plan.values import signal_name
 from .record import Entry, JobRecord
-from .wording import accusation, commands, plain, plural, several, span
+from .wording import commands, culprit_line, plain, plural, several, span
 
 # With the lines around it, the culprit's evidence fits a terminal of 30 rows.
 _EVIDENCE_LINES = 20
@@ -16,7 +16,7 @@ def summary(job: JobRecord) -> str:
         return plain(f"rankwarden: error: {culprit['message']}")
     lines = [f"rankwarden: {_headline(job)}"]
     if culprit and job.verdict:
-        lines.append(f"  culprit: {accusation(culprit, job.roles)}")
+        lines.append(f"  culprit: {culprit_line(culprit, job.roles)}")
         lines += [f"    | {line}" for line in evidence_lines(culprit)]
         if culprit.get("advice"):
             lines.append(f"  advice: {culprit['advice']}")
@@ -24,7 +24,7 @@ def summary(job: JobRecord) -> str:
             lines.append(f"  victims: {several(job.verdict['victims'], job.roles)}")
     elif job.history:
         last = job.history[-1]
-        lines.append(f"  last failure, in attempt {last['attempt']}: {accusation(last['culprit'], job.roles)}")
+        lines.append(f"  last failure, in attempt {last['attempt']}: {culprit_line(last['culprit'], job.roles)}")
     cut_short = [each for each in job.cut_short if each["attempt"] == job.attempts - 1 and "command" not in each]
     if cut_short:
         when = "at once" if job.exit_code == 128 + signal.SIGKILL and not culprit else "while still stopping"

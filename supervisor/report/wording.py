@@ -59,7 +59,7 @@ def commands(processes: Sequence[Entry], most: int = 5) -> str:
     return ", ".join(names) + (f" and {len(processes) - most} more" if len(processes) > most else "")
 
 
-def accusation(culprit: Entry, roles: Sequence[Entry]) -> str:
+def culprit_line(culprit: Entry, roles: Sequence[Entry]) -> str:
     """One line that says who failed, and how."""
     message = culprit["message"].strip().partition("\n")[0][:500]
     if culprit["role"] is None:

@@ -15,14 +15,14 @@ from ..core.records import events as ev
 from ..core.records.outcome import Cause, Culprit, Ending, Verdict
 from ..system.linux import host_name
 from ..system.signals import SignalQueue
-from .control.signals import Intake
-from .diagnosis.collector import Inquest
+from .control.signals import SignalReceiver
+from .diagnosis.collector import EvidenceCollector
 from .journal import Journal
 from .link import Link
 from .peers import Peers
 from .processes.children import Processes
 from .startup.run import FORWARDED, Run
-from .units.manager import Crew
+from .units.manager import UnitManager
 from .units.preflight import Preflights
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Job:
         self._loop = asyncio.get_running_loop()
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
         #: Set by a new stop signal that comes when the job is already over.
-        self.impatient = asyncio.Event()
+        self.stop_waiting = asyncio.Event()
         #: Set by Ctrl-C when the job is already over, and when everything must end at once.
         self.interrupted = asyncio.Event()
         self._on_deadline = on_deadline
@@ -51,12 +51,12 @@ class Job:
         self._dispatching = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_set_for: float | None = None
-        self._intake = Intake(link, signals, self._on_signal, self._on_orphaned)
+        self._signals = SignalReceiver(link, signals, self._on_signal, self._on_orphaned)
         self.processes = Processes()
-        self.processes.before_reaping.append(self._intake.take)
-        self.crew = Crew(run, framework, journal, self.processes, self)
-        self.inquest = Inquest(self.crew, framework)
-        self._preflights = Preflights(run, self.crew.launcher, self.processes, journal)
+        self.processes.before_reaping.append(self._signals.take)
+        self.units = UnitManager(run, framework, journal, self.processes, self)
+        self.collector = EvidenceCollector(self.units, framework)
+        self._preflights = Preflights(run, self.units.launcher, self.processes, journal)
         self.lifecycle = Lifecycle(run.plan)
         # These two are imported only where they are needed, which keeps the usual start quick.
         self.cluster: Cluster | None = None
@@ -73,34 +73,34 @@ class Job:
             self._scheduler = scheduler.Scheduler(run, self.processes, journal, self._on_signal, self.post)
 
     def begin(self) -> None:
-        self._intake.take()
+        self._signals.take()
         self.post(ev.Begin())
-        self._preflights.warn_of_the_rest()
+        self._preflights.start_warning_checks()
         if self.cluster and not self.ending.done():
             self.cluster.start()
-            self.crew.warm_up()
+            self.units.warm_up()
 
     def stop(self, signum: int, by_command: bool = False) -> None:
         if self.ending.done() and signum == signal.SIGINT:
             self.interrupted.set()
         if self.ending.done() and (signum == signal.SIGINT or signum not in self._stop_signals):
-            self.impatient.set()
+            self.stop_waiting.set()
         self._stop_signals.add(signum)
         self.post(ev.StopRequested(signum, by_command, preempted=signum == self._warning_signal and not by_command))
 
     def abort(self) -> None:
-        self.impatient.set()
+        self.stop_waiting.set()
         self.interrupted.set()
         self.post(ev.Aborted())
 
     def forward(self, signum: int, only_if_caught: bool) -> int:
-        takers = self.crew.forward(signum, only_if_caught)
+        takers = self.units.forward(signum, only_if_caught)
         self._journal.record("signal_forwarded" if takers else "signal_unwanted", signal=signum, ranks=takers)
         return takers
 
     def own_processes(self) -> list[dict[str, Any]]:
         """As `status` lists those of this node."""
-        live = self.crew.live_details()
+        live = self.units.live_details()
         return [each | live.get((each["role"], each["index"]), {}) for each in self._journal.job.status()["processes"]]
 
     def post(self, event: ev.Event) -> None:
@@ -127,30 +127,30 @@ class Job:
             case act.OpenAttempt(attempt):
                 self._open_attempt(attempt)
             case act.Spawn(unit, attempt):
-                self.crew.spawn(unit, attempt)
+                self.units.spawn(unit, attempt)
             case act.Terminate(unit, signum):
-                self.crew.terminate(unit, signum)
+                self.units.terminate(unit, signum)
             case act.Linger(unit):
-                self.crew.linger(unit)
+                self.units.linger(unit)
             case act.Kill(unit):
-                self.crew.kill(unit)
+                self.units.kill(unit)
             case act.Abandon(unit):
-                self.crew.abandon(unit)
+                self.units.abandon(unit)
             case act.Examine(suspect):
-                self.crew.probes.end_attempt(self.lifecycle.may_restart)
-                self.crew.probes.on_failure(self.crew.kill)
-                self.inquest.examine(suspect, done=lambda explained: self.post(ev.Examined(explained)))
+                self.units.probes.end_attempt(self.lifecycle.may_restart)
+                self.units.probes.on_failure(self.units.kill)
+                self.collector.examine(suspect, done=lambda explained: self.post(ev.Examined(explained)))
             case act.Judge():
-                self._queue.appendleft(ev.Judged(self.inquest.judge(action)))
+                self._queue.appendleft(ev.Judged(self.collector.judge(action)))
             case act.Announce(event, fields, unit):
                 if event == "stage_stopping":
-                    self.inquest.close()
-                    self.crew.probes.end_attempt(self.lifecycle.may_restart)
-                self._journal.record(event, **(self.crew.members[unit].identity if unit else {}), **fields)
+                    self.collector.close()
+                    self.units.probes.end_attempt(self.lifecycle.may_restart)
+                self._journal.record(event, **(self.units.members[unit].identity if unit else {}), **fields)
             case act.Finish(ending):
                 self._preflights.cancel()
-                self.crew.probes.end_job()
-                self.crew.starter.close()
+                self.units.probes.end_job()
+                self.units.starter.close()
                 self.ending.set_result(ending)
 
     def _open_attempt(self, attempt: int) -> None:
@@ -158,10 +158,10 @@ class Job:
             if refusal:
                 return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
             if self.lifecycle.state is State.OPENING:
-                self._journal.record("attempt_started", attempt=attempt, ports=self.crew.launcher.ports)
+                self._journal.record("attempt_started", attempt=attempt, ports=self.units.launcher.ports)
             return ev.AttemptOpened()
 
-        refusal = self.crew.begin_attempt(attempt, self.cluster.venue if self.cluster else None)
+        refusal = self.units.begin_attempt(attempt, self.cluster.agreed if self.cluster else None)
         if (checks := self._plan.settings.preflight) and not refusal:
             self._preflights.begin(checks, attempt, lambda problem: self.post(answer(problem)))
         else:
@@ -195,7 +195,7 @@ class Job:
         elif signum in FORWARDED:
             self.forward(signum, only_if_caught=True)
         elif signum == signal.SIGWINCH:
-            self.crew.follow_screen_size()
+            self.units.follow_screen_size()
 
     def _on_orphaned(self) -> None:
         if not self.ending.done():

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 Details = Mapping[str, Any]
-_PATIENCE = 4.0
+_TIMEOUT = 4.0
 
 
 class Peers:
@@ -33,7 +33,7 @@ class Peers:
         try:
             self.post(number, what, msgspec.to_builtins(details))
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(all_in.wait(), _PATIENCE)
+                await asyncio.wait_for(all_in.wait(), _TIMEOUT)
         finally:
             del self._open[number]
         return answers

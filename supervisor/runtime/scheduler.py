@@ -15,7 +15,7 @@ from .journal import Journal
 from .processes.children import Processes
 from .startup.run import Run
 
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 
 
 class Scheduler:
@@ -67,7 +67,7 @@ class Scheduler:
         )
         with open(scratch_file(), "rb") as output:
             with contextlib.suppress(SpawnError, asyncio.TimeoutError):
-                await asyncio.wait_for(self._processes.run(launch, stdout=output.fileno()), _PATIENCE)
+                await asyncio.wait_for(self._processes.run(launch, stdout=output.fileno()), _TIMEOUT)
             output.seek(0)
             return output.read().decode(errors="replace")
 

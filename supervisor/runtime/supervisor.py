@@ -30,7 +30,7 @@ from .service import ServiceReporter
 from .startup.run import Run
 
 #: What a slow console gets for the last screen once we have stopped waiting for it.
-_LAST_WORDS = 1.0
+_LAST_WRITE_TIMEOUT = 1.0
 
 
 def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
@@ -41,7 +41,7 @@ def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
 
 async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     adopts = linux.become_subreaper()
-    if (greeting := link.receive(wait=True)) is None:
+    if (hello := link.receive(wait=True)) is None:
         return
     journal = Journal(run)
     _survive_own_errors(journal)
@@ -56,10 +56,10 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
         name=run.plan.name,
         host=host_name(),
         run_dir=str(run.folder.path),
-        guardian_pid=greeting["guardian"],
+        guardian_pid=hello["guardian"],
         supervisor_pid=os.getpid(),
-        containment="cgroup" if greeting["cgroup"] else "subreaper" if adopts else "process-group",
-        cgroup=greeting["cgroup"],
+        containment="cgroup" if hello["cgroup"] else "subreaper" if adopts else "process-group",
+        cgroup=hello["cgroup"],
         cluster=run.plan.rendezvous and f"{run.plan.rendezvous.endpoint}/{run.plan.meeting.run_id}",
         max_restarts=run.plan.settings.max_restarts,
         roles=[
@@ -82,8 +82,8 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     ending = await job.ending
     await _conclude(run, journal, ending)
     if job.cluster:
-        await job.cluster.close(job.impatient)
-    is_our_turn = job.cluster is None or job.cluster.speaks_for_the_job
+        await job.cluster.close(job.stop_waiting)
+    is_our_turn = job.cluster is None or job.cluster.runs_finish_hook
     if (hook := run.plan.settings.on_finish) and is_our_turn and not job.interrupted.is_set():
         from .units.finish_hook import run_finish_hook
 
@@ -98,13 +98,13 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
         tell_the_batch_script(run, ending.outcome.value, _exit_of(run, ending)["exit_code"])
     # Someone is waiting for a stopped job to go, so its console gets one more grace and no longer.
     was_stopped = ending.outcome in (Outcome.STOPPED, Outcome.PREEMPTED)
-    await _flush_consoles(journal, job.impatient, run.plan.settings.grace if was_stopped else None)
+    await _flush_consoles(journal, job.stop_waiting, run.plan.settings.grace if was_stopped else None)
     await journal.flush()
     control.close()
-    if os.getppid() == greeting["guardian"]:
+    if os.getppid() == hello["guardian"]:
         # After Ctrl-Z it could not exit, and `rankwarden stop` waits for that.
-        os.kill(greeting["guardian"], signal.SIGCONT)
-    pruner.join(_LAST_WORDS)
+        os.kill(hello["guardian"], signal.SIGCONT)
+    pruner.join(_LAST_WRITE_TIMEOUT)
 
 
 def _exit_of(run: Run, ending: Ending) -> dict[str, int | None]:
@@ -159,13 +159,13 @@ async def _conclude(run: Run, journal: Journal, ending: Ending) -> None:
     await journal.flush()
 
 
-async def _flush_consoles(journal: Journal, impatient: asyncio.Event, patience: float | None) -> None:
+async def _flush_consoles(journal: Journal, stop_waiting: asyncio.Event, timeout: float | None) -> None:
     flushed = asyncio.ensure_future(journal.consoles.flush())
-    interrupted = asyncio.ensure_future(impatient.wait())
-    await asyncio.wait([flushed, interrupted], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+    interrupted = asyncio.ensure_future(stop_waiting.wait())
+    await asyncio.wait([flushed, interrupted], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     interrupted.cancel()
     if not flushed.done():
         flushed.cancel()
         journal.consoles.cut_short()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(journal.consoles.flush(), _LAST_WORDS)
+            await asyncio.wait_for(journal.consoles.flush(), _LAST_WRITE_TIMEOUT)

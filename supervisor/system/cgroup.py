@@ -9,7 +9,7 @@ from . import procfs
 
 # It outlives guardian and supervisor if both are killed at once, and is the one thing that can
 # then reach a detached grandchild. A shell, because it costs a tenth of a Python.
-_JANITOR = """\
+_CLEANER = """\
 trap '' HUP INT QUIT TERM USR1 USR2
 read -r _
 echo 1 >"$1/cgroup.kill"
@@ -21,8 +21,8 @@ class Cgroup:
     def __init__(self, path: str) -> None:
         self.path = path
         # The janitor acts when the last holder of this pipe has gone. A fork shares it.
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "cgroup-janitor", path],
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANER, "cgroup-janitor", path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -32,8 +32,8 @@ class Cgroup:
         )
 
     @property
-    def janitor_pid(self) -> int:
-        return self._janitor.pid
+    def cleaner_pid(self) -> int:
+        return self._cleaner.pid
 
     @classmethod
     def create(cls, name: str) -> "Cgroup | None":
@@ -59,8 +59,8 @@ class Cgroup:
         for folder, _, _ in os.walk(self.path, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
-        self._janitor.kill()
-        self._janitor.wait()
+        self._cleaner.kill()
+        self._cleaner.wait()
 
     def _write(self, name: str, text: str) -> bool:
         try:

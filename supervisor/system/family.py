@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from . import linux, procfs
-from .procfs import Sighting
+from .procfs import ProcessInfo
 
 # Linux has kept this limit but not enforced it since 2.4.25. That makes it a label which every
 # descendant inherits, whatever it does to its session, environment or name.
@@ -43,11 +43,11 @@ def own_children() -> list[int]:
     return procfs.child_lister()(os.getpid())
 
 
-def send(process: Sighting, *signals: int) -> None:
+def send(process: ProcessInfo, *signals: int) -> None:
     """Signal a descendant, unless its pid has since passed to another process."""
     pidfd = linux.open_pidfd(process.pid)
     try:
-        if (now := procfs.sight(process.pid)) and now.identity == process.identity:
+        if (now := procfs.info_of(process.pid)) and now.identity == process.identity:
             for signum in signals:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     if pidfd is None:
@@ -59,7 +59,7 @@ def send(process: Sighting, *signals: int) -> None:
             os.close(pidfd)
 
 
-def kill_trees(children: Iterable[int]) -> list[Sighting]:
+def kill_trees(children: Iterable[int]) -> list[ProcessInfo]:
     """SIGKILL these children of ours and their descendants. What forks meanwhile comes to us next."""
     doomed = procfs.trees(children)
     for process in doomed:
@@ -71,7 +71,7 @@ def kill_trees(children: Iterable[int]) -> list[Sighting]:
     return doomed
 
 
-def clear(is_ours: Callable[[int], bool], timeout: float) -> list[Sighting]:
+def clear(is_ours: Callable[[int], bool], timeout: float) -> list[ProcessInfo]:
     """Kill and reap our children until none is left. Returns those that outlive the timeout."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     deadline = time.monotonic() + timeout

@@ -14,7 +14,7 @@ _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _FRESH = 10.0
 
 
-class OomWitness:
+class OomCounter:
     """Tells whether there has been such a kill lately. An old one, of some other process, must not count."""
 
     def __init__(self) -> None:

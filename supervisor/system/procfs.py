@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 
-class Sighting(Struct, frozen=True):
+class ProcessInfo(Struct, frozen=True):
     """A process as /proc showed it. Its pid and start time together are never reused."""
 
     pid: int
@@ -31,13 +31,13 @@ def read(path: str) -> bytes:
         return b""
 
 
-def sight(pid: int) -> Sighting | None:
+def info_of(pid: int) -> ProcessInfo | None:
     head, _, tail = read(f"/proc/{pid}/stat").rpartition(b") ")
     if not tail:
         return None
     fields = tail.split()
     name = head.partition(b"(")[2].decode(errors="replace")
-    return Sighting(pid, int(fields[19]), int(fields[1]), int(fields[3]), fields[0].decode(), name)
+    return ProcessInfo(pid, int(fields[19]), int(fields[1]), int(fields[3]), fields[0].decode(), name)
 
 
 def child_lister() -> Callable[[int], list[int]]:
@@ -46,7 +46,7 @@ def child_lister() -> Callable[[int], list[int]]:
         return _listed_children
     # Some kernels lack those files, and then one pass over all processes serves the whole look.
     by_parent = defaultdict(list)
-    for seen in filter(None, (sight(int(name)) for name in os.listdir("/proc") if name.isdigit())):
+    for seen in filter(None, (info_of(int(name)) for name in os.listdir("/proc") if name.isdigit())):
         by_parent[seen.parent].append(seen.pid)
     return by_parent.__getitem__
 
@@ -59,14 +59,14 @@ def _listed_children(pid: int) -> list[int]:
     return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
-def trees(roots: Iterable[int], descend: Callable[[Sighting], bool] = lambda _: True) -> list[Sighting]:
+def trees(roots: Iterable[int], descend: Callable[[ProcessInfo], bool] = lambda _: True) -> list[ProcessInfo]:
     """The roots and their descendants, parents first."""
     children_of = None
-    found = [seen for pid in roots if (seen := sight(pid))]
+    found = [seen for pid in roots if (seen := info_of(pid))]
     for parent in found:
         if descend(parent):
             children_of = children_of or child_lister()
-            children = filter(None, map(sight, children_of(parent.pid)))
+            children = filter(None, map(info_of, children_of(parent.pid)))
             # A pid may have been reused between the listing and the look.
             found.extend(child for child in children if child.parent == parent.pid)
     return found

@@ -7,17 +7,17 @@ import signal
 from msgspec import Struct
 
 from . import procfs
-from .procfs import Sighting
+from .procfs import ProcessInfo
 
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "ksh93", "mksh", "fish", "csh", "tcsh", "busybox"})
 
 
 class Unwrapped(Struct, frozen=True):
-    shells: list[Sighting]
+    shells: list[ProcessInfo]
     #: The work itself. For a rank that is no shell, just the rank.
-    programs: list[Sighting]
+    programs: list[ProcessInfo]
     #: What reads the programs' output, such as `tee`. It ends by itself at the end of its input.
-    readers: list[Sighting]
+    readers: list[ProcessInfo]
 
 
 def unwrap(pid: int) -> Unwrapped:
@@ -42,20 +42,20 @@ def unwrap(pid: int) -> Unwrapped:
     )
 
 
-def has_own_trap(shell: Sighting, signum: int) -> bool:
+def has_own_trap(shell: ProcessInfo, signum: int) -> bool:
     """With a trap on EXIT, bash catches every fatal signal, but only to run that trap and die."""
     return procfs.catches(shell.pid, signum) and not procfs.catches(shell.pid, signal.SIGILL)
 
 
-def _executable(process: Sighting) -> str:
+def _executable(process: ProcessInfo) -> str:
     return os.path.basename(procfs.link(process.pid, "exe")).removesuffix(" (deleted)")
 
 
-def _is_shell(process: Sighting) -> bool:
+def _is_shell(process: ProcessInfo) -> bool:
     executable = _executable(process)
     # Every BusyBox tool is one file, so there the name has to tell.
     return process.name in _SHELLS or process.name.endswith(".sh") if executable == "busybox" else executable in _SHELLS
 
 
-def _is_python(process: Sighting) -> bool:
+def _is_python(process: ProcessInfo) -> bool:
     return re.match("python|pypy", _executable(process)) is not None

@@ -1,6 +1,6 @@
 """The five failures that the project exists for, each beside a control that shows the fault with the cure off.
 
-The gRPC half of the first is in `process/test_pools.py`, since it needs no environment of its own.
+The gRPC half of the first is in `process/warm/test_pools.py`, since it needs no environment of its own.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Whatever comes to one of our parsers is either read or refused with a message. Settings are in `test_values.py`."""
+"""Any input to one of our parsers is either read or refused with a message. Settings are in `plan/test_values.py`."""
 
 import contextlib
 import itertools

@@ -21,8 +21,8 @@ from .holdout import find_holdout
 HANG_EXIT_CODE = 124
 
 
-class Charge(Struct, frozen=True):
-    accused: Evidence | None
+class Blame(Struct, frozen=True):
+    blamed: Evidence | None
     cause: Cause
     message: str
     exit_code: int = 1
@@ -35,29 +35,29 @@ def judge(
     """`timed_out`: the suspect was not ready in time. `still_for`: the group made no progress for that long."""
     first = next((each for each in evidence if each.unit == suspect), evidence[0])
     if timed_out:
-        charge = Charge(first, Cause.NOT_READY, f"not ready in time: {first.obstacle}")
+        found = Blame(first, Cause.NOT_READY, f"not ready in time: {first.obstacle}")
     elif still_for is not None:
-        charge = _early_exit(evidence, proven_only=True) or _hang(evidence, f"no progress for {still_for:.0f} s")
+        found = _early_exit(evidence, proven_only=True) or _hang(evidence, f"no progress for {still_for:.0f} s")
     else:
-        charge = _weigh(evidence, first)
+        found = _weigh(evidence, first)
     culprit = Culprit(
-        host=host, cause=charge.cause, message=charge.message, traceback=charge.stack, exit_code=charge.exit_code
+        host=host, cause=found.cause, message=found.message, traceback=found.stack, exit_code=found.exit_code
     )
-    if accused := charge.accused:
+    if blamed := found.blamed:
         culprit = replace(
             culprit,
-            role=accused.unit.role,
-            rank=accused.rank,
-            node=accused.node,
-            host=accused.host or host,
-            pid=accused.pid,
-            last_lines=accused.last_lines,
+            role=blamed.unit.role,
+            rank=blamed.rank,
+            node=blamed.node,
+            host=blamed.host or host,
+            pid=blamed.pid,
+            last_lines=blamed.last_lines,
         )
-    victims = (each for each in evidence if each is not accused and _is_victim(each))
+    victims = (each for each in evidence if each is not blamed and _is_victim(each))
     return Verdict(culprit, tuple(Victim(each.unit.role, each.rank) for each in victims))
 
 
-def _weigh(evidence: Sequence[Evidence], first: Evidence) -> Charge:
+def _weigh(evidence: Sequence[Evidence], first: Evidence) -> Blame:
     failed = sorted((each for each in evidence if each.failed_by_itself), key=lambda each: each.failed_at) or [first]
     leaver = _early_exit(evidence, proven_only=True)
     own = next((each for each in failed if each.complaint is None), None)
@@ -66,7 +66,7 @@ def _weigh(evidence: Sequence[Evidence], first: Evidence) -> Charge:
         is_bare = own.raised is None and (own.status or 0) >= 0
         return (
             leaver
-            if leaver and leaver.accused and is_bare and leaver.accused.failed_at < own.failed_at
+            if leaver and leaver.blamed and is_bare and leaver.blamed.failed_at < own.failed_at
             else _explain(own)
         )
     if late := [each for each in evidence if each.complaint is None and each not in failed and _was_failing(each)]:
@@ -93,7 +93,7 @@ def _is_victim(evidence: Evidence) -> bool:
     return evidence.is_rank
 
 
-def _early_exit(evidence: Sequence[Evidence], proven_only: bool) -> Charge | None:
+def _early_exit(evidence: Sequence[Evidence], proven_only: bool) -> Blame | None:
     complained_at = min((each.failed_at for each in evidence if each.complaint), default=float("inf"))
     tallies = {each.tally for each in evidence if each.is_rank}
     leavers = [
@@ -104,29 +104,29 @@ def _early_exit(evidence: Sequence[Evidence], proven_only: bool) -> Charge | Non
         return None
     leaver = min(leavers, key=lambda each: each.failed_at)
     how = "exited with code 0" if leaver.status == 0 else "left the group"
-    return Charge(leaver, Cause.EARLY_EXIT, f"{how} while other ranks still needed it")
+    return Blame(leaver, Cause.EARLY_EXIT, f"{how} while other ranks still needed it")
 
 
-def _hang(evidence: Sequence[Evidence], symptom: str) -> Charge:
+def _hang(evidence: Sequence[Evidence], symptom: str) -> Blame:
     # A rank that has timed out was waiting, wherever its stack is now.
     gave_up = {each.unit for each in evidence if each.complaint and each.failed_by_itself}
-    standings = [each.standing for each in evidence if each.standing]
+    rank_states = [each.rank_state for each in evidence if each.rank_state]
     finding = find_holdout(
-        [replace(each, in_collective=True, snapshots=()) if each.unit in gave_up else each for each in standings]
+        [replace(each, in_collective=True, snapshots=()) if each.unit in gave_up else each for each in rank_states]
     )
     if finding is None or finding.unit in gave_up:
-        return Charge(None, Cause.HANG, f"{symptom}, and no one rank differs from the rest", HANG_EXIT_CODE)
-    accused = next(each for each in evidence if each.unit == finding.unit)
+        return Blame(None, Cause.HANG, f"{symptom}, and no one rank differs from the rest", HANG_EXIT_CODE)
+    blamed = next(each for each in evidence if each.unit == finding.unit)
     frames = finding.snapshot.main if finding.snapshot else ()
     stack = f"Stack (most recent call last):\n{format_frames(frames)}" if frames else None
     cause = Cause.LOADER if finding.in_loader else Cause.HANG
-    return Charge(accused, cause, f"{symptom}; {finding.reason}", HANG_EXIT_CODE, stack)
+    return Blame(blamed, cause, f"{symptom}; {finding.reason}", HANG_EXIT_CODE, stack)
 
 
-def _explain(evidence: Evidence) -> Charge:
+def _explain(evidence: Evidence) -> Blame:
     status, raised = evidence.status or 0, evidence.raised
     if evidence.cannot_start:
-        return Charge(evidence, Cause.SPAWN, evidence.cannot_start.message, evidence.cannot_start.exit_code)
+        return Blame(evidence, Cause.SPAWN, evidence.cannot_start.message, evidence.cannot_start.exit_code)
     # A process that crashes on its way out after an exception has still failed of the exception.
     code = 1 if evidence.ended_by_us or (raised and status < 0) else shell_code(status) or 1
     stack = raised.traceback if raised else evidence.crash_stack
@@ -145,7 +145,7 @@ def _explain(evidence: Evidence) -> Charge:
     if evidence.stuck_exiting:
         headline, newline, rest = message.partition("\n")
         message = f"{headline} (then stuck while exiting, and killed){newline}{rest}"
-    return Charge(evidence, cause, message, code, stack or None)
+    return Blame(evidence, cause, message, code, stack or None)
 
 
 def _ending(status: int) -> str:

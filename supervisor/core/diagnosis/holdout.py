@@ -12,7 +12,7 @@ from ..records.stacks import Snapshot
 _STEP_WAIT = re.compile("reduce|backward")
 
 
-class Standing(Struct, frozen=True, kw_only=True):
+class RankState(Struct, frozen=True, kw_only=True):
     """One rank of a group that is getting nowhere."""
 
     unit: UnitId
@@ -30,7 +30,7 @@ class Finding(Struct, frozen=True):
     in_loader: bool = False
 
 
-def find_holdout(ranks: Sequence[Standing]) -> Finding | None:
+def find_holdout(ranks: Sequence[RankState]) -> Finding | None:
     """The rank that differs, or None where naming one would be a guess."""
     for rank in ranks:
         if paused := next((each for each in rank.snapshots[:1] if each.state == "paused"), None):
@@ -52,19 +52,19 @@ def find_holdout(ranks: Sequence[Standing]) -> Finding | None:
     return None
 
 
-def awaits_a_step(rank: Standing) -> bool:
+def awaits_a_step(rank: RankState) -> bool:
     """It waits in a reduction. Start-up waits in barriers, broadcasts and gathers."""
     frames = rank.snapshots[0].main if rank.snapshots else ()
     return rank.in_collective and any(_STEP_WAIT.search(frame.function) for frame in frames)
 
 
-def _awaited_worker(rank: Standing) -> Snapshot | None:
+def _awaited_worker(rank: RankState) -> Snapshot | None:
     waiters = [each for each in rank.snapshots if each.awaits_loader]
     owing = [pid for each in waiters for pid in each.owing_workers]
     return next((each for each in rank.snapshots if each.pid in owing), None)
 
 
-def _odd_one(ranks: Sequence[Standing], values: Sequence[object], lowest: bool) -> Standing | None:
+def _odd_one(ranks: Sequence[RankState], values: Sequence[object], lowest: bool) -> RankState | None:
     """The rank whose value is not the one that all the others share."""
     tally = Counter(values)
     if len(tally) != 2:
@@ -73,6 +73,6 @@ def _odd_one(ranks: Sequence[Standing], values: Sequence[object], lowest: bool) 
     return ranks[values.index(odd)] if tally[odd] == 1 else None
 
 
-def _finding(rank: Standing, reason: str) -> Finding:
+def _finding(rank: RankState, reason: str) -> Finding:
     snapshot = rank.snapshots[0] if rank.snapshots else None
     return Finding(rank.unit, reason + ("; it holds the GIL" if snapshot and snapshot.holds_gil else ""), snapshot)

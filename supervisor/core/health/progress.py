@@ -37,7 +37,7 @@ class Counts(Struct, frozen=True, kw_only=True):
         return self.collectives, self.steps, self.heartbeats
 
 
-class Stillness:
+class ProgressClock:
     """One attempt's clock. Steps, collectives and heartbeats reset it, and during start-up so does output."""
 
     def __init__(self, now: float, timeout: float | None, least_warning: float) -> None:
@@ -91,7 +91,7 @@ class Stillness:
             self._moved(now)
             self._lines = max(self._lines, lines_so_far)
 
-    def excuse(self, now: float) -> None:
+    def reset(self, now: float) -> None:
         """The stillness so far has a reason, such as a debugger."""
         self.since = now
 

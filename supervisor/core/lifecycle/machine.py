@@ -15,7 +15,7 @@ from ...plan.model import Kind, OnFailure, Plan
 from ..records import actions as act
 from ..records import events as ev
 from ..records.identity import UnitId
-from ..records.orders import Failure, Ruling, Stop
+from ..records.orders import Failure, RestartDecision, Stop
 from ..records.outcome import COMPLETED, Cause, Culprit, Ending, Outcome, Verdict, failed, shell_code, stopped
 from . import restart
 from .stopper import Stopper
@@ -24,8 +24,8 @@ from .units import Phase, Unit, Units
 
 #: A signal sent to every process at once can fell a rank before it reaches us. So a failure that
 #: looks like one is held open this long, and a stop that comes this soon after any failure wins.
-ECHO = 0.5
-_ECHO_CODES = {128 + signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGHUP, 128 + signal.SIGUSR1}
+STOP_RACE_WINDOW = 0.5
+_STOP_SIGNAL_CODES = {128 + signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGHUP, 128 + signal.SIGUSR1}
 STUCK = Culprit(cause=Cause.UNKNOWN, message="a process is stuck in the kernel, so the group cannot be started again")
 
 
@@ -60,7 +60,7 @@ class Lifecycle:
         self._not_ready: set[UnitId] = set()
         self._sinks_started: set[UnitId] = set()
         #: Sinks that failed the group. The next attempt starts them anew.
-        self._fallen_sinks: set[UnitId] = set()
+        self._failed_sinks: set[UnitId] = set()
         self._ranks_left = 0
         self._a_rank_completed = False
         self._opened_at = 0.0
@@ -118,7 +118,7 @@ class Lifecycle:
             case ev.Emptied(unit_id) if unit := self._units.get(unit_id):
                 self._on_empty(unit)
             case ev.Faulted(unit_id, is_exiting) if unit := self._units.get(unit_id):
-                unit.owes_code |= is_exiting and not unit.returning
+                unit.awaits_exit_code |= is_exiting and not unit.will_restart
                 self._on_failure(unit)
             case ev.Progressed():
                 self._progressed = True
@@ -154,7 +154,7 @@ class Lifecycle:
                 self._end(COMPLETED)
             case State.CLEARING if not self._has_seen_enough():
                 return False
-            case State.CLEARING if self._cleared(self._group_stages) and self._fallen_sinks_cleared():
+            case State.CLEARING if self._cleared(self._group_stages) and self._failed_sinks_cleared():
                 return self._after_clearing()
             case State.WAITING if self._ending:
                 self.state, self._wake_at = State.CLOSING, None
@@ -225,7 +225,7 @@ class Lifecycle:
 
     def _spawn(self, unit: Unit) -> None:
         ready = unit.role.ready
-        unit.started_at, unit.exited, unit.returning, unit.owes_code = self._now, False, False, False
+        unit.started_at, unit.exited, unit.will_restart, unit.awaits_exit_code = self._now, False, False, False
         self._units.move(unit, Phase.STARTING, self._now + ready.timeout if ready else None)
         self._not_ready.add(unit.id)
         self._turn.do(act.Spawn(unit.id, self.attempt))
@@ -248,9 +248,11 @@ class Lifecycle:
             self._a_rank_completed |= is_rank
             return
         code = shell_code(status)
-        may_reconsider = unit.returning and unit.owes_code and unit.phase is Phase.STOPPING and self._still_needed(unit)
+        may_reconsider = (
+            unit.will_restart and unit.awaits_exit_code and unit.phase is Phase.STOPPING and self._still_needed(unit)
+        )
         if may_reconsider and code in self._plan.settings.fatal_exit_codes:
-            unit.returning = False
+            unit.will_restart = False
             self._units.move(unit, Phase.RUNNING)
         self._on_failure(unit, code=code)
 
@@ -268,9 +270,9 @@ class Lifecycle:
         going_down = self._ending is not None or (unit.role.in_group and self.state is State.CLEARING)
         fatal = code in self._plan.settings.fatal_exit_codes
 
-        if policy is OnFailure.RESTART_SELF and self._still_needed(unit) and self._may_return(unit, fatal):
+        if policy is OnFailure.RESTART_SELF and self._still_needed(unit) and self._may_restart_alone(unit, fatal):
             self._stopper.terminate(unit)
-            unit.returning = True
+            unit.will_restart = True
             self._not_ready.add(unit.id)
         elif going_down:
             # Its leftovers wait for their stage, which keeps the stop order.
@@ -290,38 +292,38 @@ class Lifecycle:
             return self.state in (State.STARTING, State.RUNNING)
         return self.state is not State.CLOSING and not self._stopper.hurried
 
-    def _may_return(self, unit: Unit, fatal: bool) -> bool:
-        if self._now - unit.started_at >= restart.SETTLED:
+    def _may_restart_alone(self, unit: Unit, fatal: bool) -> bool:
+        if self._now - unit.started_at >= restart.STABLE_LIFE:
             unit.restarts = 0
         return unit.restarts < restart.SELF_RESTARTS and not fatal
 
     def _fail_group(self, unit: Unit, code: int | None, timed_out: bool) -> None:
         self._units.move(unit, Phase.RUNNING)
         if not unit.role.in_group:
-            self._fallen_sinks.add(unit.id)
+            self._failed_sinks.add(unit.id)
         if self._failure is None:
-            self._failure = Failure(unit.id, self._now, timed_out, echoes_a_stop=code in _ECHO_CODES)
+            self._failure = Failure(unit.id, self._now, timed_out, may_be_a_stop=code in _STOP_SIGNAL_CODES)
             self._turn.announce("failure_noticed", unit.id, attempt=self.attempt)
             self._turn.do(act.Examine(unit.id))
             self._clear_group()
-            self._wake_at = self._now + ECHO if self._failure.echoes_a_stop else None
+            self._wake_at = self._now + STOP_RACE_WINDOW if self._failure.may_be_a_stop else None
         if unit.role.on_failure is OnFailure.STOP_JOB:
             self._failure.final = f"{unit.role.name} has on_failure = stop-job"
 
     def _on_empty(self, unit: Unit) -> None:
-        if not (unit.returning and self._still_needed(unit)):
+        if not (unit.will_restart and self._still_needed(unit)):
             self._forget(unit)
             return
         unit.restarts += 1
         delay = restart.backoff(unit.restarts, self._plan.settings.max_backoff)
         self._turn.announce("process_restarting", unit.id, delay=delay)
-        self._units.move(unit, Phase.RESTING, self._now + delay)
+        self._units.move(unit, Phase.BACKING_OFF, self._now + delay)
 
     def _forget(self, unit: Unit) -> None:
         self._units.remove(unit)
         self._not_ready.discard(unit.id)
-        if unit.id in self._fallen_sinks:
-            self._fallen_sinks.remove(unit.id)
+        if unit.id in self._failed_sinks:
+            self._failed_sinks.remove(unit.id)
             self._sinks_started.remove(unit.id)
 
     def _on_deadline(self, unit: Unit) -> None:
@@ -336,19 +338,19 @@ class Lifecycle:
             case Phase.KILLED:
                 self._turn.do(act.Abandon(unit.id))
                 self._stuck = True
-                if unit.returning and unit.role.kind is Kind.RANK and self._still_needed(unit):
+                if unit.will_restart and unit.role.kind is Kind.RANK and self._still_needed(unit):
                     self._fail_group(unit, None, timed_out=False)
                 self._forget(unit)
-            case Phase.RESTING if self._still_needed(unit):
+            case Phase.BACKING_OFF if self._still_needed(unit):
                 self._spawn(unit)
-            case Phase.RESTING:
+            case Phase.BACKING_OFF:
                 self._forget(unit)
 
     def _on_verdict(self, verdict: Verdict) -> None:
         assert self._failure is not None
         failure, self._failure = self._failure, None
         self.state = State.WAITING
-        ruling = self._budget.rule(
+        decision = self._budget.decide(
             self.attempt,
             verdict,
             final=failure.final,
@@ -357,21 +359,23 @@ class Lifecycle:
             life=failure.at - self._opened_at,
             progressed=self._progressed,
         )
-        self._announce_ruling(ruling)
-        self._next_attempt -= ruling.excused
-        self._wake_at = self._now + ruling.delay if ruling.delay else None
-        if ruling.refusal:
+        self._announce_decision(decision)
+        self._next_attempt -= decision.excused
+        self._wake_at = self._now + decision.delay if decision.delay else None
+        if decision.refusal:
             # The job was over before any stop that came meanwhile.
             self._ending = failed(verdict)
 
-    def _announce_ruling(self, ruling: Ruling) -> None:
-        if ruling.excused:
-            event = "attempt_repeated" if ruling.verdict.warm_start_differed else "port_lost"
-            self._turn.announce(event, attempt=ruling.attempt)
+    def _announce_decision(self, decision: RestartDecision) -> None:
+        if decision.excused:
+            event = "attempt_repeated" if decision.verdict.warm_start_differed else "port_lost"
+            self._turn.announce(event, attempt=decision.attempt)
             return
-        self._turn.announce("attempt_failed", attempt=ruling.attempt, verdict=ruling.verdict, refusal=ruling.refusal)
-        if ruling.restart:
-            self._turn.announce("restart_planned", delay=ruling.delay, restart=ruling.restart)
+        self._turn.announce(
+            "attempt_failed", attempt=decision.attempt, verdict=decision.verdict, refusal=decision.refusal
+        )
+        if decision.restart:
+            self._turn.announce("restart_planned", delay=decision.delay, restart=decision.restart)
 
     # Requests
 
@@ -387,7 +391,7 @@ class Lifecycle:
         # The scheduler's warning is for us. Most scripts would die of it on the spot.
         self._stopper.rank_signal = signal.SIGTERM if stop.preempted else stop.signal
         self._turn.announce("stop_requested", signal=stop.signal, by_command=stop.by_command, preempted=stop.preempted)
-        if self._failure and self.state is State.CLEARING and self._now - self._failure.at <= ECHO:
+        if self._failure and self.state is State.CLEARING and self._now - self._failure.at <= STOP_RACE_WINDOW:
             self._failure = None
         self._wake_at = None
         self._end(self._ending or stopped(stop.signal, stop.by_command, stop.preempted))
@@ -424,7 +428,7 @@ class Lifecycle:
                 return False
         return True
 
-    def _fallen_sinks_cleared(self) -> bool:
-        for unit in filter(None, map(self._units.get, sorted(self._fallen_sinks))):
+    def _failed_sinks_cleared(self) -> bool:
+        for unit in filter(None, map(self._units.get, sorted(self._failed_sinks))):
             self._stopper.terminate(unit)
-        return not self._fallen_sinks
+        return not self._failed_sinks

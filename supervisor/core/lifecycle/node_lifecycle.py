@@ -15,9 +15,9 @@ class NodeLifecycle(Lifecycle):
         super().__init__(plan)
         self._orders = Orders()
         self._round = 0
-        self._ruled_round = 0
+        self._decided_round = 0
         self._opened = False
-        self._mishap: Culprit | None = None
+        self._node_fault: Culprit | None = None
         self._own_stop: Stop | None = None
         self._wants_restart = False
         #: It cannot hear the leader, so it waits for no other node.
@@ -35,7 +35,7 @@ class NodeLifecycle(Lifecycle):
             a_rank_completed=self._a_rank_completed,
             progressed=self._progressed,
             failure=copy.copy(self._failure),
-            mishap=self._mishap,
+            node_fault=self._node_fault,
             halted=halted,
             gone_from=max((index + 1 for index, stage in enumerate(stages) if self._units.any_of(stage)), default=0),
             idle=halted and self.state is not State.CLEARING,
@@ -84,19 +84,19 @@ class NodeLifecycle(Lifecycle):
             case _:
                 super()._take(event)
 
-    def _suffer(self, mishap: Culprit) -> None:
+    def _suffer(self, node_fault: Culprit) -> None:
         if self.state in (State.OPENING, State.STARTING, State.RUNNING):
-            self._mishap = mishap
+            self._node_fault = node_fault
             self._clear_group()
 
     def _obey(self, orders: Orders) -> None:
         self._orders, self._alone = orders, self._stranded
         if orders.stop and not self._stop:
             self._begin_stop(orders.stop)
-        if orders.ruling and orders.ruled_round > self._ruled_round:
-            self._ruled_round = orders.ruled_round
-            self._budget.used = orders.ruling.restart or self._budget.used
-            self._announce_ruling(orders.ruling)
+        if orders.decision and orders.decided_round > self._decided_round:
+            self._decided_round = orders.decided_round
+            self._budget.used = orders.decision.restart or self._budget.used
+            self._announce_decision(orders.decision)
         if self.state in (State.OPENING, State.STARTING, State.RUNNING) and (orders.halt or not self._in_round):
             if orders.halt is Halt.FAILURE:
                 self._failure = Failure(None, self._now)
@@ -105,8 +105,8 @@ class NodeLifecycle(Lifecycle):
             self._clear_group()
         if orders.ending:
             self._end(orders.ending)
-        elif orders.dismissed and self._mishap:
-            self._end(self._ending or failed(Verdict(self._mishap)))
+        elif orders.dismissed and self._node_fault:
+            self._end(self._ending or failed(Verdict(self._node_fault)))
 
     @property
     def _in_round(self) -> bool:
@@ -138,12 +138,12 @@ class NodeLifecycle(Lifecycle):
 
     def _begin_round(self, counts: dict[str, int]) -> None:
         self._round, self._next_attempt, self._counts = self._orders.round, self._orders.attempt, counts
-        self._failure, self._mishap, self._wants_restart, self._opened = None, None, False, False
+        self._failure, self._node_fault, self._wants_restart, self._opened = None, None, False, False
         self._progressed = False
         for unit in self._units.of(self._plan.roles):
             if unit.id.position >= counts[unit.id.role]:
                 # A sink of the first node, which this one no longer is.
-                self._fallen_sinks.add(unit.id)
+                self._failed_sinks.add(unit.id)
                 self._stopper.terminate(unit)
         self._open_attempt()
 

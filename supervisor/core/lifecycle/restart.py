@@ -1,22 +1,22 @@
 """Whether to start again after a failure, and how soon."""
 
 from ...plan.settings import Settings
-from ..records.orders import Ruling
+from ..records.orders import RestartDecision
 from ..records.outcome import Cause, Verdict
 
 #: A life shorter than this, with no progress in it, counts towards the back-off.
-YOUNG = 10.0
+SHORT_LIFE = 10.0
 FIRST_BACKOFF = 0.25
 #: Free retries in a row for a lost port. Past this it is not bad luck.
 PORT_RETRIES = 5
 #: Restarts in a row of one `restart-self` process, and the life after which that count starts over.
 SELF_RESTARTS = 5
-SETTLED = 60.0
+STABLE_LIFE = 60.0
 
 
-def backoff(young_deaths: int, ceiling: float) -> float:
+def backoff(short_lives: int, ceiling: float) -> float:
     """The wait after that many short lives in a row. The first restart is immediate."""
-    return 0.0 if young_deaths <= 1 else min(ceiling, FIRST_BACKOFF * 2.0 ** min(young_deaths - 2, 40))
+    return 0.0 if short_lives <= 1 else min(ceiling, FIRST_BACKOFF * 2.0 ** min(short_lives - 2, 40))
 
 
 class RestartBudget:
@@ -25,10 +25,10 @@ class RestartBudget:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.used = 0
-        self._young_deaths = 0
+        self._short_lives = 0
         self._ports_lost = 0
 
-    def rule(
+    def decide(
         self,
         attempt: int,
         verdict: Verdict,
@@ -38,16 +38,16 @@ class RestartBudget:
         ending: bool,
         life: float,
         progressed: bool,
-    ) -> Ruling:
+    ) -> RestartDecision:
         """`final` says why no restart may follow. `ending`: the job has been told to stop meanwhile."""
         # The processes start cold next time, so a warm start is excused at most once in an attempt.
         if not (ending or stuck) and (verdict.warm_start_differed or (not final and self.excuses(verdict))):
-            return Ruling(attempt=attempt, verdict=verdict, excused=True)
+            return RestartDecision(attempt=attempt, verdict=verdict, excused=True)
         refusal = final or self._refusal(verdict) or ("a process is stuck in the kernel" if stuck else None)
         if refusal or ending:
-            return Ruling(attempt=attempt, verdict=verdict, refusal=refusal)
+            return RestartDecision(attempt=attempt, verdict=verdict, refusal=refusal)
         delay = self.spend(life, progressed)
-        return Ruling(attempt=attempt, verdict=verdict, restart=self.used, delay=delay)
+        return RestartDecision(attempt=attempt, verdict=verdict, restart=self.used, delay=delay)
 
     def _refusal(self, verdict: Verdict) -> str | None:
         """Why this failure ends the job, or None if it may be retried."""
@@ -69,6 +69,6 @@ class RestartBudget:
     def spend(self, lifetime: float, progressed: bool) -> float:
         """Use one restart, and return the wait before it."""
         self.used += 1
-        young = lifetime < YOUNG and not progressed
-        self._young_deaths = self._young_deaths + 1 if young else 0
-        return backoff(self._young_deaths, self._settings.max_backoff)
+        is_short = lifetime < SHORT_LIFE and not progressed
+        self._short_lives = self._short_lives + 1 if is_short else 0
+        return backoff(self._short_lives, self._settings.max_backoff)

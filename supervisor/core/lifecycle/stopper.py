@@ -33,7 +33,7 @@ class Stopper:
     def stop_stage(self, stage: tuple[Role, ...], clean_finish: bool) -> None:
         self._turn.announce("stage_stopping", roles=[role.name for role in stage], grace=max(map(self._grace, stage)))
         for unit in self._units.of(stage):
-            if unit.phase is Phase.RESTING:
+            if unit.phase is Phase.BACKING_OFF:
                 self._forget(unit)
             elif unit.phase is Phase.RUNNING and clean_finish and (unit.role.kind is Kind.RANK or unit.winding_down):
                 self._turn.do(act.Linger(unit.id))
@@ -45,7 +45,7 @@ class Stopper:
         if unit.phase in (Phase.STOPPING, Phase.KILLED):
             return
         is_rank = unit.role.kind is Kind.RANK
-        if unit.phase is Phase.RESTING or (is_rank and self.hurried):
+        if unit.phase is Phase.BACKING_OFF or (is_rank and self.hurried):
             self.kill(unit)
             return
         usual = self.rank_signal if is_rank else signal.SIGTERM
@@ -53,7 +53,7 @@ class Stopper:
         self._units.move(unit, Phase.STOPPING, self._turn.now + self._grace(unit.role))
 
     def kill(self, unit: Unit) -> None:
-        if unit.phase is Phase.RESTING:
+        if unit.phase is Phase.BACKING_OFF:
             self._forget(unit)
         elif unit.phase is not Phase.KILLED:
             self._turn.do(act.Kill(unit.id))

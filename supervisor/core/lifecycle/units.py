@@ -18,7 +18,7 @@ class Phase(enum.Enum):
     LINGERING = enum.auto()  # the job is done, and its leftovers had their time
     STOPPING = enum.auto()  # its grace is over
     KILLED = enum.auto()  # it is stuck in the kernel
-    RESTING = enum.auto()  # start it again; it has no processes meanwhile
+    BACKING_OFF = enum.auto()  # start it again; it has no processes meanwhile
 
 
 class Unit(Struct):
@@ -31,9 +31,9 @@ class Unit(Struct):
     was_ready: bool = False
     winding_down: bool = False
     #: It failed under `restart-self`, and comes back once it is empty.
-    returning: bool = False
+    will_restart: bool = False
     #: It was taken to be returning before its own exit code was known.
-    owes_code: bool = False
+    awaits_exit_code: bool = False
     restarts: int = 0
 
 

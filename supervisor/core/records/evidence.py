@@ -4,10 +4,10 @@ import enum
 import math
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ..diagnosis.holdout import Standing
+from ..diagnosis.holdout import RankState
 from .identity import UnitId
 
 
@@ -79,7 +79,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     left_group: bool = False
     tally: Tally = Tally()
     #: Where it stood before we signalled it, if we looked.
-    standing: Standing | None = None
+    rank_state: RankState | None = field(default=None, name="standing")
     was_ready: bool = True
     #: What its readiness check found last.
     obstacle: str | None = None

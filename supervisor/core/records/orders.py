@@ -2,7 +2,7 @@
 
 import enum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from .identity import UnitId
 from .outcome import Culprit, Ending, Verdict
@@ -32,7 +32,7 @@ class Failure(Struct):
     at: float
     timed_out: bool = False
     #: It looks like a signal to every process, so a stop may be about to follow.
-    echoes_a_stop: bool = False
+    may_be_a_stop: bool = field(default=False, name="echoes_a_stop")
     #: No restart may follow, for this reason.
     final: str | None = None
     examined: bool = False
@@ -40,7 +40,7 @@ class Failure(Struct):
     explained: bool = False
 
 
-class Ruling(Struct, frozen=True, kw_only=True):
+class RestartDecision(Struct, frozen=True, kw_only=True):
     """What follows from a failed attempt."""
 
     attempt: int
@@ -63,7 +63,7 @@ class Position(Struct, frozen=True, kw_only=True):
     progressed: bool = False
     failure: Failure | None = None
     #: Trouble of the node itself, and not of one of its processes.
-    mishap: Culprit | None = None
+    node_fault: Culprit | None = field(default=None, name="mishap")
     halted: bool = False
     #: The stages from this one on have no process left.
     gone_from: int = 0
@@ -90,6 +90,6 @@ class Orders(Struct, frozen=True, kw_only=True):
     stop: Stop | None = None
     #: This node has asked to stop, or is unfit, and the job goes on without it.
     dismissed: bool = False
-    ruling: Ruling | None = None
-    ruled_round: int = 0
+    decision: RestartDecision | None = None
+    decided_round: int = 0
     ending: Ending | None = None

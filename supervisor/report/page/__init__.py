@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from ..wording import accusation, plain
+from ..wording import culprit_line, plain
 
 
 def page(report: Mapping[str, Any]) -> str:
@@ -16,7 +16,7 @@ def page(report: Mapping[str, Any]) -> str:
         if not culprit:
             return None
         evidence = culprit["traceback"] or "\n".join(culprit.get("last_lines", ()))
-        return {**culprit, "headline": plain(accusation(culprit, report["roles"])), "evidence": plain(evidence)}
+        return {**culprit, "headline": plain(culprit_line(culprit, report["roles"])), "evidence": plain(evidence)}
 
     columns = list(report["processes"][0]) if report["processes"] else []
     data = {

@@ -16,18 +16,18 @@ from ...system.linux import host_name
 from ...system.peers import peer_of, short_address
 from .server import spare_address
 
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 
-def ask(job: KnownJob, command: str, patience: float = _PATIENCE, **arguments: object) -> dict[str, Any]:
-    with _connected(job, patience) as connection:
+def ask(job: KnownJob, command: str, timeout: float = _TIMEOUT, **arguments: object) -> dict[str, Any]:
+    with _connected(job, timeout) as connection:
         return _exchange(connection, job, command, arguments)
 
 
 def stop_and_wait(job: KnownJob) -> None:
     processes: list[psutil.Process] = []
     try:
-        with _connected(job, _PATIENCE) as connection:
+        with _connected(job, _TIMEOUT) as connection:
             with contextlib.suppress(psutil.Error):
                 if pid := peer_of(connection).pid:
                     supervisor = psutil.Process(pid)
@@ -49,7 +49,7 @@ def status_of(job: KnownJob) -> dict[str, Any]:
     """From the supervisor if it answers, and otherwise from the journal."""
     if job.is_running():
         with contextlib.suppress(ControlError):
-            return ask(job, "status", patience=6) | {"live": True}
+            return ask(job, "status", timeout=6) | {"live": True}
     return recorded_status(job)
 
 
@@ -69,13 +69,13 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 @contextlib.contextmanager
-def _connected(job: KnownJob, patience: float) -> Iterator[socket.socket]:
+def _connected(job: KnownJob, timeout: float) -> Iterator[socket.socket]:
     name = job.header.id
     if not job.is_running():
         raise ControlError(f"{name} is not running")
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as connection:
-            connection.settimeout(patience)
+            connection.settimeout(timeout)
             if job.folder.socket.exists():
                 with short_address(job.folder.socket) as address:
                     connection.connect(address)

@@ -19,7 +19,7 @@ from .server import Handler, Refusal
 
 def handlers(run: Run, job: Job, journal: Journal) -> Mapping[str, Handler]:
     async def own_stacks() -> list[Snapshot]:
-        return await job.crew.probes.inspector.snapshots(list(job.crew.members.values()))
+        return await job.units.probes.inspector.snapshots(list(job.units.members.values()))
 
     async def status_for_a_peer(_: Mapping[str, Any]) -> object:
         from .usage import Meter

@@ -14,12 +14,12 @@ from ...report.record import Entry
 from ..job import Job
 from ..journal import Journal
 
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 _MOST_CLIENTS = 16
 
 
 class _Handler(WSGIRequestHandler):
-    timeout = _PATIENCE
+    timeout = _TIMEOUT
 
     def log_message(self, format: str, *args: object) -> None:
         """A scrape is not the job's news."""
@@ -56,7 +56,7 @@ def serve_metrics(address: tuple[str, int], job: Job, journal: Journal) -> None:
 
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     roles = [role["name"] for role in journal.job.roles]
-    metrics = Metrics(lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(_PATIENCE), roles)
+    metrics = Metrics(lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(_TIMEOUT), roles)
     journal.listeners.append(metrics.on_entry)
     try:
         server = _Server(*address)

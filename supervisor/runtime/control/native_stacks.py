@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ...core.records.stacks import Frame, Snapshot, Thread
 from ...inside.patching import OUR_FOLDER
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 
 
 def find_py_spy() -> str | None:
@@ -26,7 +26,7 @@ def with_native_frames(snapshot: Snapshot, py_spy: str) -> Snapshot:
     how = "--native" if snapshot.state == "running" else "--nonblocking"
     try:
         command = [py_spy, "dump", "--json", "--full-filenames", how, "--pid", str(snapshot.pid)]
-        dump = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE).stdout)
+        dump = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=_TIMEOUT).stdout)
         threads: list[Thread] = []
         for thread in sorted(dump, key=lambda thread: thread["os_thread_id"] != snapshot.pid):
             frames = [_frame(frame) for frame in reversed(thread["frames"])]

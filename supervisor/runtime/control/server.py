@@ -14,7 +14,7 @@ from ...system.peers import peer_of, short_address
 Handler = Callable[[Mapping[str, Any]], Awaitable[Mapping[str, object]]]
 
 _LONGEST_REQUEST = 4096
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
 class Refusal(Exception):
@@ -61,7 +61,7 @@ class ControlServer:
                 reply = {"error": str(refusal)}
             writer.write(json.dumps(reply).encode() + b"\n")
             writer.close()
-            await asyncio.wait_for(writer.wait_closed(), _PATIENCE)
+            await asyncio.wait_for(writer.wait_closed(), _TIMEOUT)
         except (OSError, RuntimeError, asyncio.TimeoutError):
             pass  # The client has gone, or says nothing.
         finally:
@@ -69,7 +69,7 @@ class ControlServer:
 
     async def _request(self, reader: asyncio.StreamReader) -> object:
         try:
-            return json.loads(await asyncio.wait_for(reader.readline(), _PATIENCE))
+            return json.loads(await asyncio.wait_for(reader.readline(), _TIMEOUT))
         except (ValueError, RecursionError):
             raise Refusal("a request is one short line of JSON") from None
 

@@ -13,7 +13,7 @@ from ..link import Link
 _SAME_SIGNAL = 0.5
 
 
-class Intake:
+class SignalReceiver:
     def __init__(
         self,
         link: Link,

@@ -15,7 +15,7 @@ from ...system.terminal import TerminalModes
 from ..link import Link
 from ..startup.run import Run, signals_to_take
 
-_THAW = 2.0
+_WAKE_UP_TIME = 2.0
 #: What forks during one pass is found by the next.
 _FENCE_PASSES = 3
 
@@ -25,7 +25,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     signals = SignalQueue(signals_to_take(run.plan))
     terminal = TerminalModes()
     # After `helper & exec rankwarden ...`, or as PID 1, not all that we adopt is the job's.
-    has_strangers = os.getpid() == 1 or bool(family.own_children())
+    has_other_children = os.getpid() == 1 or bool(family.own_children())
     linux.become_subreaper()
     # Slurm tracks a step by its cgroup, and must go on finding every process in it.
     wants_cgroup = run.plan.settings.cgroup and "SLURM_JOB_ID" not in os.environ
@@ -43,9 +43,9 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     status, ending = _relay(run, link, signals, supervisor, ready_pipe)
 
     def is_ours(pid: int) -> bool:
-        if cgroup and pid == cgroup.janitor_pid:
+        if cgroup and pid == cgroup.cleaner_pid:
             return False
-        return not has_strangers or family.tagged_by(pid, supervisor)
+        return not has_other_children or family.tagged_by(pid, supervisor)
 
     if cgroup:
         cgroup.kill()
@@ -87,8 +87,8 @@ def _relay(
     status, ending = None, None
     fence: float | None = None
     while status is None:
-        patience = None if fence is None else max(0, fence - time.monotonic())
-        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [], [], patience)
+        timeout = None if fence is None else max(0, fence - time.monotonic())
+        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [], [], timeout)
         for received in signals.take():
             if received.signum != signal.SIGCHLD:
                 link.send(signal=received)
@@ -104,13 +104,13 @@ def _relay(
                     os.write(ready_pipe, b".")
         if fence is not None and status is None and (late := time.monotonic() - fence) >= 0:
             # If we were suspended too, the supervisor gets its chance to renew the lease first.
-            fence = time.monotonic() + _THAW if late > _THAW / 4 else None
+            fence = time.monotonic() + _WAKE_UP_TIME if late > _WAKE_UP_TIME / 4 else None
             if fence is None:
-                _fence_off(supervisor)
+                _kill_job(supervisor)
     return status, ending
 
 
-def _fence_off(supervisor: int) -> None:
+def _kill_job(supervisor: int) -> None:
     """The supervisor is frozen, and the other nodes are about to go on without this one."""
     for _ in range(_FENCE_PASSES):
         family.kill_trees(procfs.child_lister()(supervisor))

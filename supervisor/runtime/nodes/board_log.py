@@ -8,16 +8,16 @@ from ...plan.model import Rendezvous
 from ..journal import Journal
 
 #: Nodes that are started together come within this, unremarked.
-_WORTH_A_MENTION = 2.0
+_REPORT_AFTER = 2.0
 
 
-class Bulletin:
+class BoardLogger:
     def __init__(self, journal: Journal, terms: Rendezvous, node_timeout: float) -> None:
         self._node_timeout = node_timeout
         self._journal = journal
         self._terms = terms
         self._timer: asyncio.TimerHandle | None = None
-        self._mentioned: object = None
+        self._reported: object = None
         self._complaints: set[str] = set()
 
     def on_board(self, before: Board | None, board: Board, own_id: str) -> None:
@@ -32,23 +32,23 @@ class Bulletin:
                 record("node_lost", node=index, host=site.host, seconds=self._node_timeout)
         if self._timer:
             self._timer.cancel()
-        is_between_rounds = not board.round or board.halt is Halt.CHANGE or board.ruled_round == board.round
+        is_between_rounds = not board.round or board.halt is Halt.CHANGE or board.decided_round == board.round
         if is_between_rounds and not board.ending:
-            self._timer = asyncio.get_running_loop().call_later(_WORTH_A_MENTION, self._mention_waiting, board)
+            self._timer = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._report_waiting, board)
 
     def on_bad_message(self, why: str) -> None:
         if why[:20] not in self._complaints:
             self._complaints.add(why[:20])
             self._journal.record("note", text=f"a message in the store at {self._terms.endpoint} is ignored: {why}")
 
-    def _mention_waiting(self, board: Board) -> None:
+    def _report_waiting(self, board: Board) -> None:
         away = {*board.lost, *board.dismissed}
         staying = [(site.host, index) for index, site in enumerate(board.sites) if site.id not in away]
         here = staying + [(each.host, each.node_rank) for each in board.waiting if each.id not in away]
         enough = self._terms.fewest if board.round else self._terms.most
-        if len(here) >= enough or here == self._mentioned:
+        if len(here) >= enough or here == self._reported:
             return
-        self._mentioned, ranks = here, {rank for _, rank in here}
+        self._reported, ranks = here, {rank for _, rank in here}
         self._journal.record(
             "nodes_awaited",
             arrived=[host for host, _ in here],

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from ...cluster.codec import BadMessage, Codec, Stranger
-from ...cluster.messages import Board, Dossier, Offer, Question, Report
+from ...cluster.codec import BadMessage, Codec, IncompatibleNode
+from ...cluster.messages import Board, NodeEvidence, Offer, Question, Report
 from ...cluster.node import JobIsOver, Node
 from ...core.lifecycle.node_lifecycle import NodeLifecycle
 from ...core.records import events as ev
@@ -24,15 +24,15 @@ from ..journal import Journal
 from ..link import Link
 from ..peers import Details
 from ..startup.run import Run
-from ..units.launching import Venue
-from .board_log import Bulletin
+from ..units.launching import AttemptPlacement
+from .board_log import BoardLogger
 from .membership import Membership
 
 if TYPE_CHECKING:
     from ..job import Job
 
 #: So that the leader is the first to say that too few nodes have come.
-_LEADERS_LEAD = 5.0
+_LEADER_HEAD_START = 5.0
 #: In node timeouts, so that etcd has time to find another leader.
 _LEADERS_TIMEOUTS = 3
 
@@ -48,15 +48,15 @@ class Cluster:
         self._journal = journal
         self._link = link
         self._membership = Membership(run, terms, job.processes, journal, self)
-        self._bulletin = Bulletin(journal, terms, run.plan.settings.node_timeout)
+        self._board_logger = BoardLogger(journal, terms, run.plan.settings.node_timeout)
         self._node: Node | None = None
         self._address = ""
         #: The board that the core has last been told of.
         self._obeyed: Board | None = None
         self._holding: dict[int, int] = {}
-        self._dossier: tuple[int, Dossier] | None = None
+        self._node_evidence: tuple[int, NodeEvidence] | None = None
         self._answered: set[tuple[str, int]] = set()
-        self._errands: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._unanswered: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
@@ -68,24 +68,24 @@ class Cluster:
         self._membership.start()
 
     @property
-    def venue(self) -> Venue:
+    def agreed(self) -> AttemptPlacement:
         """Where the round that is being opened runs."""
         assert self._obeyed and self._node
         board, index = self._obeyed, self._obeyed.index_of(self._node.id) or 0
         others = [site.address for site in board.sites if site is not board.sites[index]]
         needs_hint = not self._membership.own_name_is_reachable
         interface = network.interface_towards([*others, self._address]) if needs_hint else None
-        return Venue(Placement(board.sites, index), board.named_ports, board.job, interface)
+        return AttemptPlacement(Placement(board.sites, index), board.named_ports, board.job, interface)
 
     @property
-    def speaks_for_the_job(self) -> bool:
+    def runs_finish_hook(self) -> bool:
         """Exactly one node should run `on_finish`."""
         node, board = self._node, self._obeyed
         if node is None or board is None:
             return False
         if board.ending is None:
             return self._membership.store_has_gone and node.index == 1
-        return board.speaker == node.id
+        return board.finish_hook_node == node.id
 
     @property
     def could_be_replaced(self) -> bool:
@@ -104,22 +104,26 @@ class Cluster:
         is_over = board is not None and board.halt is not None
         is_heard = is_over or (board is not None and node.id in board.dismissed)
         is_pressing = position.stop or (
-            board and position.round == board.round and (position.failure or position.mishap)
+            board and position.round == board.round and (position.failure or position.node_fault)
         )
         self._expect_an_answer(bool(is_pressing and not is_heard))
         holding = self._holding.get(position.round) if is_over else None
-        if is_over and holding is None and not self._job.crew.has(Kind.RANK):
+        if is_over and holding is None and not self._job.units.has(Kind.RANK):
             holding = 0
-        wants_evidence = board and board.halt is Halt.FAILURE and board.ruled_round < board.round == position.round
-        if wants_evidence and position.idle and (self._dossier is None or self._dossier[0] != position.round):
-            self._dossier = position.round, self._gather_evidence()
+        wants_evidence = board and board.halt is Halt.FAILURE and board.decided_round < board.round == position.round
+        if (
+            wants_evidence
+            and position.idle
+            and (self._node_evidence is None or self._node_evidence[0] != position.round)
+        ):
+            self._node_evidence = position.round, self._gather_evidence()
         report = Report(
             node=node.report.node,
             position=position,
-            ports=self._job.crew.launcher.ports_on_offer,
+            ports=self._job.units.launcher.ports_on_offer,
             saw_halt=board.round if board and is_over else 0,
             holding=holding,
-            dossier=self._dossier[1] if self._dossier and wants_evidence and position.idle else None,
+            node_evidence=self._node_evidence[1] if self._node_evidence and wants_evidence and position.idle else None,
         )
         if report != node.report:
             node.tell(report, time.monotonic())
@@ -131,13 +135,13 @@ class Cluster:
             self._unanswered.cancel()
             self._unanswered = None
         elif is_due and not self._unanswered:
-            patience = _LEADERS_TIMEOUTS * self._run.plan.settings.node_timeout
-            why = f"the leading node has not answered for {patience:g} s"
-            self._unanswered = asyncio.get_running_loop().call_later(patience, self.on_stranded, why)
+            timeout = _LEADERS_TIMEOUTS * self._run.plan.settings.node_timeout
+            why = f"the leading node has not answered for {timeout:g} s"
+            self._unanswered = asyncio.get_running_loop().call_later(timeout, self.on_stranded, why)
 
-    async def close(self, impatient: asyncio.Event) -> None:
+    async def close(self, stop_waiting: asyncio.Event) -> None:
         """The leader stays until the others have ended, since they need its word for each stage."""
-        node, interrupted = self._node, asyncio.ensure_future(impatient.wait())
+        node, interrupted = self._node, asyncio.ensure_future(stop_waiting.wait())
         while node and node.leader and not (self._stranded or interrupted.done()) and self._others_need(node):
             self._news.clear()
             await asyncio.wait(
@@ -156,7 +160,7 @@ class Cluster:
     # From the membership
 
     def on_connected(self, address: str, is_host: bool) -> None:
-        run, launcher, self._address = self._run, self._job.crew.launcher, address
+        run, launcher, self._address = self._run, self._job.units.launcher, address
         if self._node:
             self._node.reconnect(self._membership.id)
             return
@@ -178,7 +182,7 @@ class Cluster:
         codec = Codec(run.plan.meeting.run_id, run.secret)
         report = Report(node=offer, ports=launcher.ports_on_offer)
         self._node = Node(run.plan, self._terms, run.job_id, codec, self._membership, report)
-        asyncio.get_running_loop().call_later(self._terms.join_timeout + _LEADERS_LEAD, self._give_up_if_unheard)
+        asyncio.get_running_loop().call_later(self._terms.join_timeout + _LEADER_HEAD_START, self._give_up_if_unheard)
         self.report()
 
     def _give_up_if_unheard(self) -> None:
@@ -196,13 +200,13 @@ class Cluster:
                     self.on_stranded("the job ended while this node was cut off from it")
                 except BadMessage as error:
                     if (
-                        isinstance(error, Stranger)
+                        isinstance(error, IncompatibleNode)
                         and kind == "board"
                         and node.board is None
                         and self._terms.store == "tcp"
                     ):
                         self.on_stranded(f"cannot join the job at {self._terms.endpoint}: {error}")
-                    self._bulletin.on_bad_message(str(error))
+                    self._board_logger.on_bad_message(str(error))
         self._decide()
 
     def _take(self, node: Node, kind: str, value: Any, values: list[Any]) -> None:
@@ -258,26 +262,26 @@ class Cluster:
         away = {node.id, *board.lost, *board.dismissed}
         self._job.peers.others = {site.id for site in board.sites} - away
         if board.lost and not (before and before.lost):
-            self._job.crew.probes.on_failure(self._job.crew.kill, node_lost=True)
-        if orders.ruling:
-            orders = replace(orders, ruling=replace(orders.ruling, verdict=with_code(orders.ruling.verdict)))
+            self._job.units.probes.on_failure(self._job.units.kill, node_lost=True)
+        if orders.decision:
+            orders = replace(orders, decision=replace(orders.decision, verdict=with_code(orders.decision.verdict)))
         if orders.ending and orders.ending.verdict:
             orders = replace(orders, ending=replace(orders.ending, verdict=with_code(orders.ending.verdict)))
         asked = {(each.asker, each.number): each for each in board.questions if each.asker != node.id}
         for key in asked if node.index is not None else ():
             if key not in self._answered:
-                self._run_errand(self._answer(node, asked[key]))
+                self._start_task(self._answer(node, asked[key]))
         self._answered = set(asked)
         if before and board.round > before.round:
             # The end of the last round comes first, though both may be on one board.
-            self._job.post(ev.Ordered(Orders(ruling=orders.ruling, ruled_round=orders.ruled_round)))
-        self._bulletin.on_board(before, board, node.id)
+            self._job.post(ev.Ordered(Orders(decision=orders.decision, decided_round=orders.decided_round)))
+        self._board_logger.on_board(before, board, node.id)
         if node.id in board.lost or (before and board.round > before.round):
             self.on_fenced()
         self._membership.check_lease()
         self._job.post(ev.Ordered(orders))
         if board.stop_at is not None and board.round == self._lifecycle.position.round:
-            self._job.crew.probes.agreement.decide(board.stop_at)
+            self._job.units.probes.agreement.decide(board.stop_at)
 
     def _decide(self) -> None:
         if self._timer:
@@ -288,15 +292,15 @@ class Cluster:
             if (deadline := self._node.leader.deadline) is not None:
                 self._timer = asyncio.get_running_loop().call_later(deadline - now + 0.002, self._decide)
 
-    def _gather_evidence(self) -> Dossier:
-        inquest, failure = self._job.inquest, self._lifecycle.position.failure
+    def _gather_evidence(self) -> NodeEvidence:
+        collector, failure = self._job.collector, self._lifecycle.position.failure
         suspect = failure.suspect if failure else None
-        return Dossier(
-            evidence=tuple(inquest.evidence(suspect)),
-            still_for=inquest.still_for(suspect),
-            lost_port=inquest.lost_port(),
-            warm_start_differed=inquest.warm_start_differed(),
-            forked_with_grpc=self._job.crew.probes.forked_with_grpc,
+        return NodeEvidence(
+            evidence=tuple(collector.evidence(suspect)),
+            still_for=collector.still_for(suspect),
+            lost_port=collector.lost_port(),
+            warm_start_differed=collector.warm_start_differed(),
+            forked_with_grpc=self._job.units.probes.forked_with_grpc,
         )
 
     def _hold(self, calls: int) -> None:
@@ -316,9 +320,9 @@ class Cluster:
         if question.number > 0:
             node.answer(question, msgspec.to_builtins(content))
 
-    def _run_errand(self, work: Coroutine[Any, Any, None]) -> None:
-        self._errands.add(errand := asyncio.ensure_future(work))
-        errand.add_done_callback(self._errands.discard)
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._tasks.discard)
 
 
 def _node_rank(plan: Plan) -> int | None:

@@ -15,13 +15,13 @@ from ..processes.children import Processes
 from ..startup.run import Run
 from .store_helper import StoreHelper
 
-_WORTH_A_MENTION = 5.0
+_REPORT_AFTER = 5.0
 _RESPAWN_PAUSE = 0.5
 _TO_LEAVE = 2.0
 _TO_IMPORT_TORCH = 120.0
 
 
-class Member(Protocol):
+class MembershipListener(Protocol):
     @property
     def could_be_replaced(self) -> bool:
         """Whether the others may start a new group once they give this node up."""
@@ -42,7 +42,9 @@ class Member(Protocol):
 
 
 class Membership:
-    def __init__(self, run: Run, terms: Rendezvous, processes: Processes, journal: Journal, member: Member) -> None:
+    def __init__(
+        self, run: Run, terms: Rendezvous, processes: Processes, journal: Journal, listener: MembershipListener
+    ) -> None:
         self.id = _new_id()
         self.is_cut_off = False
         self.store_has_gone = False
@@ -51,16 +53,16 @@ class Membership:
         self._terms = terms
         self._processes = processes
         self._journal = journal
-        self._member = member
+        self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._timeout = run.plan.settings.node_timeout
         self._helper: StoreHelper | None = None
         #: None until the store has first been reached.
         self._lease: Lease | None = None
         self._began_at = self._due = time.monotonic()
-        self._next_beat = self._hopeful_until = 0.0
+        self._next_beat = self._keep_trying_until = 0.0
         self._is_host = self._connected = self._was_member = self._over = False
-        self._obstacle, self._mentioned = "no answer", False
+        self._obstacle, self._reported = "no answer", False
 
     def start(self) -> None:
         self._spawn()
@@ -105,7 +107,7 @@ class Membership:
         try:
             self._helper = StoreHelper(config, self._processes, self._run.file_limit, self._on_events)
         except SpawnError as error:
-            self._strand(str(error))
+            self._give_up(str(error))
         else:
             self._journal.record("store_helper_started", pid=self._helper.pid)
 
@@ -124,11 +126,11 @@ class Membership:
                 news.append(event)
                 continue
             # What came before the end may be the job's ending.
-            self._member.on_news(news)
+            self._listener.on_news(news)
             news = []
             self._on_event(event)
         if not self._over and self._helper is helper:
-            self._member.on_news(news)
+            self._listener.on_news(news)
 
     def _on_event(self, event: list[Any]) -> None:
         match event:
@@ -138,31 +140,31 @@ class Membership:
                 now = time.monotonic()
                 self._lease = self._lease if self._lease and self._was_member else Lease(self._timeout, now)
                 self._is_host, self._connected, self._was_member = is_host, True, True
-                self._member.on_connected(address, is_host)
+                self._listener.on_connected(address, is_host)
                 self._request("renew", now)
             case ["renewed", sent_at] if self._lease:
                 self._lease.renew(sent_at)
-                self._obstacle, self._hopeful_until = "no answer", 0.0
+                self._obstacle, self._keep_trying_until = "no answer", 0.0
                 if self.is_cut_off and time.monotonic() < self._lease.stop_at:
                     self.is_cut_off = False
-                    self._member.on_back()
+                    self._listener.on_back()
                 self.check_lease()
             case ["expired", _]:
-                self._hopeful_until = time.monotonic() + _TO_IMPORT_TORCH
+                self._keep_trying_until = time.monotonic() + _TO_IMPORT_TORCH
                 self._cut_off("the other nodes have given this one up for lost")
-                self._member.on_fenced()
+                self._listener.on_fenced()
                 self._rejoin()
             case ["reached"]:
-                self._hopeful_until = time.monotonic() + _TO_IMPORT_TORCH
+                self._keep_trying_until = time.monotonic() + _TO_IMPORT_TORCH
             case ["waiting", obstacle]:
                 self._obstacle = obstacle
             case ["refused", why]:
                 self.store_has_gone = self._lease is not None
-                self._strand(f"the store at {self._terms.endpoint}: {why}")
+                self._give_up(f"the store at {self._terms.endpoint}: {why}")
             case ["broken", why] if self._is_host:
-                self._strand(f"the store, which this node serves, has failed: {why}")
+                self._give_up(f"the store, which this node serves, has failed: {why}")
             case ["ended"] if self._is_host:
-                self._strand("the process that served the store on this node was killed")
+                self._give_up("the process that served the store on this node was killed")
             case ["broken", *_] | ["ended"]:
                 # A new helper takes up the same membership, so a healthy job goes on.
                 self._obstacle = event[1] if event[1:] else "its helper process ended"
@@ -191,41 +193,41 @@ class Membership:
             self._await_store(now - self._began_at)
             return
         if now - self._due > 2 * lease.beat:
-            lease.reprieve(now)
+            lease.extend_once(now)
         silence = f"the store at {self._terms.endpoint} has been out of reach ({self._obstacle})"
         if now >= lease.stop_at:
             self._cut_off(silence)
-        if now >= lease.kill_at and self._member.could_be_replaced:
-            self._member.on_fenced()
-        give_up_at = lease.give_up_at if self._member.could_be_replaced else lease.expires_at
-        if now >= max(give_up_at, self._hopeful_until):
-            self._strand(f"{silence}; the node that serves it is lost, or this one is cut off")
+        if now >= lease.kill_at and self._listener.could_be_replaced:
+            self._listener.on_fenced()
+        give_up_at = lease.give_up_at if self._listener.could_be_replaced else lease.expires_at
+        if now >= max(give_up_at, self._keep_trying_until):
+            self._give_up(f"{silence}; the node that serves it is lost, or this one is cut off")
         elif now >= lease.expires_at and self._was_member:
             self._rejoin()
-        self._member.on_lease(lease.guardian_kills_at if self._member.could_be_replaced else None)
+        self._listener.on_lease(lease.guardian_kills_at if self._listener.could_be_replaced else None)
 
     def _await_store(self, waited: float) -> None:
         if waited >= self._terms.join_timeout:
-            self._strand(f"no store at {self._terms.endpoint} after {self._terms.join_timeout:g} s ({self._obstacle})")
-        elif waited >= _WORTH_A_MENTION and not self._mentioned and self._obstacle != "no answer":
-            self._mentioned = True
+            self._give_up(f"no store at {self._terms.endpoint} after {self._terms.join_timeout:g} s ({self._obstacle})")
+        elif waited >= _REPORT_AFTER and not self._reported and self._obstacle != "no answer":
+            self._reported = True
             self._journal.record("store_awaited", endpoint=self._terms.endpoint, reason=self._obstacle)
 
     def _cut_off(self, why: str) -> None:
         if not self.is_cut_off:
             self.is_cut_off = True
-            self._member.on_cut_off(why)
+            self._listener.on_cut_off(why)
 
     def _rejoin(self) -> None:
         self._close_helper()
         self.id, self._was_member = _new_id(), False
         self._spawn()
 
-    def _strand(self, why: str) -> None:
+    def _give_up(self, why: str) -> None:
         self._over = True
         self._close_helper()
-        self._member.on_lease(None)
-        self._member.on_stranded(why)
+        self._listener.on_lease(None)
+        self._listener.on_stranded(why)
 
 
 def _new_id() -> str:

@@ -6,7 +6,7 @@ import os
 from ...runs.labels import LONGEST_LINE, labelled
 from .outlet import Outlet
 
-_PATIENCE = 0.1
+_TIMEOUT = 0.1
 _PROMPT_ENDS = (b": ", b"? ", b"> ", b") ", b"] ")
 
 
@@ -45,7 +45,7 @@ class LineChannel:
         if len(self._held) > LONGEST_LINE:
             self._release()
         elif self._held and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_PATIENCE, self._release_if_awaited)
+            self._timer = asyncio.get_running_loop().call_later(_TIMEOUT, self._release_if_awaited)
         return data
 
     def close(self) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from ..peers import Peers
-from ..processes.probe_client import Caller
+from ..processes.probe_client import ProbeClient
 
 _LONGEST_WAIT = 5.0
 
@@ -14,34 +14,34 @@ class StopAgreement:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._parties: set[Caller] | None = None
-        self._awaited: set[Caller] = set()
+        self._parties: set[ProbeClient] | None = None
+        self._awaited: set[ProbeClient] = set()
         self._most_calls = 0
         self._decision: int | None = None
-        self._patience = 0.0
+        self._timeout = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def begin(self, callers: Iterable[Caller], grace: float) -> None:
+    def begin(self, clients: Iterable[ProbeClient], grace: float) -> None:
         if self._parties is None:
             # One that holds the GIL cannot answer, and must not use up the others' grace.
-            self._parties, self._patience = set(), min(_LONGEST_WAIT, grace / 4)
-            self._timer = asyncio.get_running_loop().call_later(self._patience, self._on_all_held)
-            for caller in callers:
-                self.join(caller)
+            self._parties, self._timeout = set(), min(_LONGEST_WAIT, grace / 4)
+            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._on_all_held)
+            for client in clients:
+                self.join(client)
             if self._peers.others and not self._awaited:
                 self._on_all_held()
 
-    def join(self, caller: Caller) -> None:
+    def join(self, client: ProbeClient) -> None:
         if self._decision is not None:
-            caller.order("stop_at", self._decision)
+            client.order("stop_at", self._decision)
         elif self._parties is not None:
-            self._parties.add(caller)
-            self._awaited.add(caller)
-            caller.order("hold")
+            self._parties.add(client)
+            self._awaited.add(client)
+            client.order("hold")
 
-    def take(self, caller: Caller, calls: int) -> None:
-        if caller in self._awaited:
-            self._awaited.remove(caller)
+    def take(self, client: ProbeClient, calls: int) -> None:
+        if client in self._awaited:
+            self._awaited.remove(client)
             self._most_calls = max(self._most_calls, calls)
             if not self._awaited:
                 self._on_all_held()
@@ -50,8 +50,8 @@ class StopAgreement:
         if self._decision is None and self._parties is not None:
             self._cancel_timer()
             self._decision, self._awaited = call, set()
-            for caller in self._parties:
-                caller.order("stop_at", call)
+            for client in self._parties:
+                client.order("stop_at", call)
 
     def _on_all_held(self) -> None:
         self._cancel_timer()
@@ -60,7 +60,7 @@ class StopAgreement:
             self.decide(self._most_calls + 1)
             return
         # A node that is lost never answers.
-        self._timer = asyncio.get_running_loop().call_later(self._patience, self.decide, self._most_calls + 1)
+        self._timer = asyncio.get_running_loop().call_later(self._timeout, self.decide, self._most_calls + 1)
 
     def _cancel_timer(self) -> None:
         if self._timer:

@@ -11,12 +11,12 @@ from ...inside.saves import is_save
 from ...plan.model import Kind
 from ..peers import Details, Peers
 from ..processes.member import Member
-from ..processes.probe_client import Caller
+from ..processes.probe_client import ProbeClient
 from .inspector import Inspector
 
 #: The first node repeats that it is saving, so that the others stop waiting if it is lost.
-_REPEAT, _BELIEVED_FOR = 2.0, 5.0
-_ANNOUNCING_LOOK = 0.25
+_REPEAT, _EXPIRES_AFTER = 2.0, 5.0
+_SAVE_POLL_INTERVAL = 0.25
 
 
 class Checkpoints:
@@ -26,9 +26,9 @@ class Checkpoints:
         self._members = members
         self._framework = framework
         self._inspector = inspector
-        self._savers: set[Caller] = set()
+        self._savers: set[ProbeClient] = set()
         #: Those that were last told that a peer is saving.
-        self._told: set[Caller] = set()
+        self._told: set[ProbeClient] = set()
         self._peers = peers
         self._is_first_node = False
         self._announcing: asyncio.Task[None] | None = None
@@ -40,12 +40,12 @@ class Checkpoints:
         self._is_first_node = node == 0
         self._note_elsewhere(False)
 
-    def is_saving(self, caller: Caller) -> bool:
-        return caller in self._savers
+    def is_saving(self, client: ProbeClient) -> bool:
+        return client in self._savers
 
-    def note(self, caller: Caller, is_saving: bool) -> None:
-        if is_saving != (caller in self._savers):
-            self._savers ^= {caller}
+    def note(self, client: ProbeClient, is_saving: bool) -> None:
+        if is_saving != (client in self._savers):
+            self._savers ^= {client}
             self.tell_peers()
 
     def tell_peers(self) -> None:
@@ -53,8 +53,8 @@ class Checkpoints:
         group = self._group()
         savers = self._savers & group
         needed = {each for each in group if self._elsewhere or len(savers) > (each in savers)}
-        for caller in (needed ^ self._told) & group:
-            caller.order("peer_saving", int(caller in needed))
+        for client in (needed ^ self._told) & group:
+            client.order("peer_saving", int(client in needed))
         self._told = needed
         # Every node reads every announcement. A save that only some ranks make is nearly always rank 0's.
         if savers and self._is_first_node and self._peers.others and not self._announcing:
@@ -67,7 +67,7 @@ class Checkpoints:
                 if time.monotonic() >= again_at:
                     again_at = time.monotonic() + _REPEAT
                     self._peers.tell("checkpoint", saving=True)
-                await asyncio.sleep(_ANNOUNCING_LOOK)
+                await asyncio.sleep(_SAVE_POLL_INTERVAL)
             self._peers.tell("checkpoint", saving=False)
         finally:
             self._announcing = None
@@ -79,20 +79,20 @@ class Checkpoints:
         if self._elsewhere:
             self._elsewhere.cancel()
         loop = asyncio.get_running_loop()
-        self._elsewhere = loop.call_later(_BELIEVED_FOR, self._note_elsewhere, False) if is_saving else None
+        self._elsewhere = loop.call_later(_EXPIRES_AFTER, self._note_elsewhere, False) if is_saving else None
         self.tell_peers()
 
-    async def need(self, member: Member, caller: Caller, was_saving: bool) -> bool:
+    async def need(self, member: Member, client: ProbeClient, was_saving: bool) -> bool:
         """Whether killing this process, which is blocked in native code, could tear a checkpoint."""
         group = self._group()
-        if self._elsewhere and caller in group:
+        if self._elsewhere and client in group:
             return True
-        concerned = group if caller in group else {caller}
-        members = self._ranks() if caller in group else [member]
+        concerned = group if client in group else {client}
+        members = self._ranks() if client in group else [member]
         by_pid = {each.pid: each for each in await self._inspector.snapshots(members)}
         peer_has_gone = any(each.tree.status is not None for each in self._ranks())
         for each in concerned:
-            snapshot, is_known = by_pid.get(each.pid), each in self._savers or (each is caller and was_saving)
+            snapshot, is_known = by_pid.get(each.pid), each in self._savers or (each is client and was_saving)
             threads = _saving_threads(snapshot) if snapshot else set()
             # A collective that a rank has left cannot end, so a save that waits in one is lost already.
             is_lost = peer_has_gone and snapshot and self._framework.is_in_collective(snapshot.main)
@@ -103,9 +103,9 @@ class Checkpoints:
     def _ranks(self) -> list[Member]:
         return [each for each in self._members.values() if each.role.kind is Kind.RANK]
 
-    def _group(self) -> set[Caller]:
-        callers = (caller for member in self._ranks() for caller in member.testimony.callers.values())
-        return {caller for caller in callers if caller.is_program and "joined_group" in caller.said}
+    def _group(self) -> set[ProbeClient]:
+        clients = (client for member in self._ranks() for client in member.reports.clients.values())
+        return {client for client in clients if client.is_program and "joined_group" in client.said}
 
 
 def _saving_threads(snapshot: Snapshot) -> set[int]:

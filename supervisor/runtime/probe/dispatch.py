@@ -16,21 +16,21 @@ from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
 from ...system import family
-from ...system.oom import OomWitness
+from ...system.oom import OomCounter
 from ..journal import Journal
 from ..peers import Peers
 from ..processes import inner_ranks
 from ..processes.children import Processes
 from ..processes.member import Member
-from ..processes.probe_client import Caller
+from ..processes.probe_client import ProbeClient
 from ..warm.starter import Starter
 from .agreement import StopAgreement
 from .checkpoints import Checkpoints
-from .exit_watchdog import Endings
+from .exit_watchdog import ExitWatchdog
 from .hangs import HangWatch
 from .inspector import Inspector
 from .segments import Segments
-from .server import Switchboard
+from .server import ProbeServer
 
 _STUCK_LOOK = 0.5
 
@@ -42,7 +42,7 @@ class Steering(Protocol):
     def stop(self, signum: int) -> None: ...
 
 
-class Hub:
+class ProbeDispatcher:
     def __init__(
         self,
         settings: Settings,
@@ -53,9 +53,9 @@ class Hub:
         job: Steering,
         starter: Starter,
     ) -> None:
-        self.switchboard = Switchboard(processes, self._on_message)
+        self.server = ProbeServer(processes, self._on_message)
         self.inspector = Inspector()
-        self.oom = OomWitness()
+        self.oom = OomCounter()
         self.forked_with_grpc = False
         self._settings = settings
         self._members = members
@@ -63,7 +63,7 @@ class Hub:
         self._job = job
         self._starter = starter
         self._checkpoints = Checkpoints(members, framework, self.inspector, job.peers)
-        self._endings = Endings(journal, self.inspector, self._checkpoints, settings.exit_timeout)
+        self._exit_watchdog = ExitWatchdog(journal, self.inspector, self._checkpoints, settings.exit_timeout)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._framework = framework
         self._releasing: asyncio.Task[None] | None = None
@@ -96,7 +96,7 @@ class Hub:
         while True:
             await asyncio.sleep(_STUCK_LOOK)
             ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
-            if not (running := [each for each in inner_ranks.opened(ranks) if each.tree.status is None]):
+            if not (running := [each for each in inner_ranks.with_inner_ranks(ranks) if each.tree.status is None]):
                 return
             snapshots, before = await self.inspector.snapshots(running), waiting
             waiting = {each.unit for each in snapshots if each.is_program and is_futile(each.main)}
@@ -113,9 +113,9 @@ class Hub:
     def end_attempt(self, restarting: bool) -> None:
         """The group is about to be stopped."""
         for member in self._members.values() if restarting and not self._group_is_stopping else ():
-            for caller in member.testimony.callers.values():
-                if member.role.in_group and "listening" in caller.said:
-                    caller.order("restarting")
+            for client in member.reports.clients.values():
+                if member.role.in_group and "listening" in client.said:
+                    client.order("restarting")
         if restarting and not self._group_is_stopping:
             # After the stop signals have gone out.
             asyncio.get_running_loop().call_soon(self._starter.expect_restart, list(self._members.values()))
@@ -128,18 +128,18 @@ class Hub:
 
     def on_terminate(self, member: Member, signum: int) -> None:
         inner_ranks.note_signal(member, signum)
-        for caller in member.testimony.callers.values() if member.is_warm else ():
-            if "listening" in caller.said:
-                caller.order("stopping")
-        for caller in member.testimony.callers.values() if signum == signal.SIGTERM and not member.has_raised else ():
-            if self._framework.preemption_listeners and caller.is_program and "listening" in caller.said:
-                caller.order("unwind", *self._framework.preemption_listeners)
+        for client in member.reports.clients.values() if member.is_warm else ():
+            if "listening" in client.said:
+                client.order("stopping")
+        for client in member.reports.clients.values() if signum == signal.SIGTERM and not member.has_raised else ():
+            if self._framework.preemption_listeners and client.is_program and "listening" in client.said:
+                client.order("unwind", *self._framework.preemption_listeners)
         if member.role.kind is Kind.RANK and self._group_is_stopping:
             ranks = (each for each in self._members.values() if each.role.kind is Kind.RANK)
-            self.agreement.begin((caller for each in ranks for caller in _cooperating(each)), member.role.grace)
+            self.agreement.begin((client for each in ranks for client in _cooperating(each)), member.role.grace)
         else:
-            for caller in _cooperating(member):
-                caller.order("stop_at", 0)
+            for client in _cooperating(member):
+                client.order("stop_at", 0)
 
     def on_exit(self, member: Member) -> None:
         if member.role.kind is Kind.RANK and not self._group_is_stopping:
@@ -149,72 +149,72 @@ class Hub:
 
     def _tell_of_departure(self) -> None:
         for member in self._members.values():
-            for caller in member.testimony.callers.values():
-                if "listening" in caller.said and "told_of_departure" not in caller.said:
-                    caller.said.add("told_of_departure")
-                    caller.order("peer_gone")
+            for client in member.reports.clients.values():
+                if "listening" in client.said and "told_of_departure" not in client.said:
+                    client.said.add("told_of_departure")
+                    client.order("peer_gone")
 
     def _reclaim(self, owners: str) -> None:
-        if names := self._segments[owners].reclaim(self._settings.keep_shm, self.switchboard.hear_all()):
+        if names := self._segments[owners].reclaim(self._settings.keep_shm, self.server.drain_all()):
             self._journal.record("shm_reclaimed", count=len(names), names=names[:20])
 
-    def _on_message(self, caller: Caller, message: m.Message | None) -> None:
+    def _on_message(self, client: ProbeClient, message: m.Message | None) -> None:
         if isinstance(message, m.Segment) and message.inode is None:
             # From anyone, even a process that was gone before we could tell whose it was.
             for each in self._segments.values():
                 each.note_released(message.name, message.at)
-        member = self._members.get(caller.tree.unit) if caller.tree.unit else None
-        if member is None or member.tree is not caller.tree:
+        member = self._members.get(client.tree.unit) if client.tree.unit else None
+        if member is None or member.tree is not client.tree:
             return
         segments = self._segments["group" if member.role.in_group else "sinks"]
-        variables, counts_before = self._framework.inner_rank_variables, caller.counts
-        rank = inner_ranks.take(member, caller, message, variables) if variables else None
+        variables, counts_before = self._framework.inner_rank_variables, client.counts
+        rank = inner_ranks.take(member, client, message, variables) if variables else None
         if message is None:
-            member.testimony.hang_up(caller)
-            segments.note_end(caller.pid)
-            self.inspector.take(caller, None)
-            self.agreement.take(caller, 0)
-            self._endings.on_hang_up(caller)
-            self._checkpoints.note(caller, False)
-            member.tree.disposable.discard(caller.process.identity)
+            member.reports.disconnect(client)
+            segments.note_end(client.pid)
+            self.inspector.take(client, None)
+            self.agreement.take(client, 0)
+            self._exit_watchdog.on_disconnect(client)
+            self._checkpoints.note(client, False)
+            member.tree.loader_workers.discard(client.process.identity)
             for requester, worker in member.pool_workers.values():
-                if requester == caller.pid:
+                if requester == client.pid:
                     family.send(worker, signal.SIGKILL)
             return
-        member.testimony.take(caller, message)
-        if isinstance(message, m.Exiting) and caller.is_program:
-            self._endings.on_exiting(rank or member, caller)
+        member.reports.take(client, message)
+        if isinstance(message, m.Exiting) and client.is_program:
+            self._exit_watchdog.on_exiting(rank or member, client)
         match message:
             case m.Hello():
-                segments.note_start(caller.pid)
+                segments.note_start(client.pid)
                 self.hangs.on_hello(member, message)
             case m.Notice(what=what):
-                self._on_notice(member, caller, what)
-            case m.Raised(uncaught=True) if caller.is_program:
+                self._on_notice(member, client, what)
+            case m.Raised(uncaught=True) if client.is_program:
                 self._journal.record("process_raised", **member.identity)
-            case m.Exiting() if member.has_raised and caller.pid == member.tree.pid:
-                self._endings.on_failing_exit(member, caller)
+            case m.Exiting() if member.has_raised and client.pid == member.tree.pid:
+                self._exit_watchdog.on_failing_exit(member, client)
                 self._job.post(ev.Faulted(member.unit, is_exiting=True))
             case m.Exiting() if rank and rank.has_raised:
                 self._job.post(ev.Faulted(member.unit))
-            case m.Finalizing() if caller.is_program:
-                self._endings.on_finalizing(rank or member, caller)
+            case m.Finalizing() if client.is_program:
+                self._exit_watchdog.on_finalizing(rank or member, client)
             case m.Progress() if member.role.kind is Kind.RANK:
                 self.oom.refresh()
-                if member.template and member.testimony.step:
-                    member.template.teach()
-                self.hangs.on_counts(counts_before, caller.counts)
+                if member.template and member.reports.step:
+                    member.template.send_reports()
+                self.hangs.on_counts(counts_before, client.counts)
             case m.Worker():
-                member.tree.disposable.add(caller.process.identity)
-            case m.WorkerWanted() if len(caller.attached) == 2:
-                news, line = socket.socket(fileno=caller.attached.pop(0)), caller.attached.pop()
-                self._starter.start_worker(member, caller.pid, message.python, news, line)
+                member.tree.loader_workers.add(client.process.identity)
+            case m.WorkerWanted() if len(client.attached) == 2:
+                news, line = socket.socket(fileno=client.attached.pop(0)), client.attached.pop()
+                self._starter.start_worker(member, client.pid, message.python, news, line)
             case m.Healed():
                 self._journal.record(
                     "worker_replaced", **member.identity, worker=message.index, worker_pid=message.pid, how=message.how
                 )
-            case m.Watched() if member.template and caller.attached:
-                self._starter.take_report(member, member.template, caller.process.identity, caller.attached[0])
+            case m.Watched() if member.template and client.attached:
+                self._starter.take_report(member, member.template, client.process.identity, client.attached[0])
             case m.Mismatch(goes_on=True):
                 self._journal.record(
                     "warm_start_doubted", **member.identity, what=message.what, library=message.library
@@ -225,40 +225,40 @@ class Hub:
             case m.Segment(inode=int(inode)):
                 segments.note_made(message.name, inode, message.at, member.tree)
             case m.Holding():
-                self.agreement.take(caller, message.calls)
+                self.agreement.take(client, message.calls)
             case m.Stacks():
-                self.inspector.take(caller, message)
+                self.inspector.take(client, message)
 
-    def _on_notice(self, member: Member, caller: Caller, what: str) -> None:
+    def _on_notice(self, member: Member, client: ProbeClient, what: str) -> None:
         is_rank = member.role.kind is Kind.RANK
         match what:
             case "ready":
                 if member.readiness:
                     member.readiness.notified()
-                caller.order("noted")
+                client.order("noted")
             case "framework" if is_rank:
                 self.hangs.on_framework()
             case "sigterm_pending":
-                self._endings.on_sigterm(
-                    member, caller, self._framework.servers_never_return and member.role.kind is Kind.RPC
+                self._exit_watchdog.on_sigterm(
+                    member, client, self._framework.servers_never_return and member.role.kind is Kind.RPC
                 )
-            case "unwinding" if caller.is_program:
-                self._endings.on_unwinding(member, caller)
+            case "unwinding" if client.is_program:
+                self._exit_watchdog.on_unwinding(member, client)
             case "holding_sigterm":
-                self._endings.on_holding(member, caller)
+                self._exit_watchdog.on_holding(member, client)
             case "checkpointing" | "checkpoint_over":
-                self._checkpoints.note(caller, what == "checkpointing")
+                self._checkpoints.note(client, what == "checkpointing")
             case "joined_group":
                 self._checkpoints.tell_peers()
             case "cooperating" if is_rank:
-                self.agreement.join(caller)
+                self.agreement.join(client)
             case "asked_to_stop" if not is_rank:
-                caller.order("stop_at", 0)
+                client.order("stop_at", 0)
             case "asked_to_stop" if member.tree.signalled_at == math.inf:
                 # Someone else's SIGTERM. The ranks will all leave together, and that must not pass for finishing.
                 self._job.stop(signal.SIGTERM)
             case "unshielded":
-                member.tree.disposable.discard(caller.process.identity)
+                member.tree.loader_workers.discard(client.process.identity)
             case "winding_down":
                 self._job.post(ev.WindingDown(member.unit))
             case "forked_with_grpc" if not self.forked_with_grpc:
@@ -266,5 +266,5 @@ class Hub:
                 self._journal.record("forked_with_grpc", **member.identity)
 
 
-def _cooperating(member: Member) -> list[Caller]:
-    return [caller for caller in member.testimony.callers.values() if "cooperating" in caller.said]
+def _cooperating(member: Member) -> list[ProbeClient]:
+    return [client for client in member.reports.clients.values() if "cooperating" in client.said]

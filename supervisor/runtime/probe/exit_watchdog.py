@@ -10,7 +10,7 @@ from ...report.stacks import fold
 from ...system import deadlock
 from ..journal import Journal
 from ..processes.member import Member
-from ..processes.probe_client import Caller
+from ..processes.probe_client import ProbeClient
 from .checkpoints import Checkpoints
 from .inspector import Inspector
 
@@ -25,7 +25,7 @@ _HELD_SHARE = 0.8
 _HELD_WORTH_A_MENTION = 1.0
 
 
-class Endings:
+class ExitWatchdog:
     def __init__(
         self, journal: Journal, inspector: Inspector, checkpoints: Checkpoints, exit_timeout: float | None
     ) -> None:
@@ -33,95 +33,97 @@ class Endings:
         self._inspector = inspector
         self._checkpoints = checkpoints
         self._exit_timeout = exit_timeout
-        self._tasks: dict[Caller, dict[str, asyncio.Task[None]]] = {}
+        self._tasks: dict[ProbeClient, dict[str, asyncio.Task[None]]] = {}
 
-    def on_sigterm(self, member: Member, caller: Caller, never_returns: bool) -> None:
-        was_saving = self._checkpoints.is_saving(caller)
-        self._start(caller, "unwinding", self._await_unwinding(member, caller, never_returns, was_saving))
+    def on_sigterm(self, member: Member, client: ProbeClient, never_returns: bool) -> None:
+        was_saving = self._checkpoints.is_saving(client)
+        self._start(client, "unwinding", self._await_unwinding(member, client, never_returns, was_saving))
 
-    def on_holding(self, member: Member, caller: Caller) -> None:
-        self._start(caller, "holding", self._limit_holding(member, caller))
+    def on_holding(self, member: Member, client: ProbeClient) -> None:
+        self._start(client, "holding", self._limit_holding(member, client))
 
-    def on_unwinding(self, member: Member, caller: Caller) -> None:
-        if member.tree.signalled_at == math.inf and "unasked" not in self._tasks.get(caller, {}):
-            self._start(caller, "unasked", self._limit_unasked_stop(member, caller))
+    def on_unwinding(self, member: Member, client: ProbeClient) -> None:
+        if member.tree.signalled_at == math.inf and "unasked" not in self._tasks.get(client, {}):
+            self._start(client, "unasked", self._limit_unasked_stop(member, client))
 
-    def on_exiting(self, member: Member, caller: Caller) -> None:
+    def on_exiting(self, member: Member, client: ProbeClient) -> None:
         if self._exit_timeout and member.role.kind is Kind.RANK:
-            self._start(caller, "exiting", self._limit_exit(member, caller, self._exit_timeout))
+            self._start(client, "exiting", self._limit_exit(member, client, self._exit_timeout))
 
-    def on_failing_exit(self, member: Member, caller: Caller) -> None:
-        self._start(caller, "failing", self._await_exit(member, caller))
+    def on_failing_exit(self, member: Member, client: ProbeClient) -> None:
+        self._start(client, "failing", self._await_exit(member, client))
 
-    def on_finalizing(self, member: Member, caller: Caller) -> None:
-        self._start(caller, "finalizing", self._await_finalization(member, caller))
+    def on_finalizing(self, member: Member, client: ProbeClient) -> None:
+        self._start(client, "finalizing", self._await_finalization(member, client))
 
-    def on_hang_up(self, caller: Caller) -> None:
-        for task in self._tasks.pop(caller, {}).values():
+    def on_disconnect(self, client: ProbeClient) -> None:
+        for task in self._tasks.pop(client, {}).values():
             task.cancel()
 
-    def _start(self, caller: Caller, name: str, work: Coroutine[None, None, None]) -> None:
-        tasks = self._tasks.setdefault(caller, {})
+    def _start(self, client: ProbeClient, name: str, work: Coroutine[None, None, None]) -> None:
+        tasks = self._tasks.setdefault(client, {})
         if name in tasks:
             tasks[name].cancel()
         tasks[name] = asyncio.ensure_future(work)
 
-    async def _await_unwinding(self, member: Member, caller: Caller, never_returns: bool, was_saving: bool) -> None:
+    async def _await_unwinding(
+        self, member: Member, client: ProbeClient, never_returns: bool, was_saving: bool
+    ) -> None:
         needed = False
         while True:
             await asyncio.sleep(_JUST_IN_CASE if never_returns else _TO_BEGIN_UNWINDING)
-            if _is_ending(caller):
+            if _is_ending(client):
                 return
             # Once the checkpoint is over, it gets the usual time again.
-            was_needed, needed = needed, await self._checkpoints.need(member, caller, was_saving)
-            if not (needed or was_needed or _is_ending(caller)):
-                self._end(member, caller, "server_ended" if never_returns else "process_cannot_unwind")
+            was_needed, needed = needed, await self._checkpoints.need(member, client, was_saving)
+            if not (needed or was_needed or _is_ending(client)):
+                self._end(member, client, "server_ended" if never_returns else "process_cannot_unwind")
                 return
 
-    async def _limit_holding(self, member: Member, caller: Caller) -> None:
+    async def _limit_holding(self, member: Member, client: ProbeClient) -> None:
         limit = _HELD_SHARE * member.role.grace
         await asyncio.sleep(min(limit, _HELD_WORTH_A_MENTION))
-        if self._checkpoints.is_saving(caller) and not _is_ending(caller):
+        if self._checkpoints.is_saving(client) and not _is_ending(client):
             self._journal.record("process_holds_sigterm", **member.identity)
         await asyncio.sleep(max(0, limit - _HELD_WORTH_A_MENTION))
-        caller.order("grace_ending")
+        client.order("grace_ending")
 
-    async def _limit_unasked_stop(self, member: Member, caller: Caller) -> None:
+    async def _limit_unasked_stop(self, member: Member, client: ProbeClient) -> None:
         """The SIGTERM came from elsewhere, so no SIGKILL follows it, and the script's threads may never end."""
         await asyncio.sleep(member.role.grace)
-        while self._checkpoints.is_saving(caller):
+        while self._checkpoints.is_saving(client):
             await asyncio.sleep(_JUST_IN_CASE)
         if member.tree.signalled_at == math.inf:
-            self._end(member, caller, "process_killed")
+            self._end(member, client, "process_killed")
 
-    async def _limit_exit(self, member: Member, caller: Caller, limit: float) -> None:
+    async def _limit_exit(self, member: Member, client: ProbeClient, limit: float) -> None:
         await asyncio.sleep(limit)
-        self._end(member, caller, "process_exit_timed_out")
+        self._end(member, client, "process_exit_timed_out")
 
-    async def _await_exit(self, member: Member, caller: Caller) -> None:
+    async def _await_exit(self, member: Member, client: ProbeClient) -> None:
         await asyncio.sleep(_WORTH_A_LOOK)
         for snapshot in await self._inspector.snapshots([member]):
-            if snapshot.pid == caller.pid and snapshot.main and "finalizing" not in caller.said:
+            if snapshot.pid == client.pid and snapshot.main and "finalizing" not in client.said:
                 self._journal.record(
                     "process_slow_to_exit", **member.identity, frames=snapshot.main, grace=member.role.grace
                 )
 
-    async def _await_finalization(self, member: Member, caller: Caller) -> None:
+    async def _await_finalization(self, member: Member, client: ProbeClient) -> None:
         """Its threads and exit hooks have all finished. What is left may be an upload, so only proof ends it."""
         await asyncio.sleep(_FINALIZING_LOOK)
-        own = [each for each in await self._inspector.snapshots([member]) if each.pid == caller.pid and each.main]
+        own = [each for each in await self._inspector.snapshots([member]) if each.pid == client.pid and each.main]
         self._journal.record("process_slow_finalizing", **member.identity, seconds=_FINALIZING_LOOK, stacks=fold(own))
         before = None
-        while (waits := deadlock.endless_waits(caller.pid)) is None or waits != before:
+        while (waits := deadlock.endless_waits(client.pid)) is None or waits != before:
             before = waits
             await asyncio.sleep(_FINALIZING_LOOK)
-        self._end(member, caller, "process_stuck_finalizing")
+        self._end(member, client, "process_stuck_finalizing")
 
-    def _end(self, member: Member, caller: Caller, event: str) -> None:
-        member.testimony.was_ended = True
+    def _end(self, member: Member, client: ProbeClient, event: str) -> None:
+        member.reports.was_ended = True
         self._journal.record(event, **member.identity)
-        caller.signal(signal.SIGKILL)
+        client.signal(signal.SIGKILL)
 
 
-def _is_ending(caller: Caller) -> bool:
-    return bool(caller.said & {"unwinding", "cooperating", "exiting"})
+def _is_ending(client: ProbeClient) -> bool:
+    return bool(client.said & {"unwinding", "cooperating", "exiting"})

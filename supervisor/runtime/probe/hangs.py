@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ...core.diagnosis.holdout import Standing, awaits_a_step, find_holdout
-from ...core.health.progress import Counts, Stillness
+from ...core.diagnosis.holdout import RankState, awaits_a_step, find_holdout
+from ...core.health.progress import Counts, ProgressClock
 from ...core.records import events as ev
 from ...core.records.evidence import Tally
 from ...core.records.identity import UnitId
@@ -24,9 +24,9 @@ from ...report.stacks import fold
 from ...system.activity import activity_of
 from ..journal import Journal
 from ..peers import Details, Peers
-from ..processes.inner_ranks import opened
+from ..processes.inner_ranks import with_inner_ranks
 from ..processes.member import Member
-from .inspector import Inspector, standing_of
+from .inspector import Inspector, rank_state_of
 
 #: How long all remaining ranks must wait in a collective that a departed rank never joined.
 _DESERTED = 5.0
@@ -41,7 +41,7 @@ _WORK_LOOK = 0.5
 _STAGGER, _STAGGER_EACH = 1.5, 0.02
 
 
-class Glimpse(Struct, frozen=True, kw_only=True):
+class NodeSample(Struct, frozen=True, kw_only=True):
     """One node's ranks at one moment."""
 
     still_for: float
@@ -57,7 +57,7 @@ class Glimpse(Struct, frozen=True, kw_only=True):
     #: It may be starting up, and a rank outside any collective is computing or moving data.
     preparing: bool = False
     #: With units numbered across the job.
-    standings: tuple[Standing, ...] = ()
+    rank_states: tuple[RankState, ...] = field(default=(), name="standings")
     identities: tuple[dict[str, Any], ...] = ()
 
 
@@ -84,17 +84,17 @@ class HangWatch:
         self._due = 0.0
         self.begin(Placement(()))
         self._closed = True
-        peers.handlers.update(glimpse=self._on_glimpse_wanted, stillness=self._on_finding)
+        peers.handlers.update(glimpse=self._on_sample_wanted, stillness=self._on_finding)
 
     def begin(self, placement: Placement) -> None:
         self.close()
-        self.stillness = Stillness(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
+        self.clock = ProgressClock(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
         #: Set when this watch fails a unit: that unit, and how long the group had been still.
         self.alarm: tuple[UnitId, float] | None = None
         self._placement = placement
         self._closed = self._progressed = self._debugging = self._someone_left = False
         self._desertion_ruled_out_at = 0.0
-        self._standings: dict[UnitId, Standing] = {}
+        self._rank_states: dict[UnitId, RankState] = {}
         self._started: set[UnitId] = set()
         #: The ranks that were given a standing by the last alarm.
         self._marked: list[Member] = []
@@ -106,9 +106,15 @@ class HangWatch:
 
     def on_hello(self, member: Member, hello: Hello) -> None:
         """Under a shell, one program may follow another."""
-        told = member.testimony
-        follows = told.trainer is not None and told.trainer not in told.callers
-        if member.role.kind is Kind.RANK and hello.program and not hello.again and follows and len(told.programs) == 1:
+        reports = member.reports
+        follows = reports.trainer is not None and reports.trainer not in reports.clients
+        if (
+            member.role.kind is Kind.RANK
+            and hello.program
+            and not hello.again
+            and follows
+            and len(reports.programs) == 1
+        ):
             self._start_over()
 
     def _start_over(self) -> None:
@@ -117,34 +123,34 @@ class HangWatch:
             return
         self.close()
         self._withdraw_alarm()
-        has_framework = self.stillness.has_framework
-        self.stillness = Stillness(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
-        self.stillness.has_framework, self._standings, self._closed = has_framework, {}, False
+        has_framework = self.clock.has_framework
+        self.clock = ProgressClock(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
+        self.clock.has_framework, self._rank_states, self._closed = has_framework, {}, False
         self._set_timer()
 
     def _withdraw_alarm(self) -> None:
         for member in self._marked:
-            member.standing = None
+            member.rank_state = None
         self.alarm, self._marked = None, []
 
     def on_counts(self, before: Counts, after: Counts) -> None:
-        self.stillness.on_counts(time.monotonic(), before, after)
+        self.clock.on_counts(time.monotonic(), before, after)
         if after.position != before.position and not self._closed:
             self._withdraw_alarm()
-        if self.stillness.counted and not self._progressed:
+        if self.clock.counted and not self._progressed:
             self._progressed = True
             self._journal.record("group_progressed")
             self._post(ev.Progressed())
         self._set_timer()
 
     def on_output(self, member: Member, data: bytes) -> None:
-        if data and self.stillness.may_be_starting:
-            member.testimony.lines += data.count(b"\n", 0, 4096) or data.count(b"\r", 0, 4096)
-            self.stillness.on_output(time.monotonic(), member.testimony.lines)
+        if data and self.clock.may_be_starting:
+            member.reports.lines += data.count(b"\n", 0, 4096) or data.count(b"\r", 0, 4096)
+            self.clock.on_output(time.monotonic(), member.reports.lines)
             self._set_timer()
 
     def on_framework(self) -> None:
-        self.stillness.has_framework = True
+        self.clock.has_framework = True
         self._set_timer()
 
     def on_rank_exit(self) -> None:
@@ -159,9 +165,9 @@ class HangWatch:
         self._timer = self._check = None
 
     def _deadline(self) -> float | None:
-        deadlines = [self.stillness.fails_at, self.stillness.warns_at]
+        deadlines = [self.clock.fails_at, self.clock.warns_at]
         if self._someone_left and self._may_be_deserted():
-            deadlines.append(max(self.stillness.since, self._desertion_ruled_out_at) + _DESERTED)
+            deadlines.append(max(self.clock.since, self._desertion_ruled_out_at) + _DESERTED)
         node, deadline = self._placement.node, min(filter(None, deadlines), default=None)
         return deadline and deadline + bool(node) * _STAGGER + node * _STAGGER_EACH
 
@@ -178,7 +184,7 @@ class HangWatch:
     def _on_timer(self) -> None:
         self._timer, now = None, time.monotonic()
         if now - self._due > _OVERSLEPT:
-            self.stillness.excuse(now)
+            self.clock.reset(now)
         if (deadline := self._deadline()) is not None and deadline <= now:
             self._check = asyncio.ensure_future(self._look())
         self._set_timer()
@@ -193,113 +199,115 @@ class HangWatch:
         self._set_timer()
 
     async def _examine(self) -> None:
-        stillness = self.stillness
-        glimpses = await self._survey(stacks=False)
+        clock = self.clock
+        samples = await self._sample_all_nodes(stacks=False)
         now = self._desertion_ruled_out_at = time.monotonic()
-        if not glimpses or any(each.held_back for each in glimpses) or all(each.all_exiting for each in glimpses):
-            stillness.excuse(now)
+        if not samples or any(each.held_back for each in samples) or all(each.all_exiting for each in samples):
+            clock.reset(now)
             return
         # Progress anywhere is progress.
-        stillness.excuse(max([stillness.since, *(now - each.still_for for each in glimpses[1:])]))
-        since = stillness.since
+        clock.reset(max([clock.since, *(now - each.still_for for each in samples[1:])]))
+        since = clock.since
         # Settled now, since the signal that takes a stack can jog a process that is held in native code.
-        timed_out = stillness.fails_at is not None and stillness.fails_at <= now
-        warns = stillness.warns_at is not None and stillness.warns_at <= now
-        if not (timed_out or warns or (now - since >= _DESERTED and _is_deserted(glimpses))):
+        timed_out = clock.fails_at is not None and clock.fails_at <= now
+        warns = clock.warns_at is not None and clock.warns_at <= now
+        if not (timed_out or warns or (now - since >= _DESERTED and _is_deserted(samples))):
             return
-        glimpses = await self._survey(stacks=True)
+        samples = await self._sample_all_nodes(stacks=True)
         now = self._desertion_ruled_out_at = time.monotonic()
-        was_debugging, self._debugging = self._debugging, any(each.debugging for each in glimpses)
-        waiting = [standing.in_collective for each in glimpses for standing in each.standings]
+        was_debugging, self._debugging = self._debugging, any(each.debugging for each in samples)
+        waiting = [rank_state.in_collective for each in samples for rank_state in each.rank_states]
         # A rank that only works longer than its peers is left alone.
-        outlasts = any(each.someone_is_done for each in glimpses) and not any(waiting)
-        if not waiting or outlasts or (stillness.since != since and not timed_out) or was_debugging or self._debugging:
-            stillness.excuse(now)
+        outlasts = any(each.someone_is_done for each in samples) and not any(waiting)
+        if not waiting or outlasts or (clock.since != since and not timed_out) or was_debugging or self._debugging:
+            clock.reset(now)
             return
-        deserted = now - since >= _DESERTED and all(waiting) and _is_deserted(glimpses)
-        if timed_out and not deserted and _is_preparing(glimpses):
-            timed_out, warns = False, bool(self._settings.hang_warning) and not stillness.has_warned
-            stillness.excuse(now)
+        deserted = now - since >= _DESERTED and all(waiting) and _is_deserted(samples)
+        if timed_out and not deserted and _is_preparing(samples):
+            timed_out, warns = False, bool(self._settings.hang_warning) and not clock.has_warned
+            clock.reset(now)
         if timed_out or deserted or warns:
-            news = self._describe(glimpses, now - since, hung=timed_out or deserted, deserted=deserted)
+            news = self._describe(samples, now - since, hung=timed_out or deserted, deserted=deserted)
             self._peers.tell("stillness", **news)
             await self._on_finding(msgspec.to_builtins(news))
 
-    async def _survey(self, stacks: bool) -> list[Glimpse]:
+    async def _sample_all_nodes(self, stacks: bool) -> list[NodeSample]:
         """This node's first. Empty if some node is silent, which is for the node timeout to judge."""
-        own, answers = await asyncio.gather(self._glimpse(stacks), self._peers.ask("glimpse", stacks=stacks))
-        others = [msgspec.convert(answer, Glimpse) for answer in answers.values() if answer]
+        own, answers = await asyncio.gather(self._sample(stacks), self._peers.ask("glimpse", stacks=stacks))
+        others = [msgspec.convert(answer, NodeSample) for answer in answers.values() if answer]
         return [own, *others] if len(answers) >= len(self._peers.others) else []
 
-    async def _on_glimpse_wanted(self, details: Details) -> Glimpse:
+    async def _on_sample_wanted(self, details: Details) -> NodeSample:
         self._desertion_ruled_out_at = time.monotonic() + _STAGGER
-        return await self._glimpse(bool(details.get("stacks")))
+        return await self._sample(bool(details.get("stacks")))
 
-    async def _glimpse(self, stacks: bool) -> Glimpse:
+    async def _sample(self, stacks: bool) -> NodeSample:
         ranks = self._ranks()
         running = [member for member in ranks if member.tree.status is None]
-        glimpse = Glimpse(
-            still_for=time.monotonic() - self.stillness.since if running else math.inf,
+        sample = NodeSample(
+            still_for=time.monotonic() - self.clock.since if running else math.inf,
             held_back=self._closed or any(stream.paused for member in running for stream in member.streams),
-            all_exiting=all(member.testimony.is_exiting for member in running),
-            someone_is_done=any(each.tree.status == 0 or each.testimony.is_exiting for each in ranks),
-            tallies=tuple({each.testimony.tally for each in ranks}),
-            leavers=tuple({each.testimony.tally for each in ranks if each.tree.status == 0}),
+            all_exiting=all(member.reports.is_exiting for member in running),
+            someone_is_done=any(each.tree.status == 0 or each.reports.is_exiting for each in ranks),
+            tallies=tuple({each.reports.tally for each in ranks}),
+            leavers=tuple({each.reports.tally for each in ranks if each.tree.status == 0}),
         )
         if not stacks:
-            return glimpse
+            return sample
         working = await self._working(running)
         snapshots = await self._inspector.snapshots(each for each in self._members.values() if each.role.in_group)
-        self._standings = {member.unit: standing_of(member, snapshots, self._framework) for member in running}
+        self._rank_states = {member.unit: rank_state_of(member, snapshots, self._framework) for member in running}
         return replace(
-            glimpse,
+            sample,
             debugging=any(each.is_in_debugger for each in snapshots),
-            preparing=any(not self._standings[unit].in_collective for unit in working),
-            standings=tuple(replace(each, unit=self._placement.in_job(each.unit)) for each in self._standings.values()),
+            preparing=any(not self._rank_states[unit].in_collective for unit in working),
+            rank_states=tuple(
+                replace(each, unit=self._placement.in_job(each.unit)) for each in self._rank_states.values()
+            ),
             identities=tuple(member.identity for member in running),
         )
 
     async def _working(self, ranks: list[Member]) -> list[UnitId]:
         """Those that are at work, if that could be a framework's start-up and would save the group."""
-        stillness, since = self.stillness, self.stillness.since
-        if not (self._settings.hang_timeout and stillness.has_framework and stillness.may_be_starting):
+        clock, since = self.clock, self.clock.since
+        if not (self._settings.hang_timeout and clock.has_framework and clock.may_be_starting):
             return []
         before = {each: activity_of(each.tree.pid) for each in ranks if each.tree.pid}
         await asyncio.sleep(_WORK_LOOK)
         return [
             each.unit
             for each, earlier in before.items()
-            if stillness.since != since or activity_of(each.tree.pid).shows_work_since(earlier)
+            if clock.since != since or activity_of(each.tree.pid).shows_work_since(earlier)
         ]
 
-    def _describe(self, glimpses: list[Glimpse], seconds: float, hung: bool, deserted: bool) -> dict[str, object]:
-        standings = [standing for each in glimpses for standing in each.standings]
-        identities = [identity for each in glimpses for identity in each.identities]
-        finding = None if deserted else find_holdout(standings)
-        shown = [each.snapshots[0] for each in standings if each.snapshots]
+    def _describe(self, samples: list[NodeSample], seconds: float, hung: bool, deserted: bool) -> dict[str, object]:
+        rank_states = [rank_state for each in samples for rank_state in each.rank_states]
+        identities = [identity for each in samples for identity in each.identities]
+        finding = None if deserted else find_holdout(rank_states)
+        shown = [each.snapshots[0] for each in rank_states if each.snapshots]
         if finding and finding.in_loader and finding.snapshot:
             shown.append(finding.snapshot)
         entry = {
-            **(identities[[each.unit for each in standings].index(finding.unit)] if finding else {}),
+            **(identities[[each.unit for each in rank_states].index(finding.unit)] if finding else {}),
             "seconds": seconds,
-            "usual_step": self.stillness.usual_gap,
+            "usual_step": self.clock.usual_gap,
             "reason": finding.reason if finding else None,
             "stacks": fold(shown, main_only=True)[:_MOST_STACKS],
         }
-        return {"entry": entry, "to_fail": (finding or standings[0]).unit if hung else None}
+        return {"entry": entry, "to_fail": (finding or rank_states[0]).unit if hung else None}
 
     async def _on_finding(self, news: Details) -> None:
         """From this node's own look, or from another's."""
         if self._closed and not news["to_fail"]:
             return
         self._journal.record("group_hung" if news["to_fail"] else "group_still", **news["entry"])
-        self.stillness.note_warning()
+        self.clock.note_warning()
         if not news["to_fail"]:
             return
-        self.stillness.excuse(time.monotonic())
-        ranks = self._marked = [member for member in self._ranks() if member.unit in self._standings]
+        self.clock.reset(time.monotonic())
+        ranks = self._marked = [member for member in self._ranks() if member.unit in self._rank_states]
         for member in ranks:
-            member.standing = self._standings[member.unit]
+            member.rank_state = self._rank_states[member.unit]
         for member in ranks:
             if list(self._placement.in_job(member.unit)) == list(news["to_fail"]) and not self._closed:
                 self.alarm = member.owner, news["entry"]["seconds"]
@@ -309,21 +317,21 @@ class HangWatch:
                     self._withdraw_alarm()
 
     def _ranks(self) -> list[Member]:
-        return opened(member for member in self._members.values() if member.role.kind is Kind.RANK)
+        return with_inner_ranks(member for member in self._members.values() if member.role.kind is Kind.RANK)
 
     def _may_be_deserted(self) -> bool:
-        tallies = {each.testimony.tally for each in self._ranks()}
-        leavers = {each.testimony.tally for each in self._ranks() if each.tree.status == 0}
+        tallies = {each.reports.tally for each in self._ranks()}
+        leavers = {each.reports.tally for each in self._ranks() if each.tree.status == 0}
         return any(
             each.missed_one_of(tallies) or (self._peers.others and each.left_after is not None) for each in leavers
         )
 
 
-def _is_preparing(glimpses: list[Glimpse]) -> bool:
-    standings = (standing for each in glimpses for standing in each.standings)
-    return any(each.preparing for each in glimpses) and not any(map(awaits_a_step, standings))
+def _is_preparing(samples: list[NodeSample]) -> bool:
+    rank_states = (rank_state for each in samples for rank_state in each.rank_states)
+    return any(each.preparing for each in samples) and not any(map(awaits_a_step, rank_states))
 
 
-def _is_deserted(glimpses: list[Glimpse]) -> bool:
-    tallies = {tally for each in glimpses for tally in each.tallies}
-    return any(leaver.missed_one_of(tallies) for each in glimpses for leaver in each.leavers)
+def _is_deserted(samples: list[NodeSample]) -> bool:
+    tallies = {tally for each in samples for tally in each.tallies}
+    return any(leaver.missed_one_of(tallies) for each in samples for leaver in each.leavers)

@@ -6,121 +6,124 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from ...core.diagnosis.holdout import Standing
+from ...core.diagnosis.holdout import RankState
 from ...core.records import probe_messages as m
 from ...core.records.stacks import Snapshot, Thread, parse_faulthandler
 from ...frameworks.base import Framework
 from ...inside.native import ASK_SIGNAL, DUMP_SIGNAL
 from ...inside.patching import OUR_FOLDER
 from ...system import procfs
-from ..processes.inner_ranks import opened
+from ..processes.inner_ranks import with_inner_ranks
 from ..processes.member import Member
-from ..processes.probe_client import Caller
+from ..processes.probe_client import ProbeClient
 
 _ANSWER_LIMIT = 1.0
-_DUMP_PAUSE, _DUMP_LOOKS = 0.05, 20
+_DUMP_POLL_INTERVAL, _DUMP_POLLS = 0.05, 20
 _STATES = {"T": "paused", "t": "traced", "D": "in the kernel"}
 
 
 class Inspector:
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
-        self._answers: dict[Caller, m.Stacks] = {}
-        self._awaited: set[Caller] = set()
+        self._lock = asyncio.Lock()
+        self._answers: dict[ProbeClient, m.Stacks] = {}
+        self._awaited: set[ProbeClient] = set()
         self._all_in = asyncio.Event()
 
-    def take(self, caller: Caller, answer: m.Stacks | None) -> None:
+    def take(self, client: ProbeClient, answer: m.Stacks | None) -> None:
         """None: it has gone."""
-        if caller in self._awaited:
-            self._awaited.remove(caller)
+        if client in self._awaited:
+            self._awaited.remove(client)
             if answer:
-                self._answers[caller] = answer
+                self._answers[client] = answer
             if not self._awaited:
                 self._all_in.set()
 
     async def snapshots(self, members: Iterable[Member]) -> list[Snapshot]:
-        async with self._turn:
+        async with self._lock:
             owners = {
-                caller: each for each in opened(members) for caller in each.testimony.callers.values() if caller.answers
+                client: each
+                for each in with_inner_ranks(members)
+                for client in each.reports.clients.values()
+                if client.answers
             }
-            states = {caller: _state(caller) for caller in owners}
+            states = {client: _state(client) for client in owners}
             silent = await self._ask([each for each in owners if states[each] not in ("paused", "traced")])
             dumps = await _dumps_of(silent)
             found = []
-            for caller, member in owners.items():
+            for client, member in owners.items():
                 snapshot = Snapshot(
                     unit=member.unit,
                     rank=member.rank,
-                    pid=caller.pid,
-                    is_program=caller.is_program,
-                    worker=caller.worker,
-                    state=states[caller],
+                    pid=client.pid,
+                    is_program=client.is_program,
+                    worker=client.worker,
+                    state=states[client],
                 )
-                if answer := self._answers.get(caller):
+                if answer := self._answers.get(client):
                     details = {"owing_workers": answer.owing_workers, "left_group": answer.left_group}
                     found.append(replace(snapshot, threads=answer.threads, **details))
-                elif caller.connected:
-                    threads = dumps.get(caller, ())
-                    found.append(replace(snapshot, threads=threads, holds_gil=bool(threads) and _has_thread(caller)))
+                elif client.connected:
+                    threads = dumps.get(client, ())
+                    found.append(replace(snapshot, threads=threads, holds_gil=bool(threads) and _has_thread(client)))
             return found
 
-    async def _ask(self, callers: Collection[Caller]) -> set[Caller]:
+    async def _ask(self, clients: Collection[ProbeClient]) -> set[ProbeClient]:
         """Returns those that have not answered."""
-        self._answers, self._awaited = {}, {each for each in callers if "finalizing" not in each.said}
+        self._answers, self._awaited = {}, {each for each in clients if "finalizing" not in each.said}
         self._all_in.clear()
-        for caller in self._awaited:
-            if "listening" in caller.said:
-                caller.order("stacks")
+        for client in self._awaited:
+            if "listening" in client.said:
+                client.order("stacks")
             else:
-                _signal_if_caught(caller, ASK_SIGNAL)
+                _signal_if_caught(client, ASK_SIGNAL)
         if self._awaited:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._all_in.wait(), _ANSWER_LIMIT)
         silent, self._awaited = self._awaited, set()
-        return silent | {each for each in callers if "finalizing" in each.said}
+        return silent | {each for each in clients if "finalizing" in each.said}
 
 
-def standing_of(member: Member, snapshots: Iterable[Snapshot], framework: Framework) -> Standing:
-    trainer = member.testimony.trainer
+def rank_state_of(member: Member, snapshots: Iterable[Snapshot], framework: Framework) -> RankState:
+    trainer = member.reports.trainer
     own = sorted(
         (each for each in snapshots if each.unit == member.unit),
         key=lambda each: (each.pid != trainer, not each.is_program),
     )
-    return Standing(
+    return RankState(
         unit=member.unit,
         snapshots=tuple(own),
         in_collective=bool(own) and framework.is_in_collective(own[0].main),
-        collectives=member.testimony.counts.collectives,
+        collectives=member.reports.counts.collectives,
     )
 
 
-def _has_thread(caller: Caller) -> bool:
-    return "listening" in caller.said and "finalizing" not in caller.said
+def _has_thread(client: ProbeClient) -> bool:
+    return "listening" in client.said and "finalizing" not in client.said
 
 
-def _state(caller: Caller) -> str:
-    seen = procfs.sight(caller.pid)
+def _state(client: ProbeClient) -> str:
+    seen = procfs.info_of(client.pid)
     return _STATES.get(seen.state, "running") if seen else "running"
 
 
-def _signal_if_caught(caller: Caller, signum: int) -> None:
-    if "owns_stack_signal" not in caller.said and procfs.catches(caller.pid, signum):
-        caller.signal(signum)
+def _signal_if_caught(client: ProbeClient, signum: int) -> None:
+    if "owns_stack_signal" not in client.said and procfs.catches(client.pid, signum):
+        client.signal(signum)
 
 
-async def _dumps_of(callers: Collection[Caller]) -> dict[Caller, tuple[Thread, ...]]:
+async def _dumps_of(clients: Collection[ProbeClient]) -> dict[ProbeClient, tuple[Thread, ...]]:
     """For those that are held in native code."""
-    texts = dict.fromkeys(callers, "")
-    for caller in callers:
-        caller.read_dump()
-        _signal_if_caught(caller, DUMP_SIGNAL)
-    for _ in range(_DUMP_LOOKS if callers else 0):
-        await asyncio.sleep(_DUMP_PAUSE)
-        more = {caller: caller.read_dump() for caller in callers}
-        texts = {caller: texts[caller] + more[caller] for caller in callers}
-        if all(texts[caller] or not caller.connected for caller in callers) and not any(more.values()):
+    texts = dict.fromkeys(clients, "")
+    for client in clients:
+        client.read_dump()
+        _signal_if_caught(client, DUMP_SIGNAL)
+    for _ in range(_DUMP_POLLS if clients else 0):
+        await asyncio.sleep(_DUMP_POLL_INTERVAL)
+        more = {client: client.read_dump() for client in clients}
+        texts = {client: texts[client] + more[client] for client in clients}
+        if all(texts[client] or not client.connected for client in clients) and not any(more.values()):
             break
-    return {caller: _threads(text) for caller, text in texts.items()}
+    return {client: _threads(text) for client, text in texts.items()}
 
 
 def _threads(dump: str) -> tuple[Thread, ...]:

@@ -42,5 +42,5 @@ class Segments:
         """Call once their makers are gone. Returns the names that were removed."""
         made, lives, self._made, self._lives = self._made, self._lives, {}, {}
         # After a clean finish multiprocessing has removed its own, so what is left was meant to stay.
-        orphans = {name: inode for name, (inode, tree) in made.items() if tree.status != 0 or tree.doomed}
+        orphans = {name: inode for name, (inode, tree) in made.items() if tree.status != 0 or tree.is_killed}
         return shm.remove(shm.made_by_torch(lives) | (orphans if heard_all else {}), keep)

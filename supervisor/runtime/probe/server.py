@@ -15,25 +15,27 @@ from ...inside.channel import LONGEST_MESSAGE
 from ...inside.connection import NEW_SPOOL
 from ...system import procfs
 from ...system.peers import peer_of
-from ...system.procfs import Sighting
+from ...system.procfs import ProcessInfo
 from ..errors import guarded
 from ..processes.children import Processes, Tree
-from ..processes.probe_client import Caller
+from ..processes.probe_client import ProbeClient
 from ..processes.spool import Spool
 
 # So that a job that never stops talking or forking cannot hold the loop. Each is more than usually waits.
-_MOST_PACKETS, _MOST_CALLERS = 4096, 8192
+_MOST_PACKETS, _MOST_CLIENTS = 4096, 8192
 
 
-class Switchboard:
+class ProbeServer:
     """Calls back with each message, and with None when a connection ends."""
 
-    def __init__(self, processes: Processes, on_message: Callable[[Caller, messages.Message | None], None]) -> None:
+    def __init__(
+        self, processes: Processes, on_message: Callable[[ProbeClient, messages.Message | None], None]
+    ) -> None:
         self.address = f"rankwarden-{os.urandom(12).hex()}"
         self._processes = processes
         self._on_message = on_message
-        self._callers: dict[int, Caller] = {}
-        self._by_process: dict[tuple[int, int], Caller] = {}
+        self._clients: dict[int, ProbeClient] = {}
+        self._by_process: dict[tuple[int, int], ProbeClient] = {}
         self._draining = False
         self._has_missed_some = False
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
@@ -48,7 +50,7 @@ class Switchboard:
         """Take all that has been said. Call it before acting on an exit, which may have come after last words."""
         self._drain()
 
-    def hear_all(self) -> bool:
+    def drain_all(self) -> bool:
         """Drain, and say whether every message so far is known to have been taken."""
         return self._drain() and not self._has_missed_some
 
@@ -58,18 +60,18 @@ class Switchboard:
         self._draining = True
         try:
             complete = self._accept_all()
-            for descriptor, _ in self._sources.poll(0, len(self._callers) + 1):
+            for descriptor, _ in self._sources.poll(0, len(self._clients) + 1):
                 if descriptor == self._listener.fileno():
                     complete &= self._accept_all()
-                elif caller := self._callers.get(descriptor):
-                    complete &= self._read(caller)
+                elif client := self._clients.get(descriptor):
+                    complete &= self._read(client)
             return complete
         finally:
             self._draining = False
 
     def _accept_all(self) -> bool:
         """Returns whether nobody is left waiting."""
-        for _ in range(_MOST_CALLERS):
+        for _ in range(_MOST_CLIENTS):
             try:
                 self._admit(self._listener.accept()[0])
             except OSError as error:
@@ -79,7 +81,7 @@ class Switchboard:
 
     def _admit(self, connection: socket.socket) -> None:
         peer = peer_of(connection)
-        process = procfs.sight(peer.pid)
+        process = procfs.info_of(peer.pid)
         tree = process and self._processes.tree_of(process.pid)
         if not tree and peer.uid != os.geteuid():
             # One that has gone may have been the job's, under another user.
@@ -90,96 +92,96 @@ class Switchboard:
             # It has closed that connection, by exec or otherwise, and what it said there comes first.
             self._read(earlier)
             if earlier.connected:
-                self._hang_up(earlier)
+                self._disconnect(earlier)
         # One that has gone may have been the job's. It speaks for no unit, but can keep a segment from deletion.
-        process = process or Sighting(peer.pid, 0, 0, 0, "Z", "")
+        process = process or ProcessInfo(peer.pid, 0, 0, 0, "Z", "")
         tree = tree or Tree(on_exit=lambda _: None, on_empty=lambda: None, whole=False)
         connection.setblocking(False)
-        caller = self._callers[connection.fileno()] = self._by_process[process.identity] = Caller(
+        client = self._clients[connection.fileno()] = self._by_process[process.identity] = ProbeClient(
             connection, process, tree
         )
         self._sources.register(connection, select.EPOLLIN)
-        self._read(caller)
+        self._read(client)
 
-    def _read(self, caller: Caller) -> bool:
+    def _read(self, client: ProbeClient) -> bool:
         """Returns whether it has nothing more to say for now."""
         for _ in range(_MOST_PACKETS):
             # Measured first: if the socket is then empty, nothing older than this part of the spool is unread.
-            spooled = caller.spool.size if caller.spool else 0
+            spooled = client.spool.size if client.spool else 0
             try:
-                data, attached, _, _ = socket.recv_fds(caller.connection, LONGEST_MESSAGE, 2)
+                data, attached, _, _ = socket.recv_fds(client.connection, LONGEST_MESSAGE, 2)
             except ConnectionResetError:
                 continue  # That only says that an order went unread. Its messages are still there.
             except BlockingIOError:
-                self._read_spool(caller, spooled)
+                self._read_spool(client, spooled)
                 return True
             if not data:
-                self._hang_up(caller)
+                self._disconnect(client)
                 return True
             for descriptor in attached:
                 os.set_inheritable(descriptor, False)
             try:
-                self._take_packet(caller, data, attached)
+                self._take_packet(client, data, attached)
             finally:
                 while attached:
                     os.close(attached.pop())
         # The socket may be empty just now, and then nothing else would bring us back to the spool.
-        asyncio.get_running_loop().call_soon(self._read_on, caller)
+        asyncio.get_running_loop().call_soon(self._read_on, client)
         return False
 
-    def _read_on(self, caller: Caller) -> None:
+    def _read_on(self, client: ProbeClient) -> None:
         self._draining = True
         try:
-            if caller.connected:
-                self._read(caller)
+            if client.connected:
+                self._read(client)
         finally:
             self._draining = False
 
-    def _take_packet(self, caller: Caller, data: bytes, attached: list[int]) -> None:
+    def _take_packet(self, client: ProbeClient, data: bytes, attached: list[int]) -> None:
         if data == NEW_SPOOL:
-            self._close_spool(caller)
-            caller.spool = Spool(attached.pop()) if attached else None
+            self._close_spool(client)
+            client.spool = Spool(attached.pop()) if attached else None
             # We had no descriptor free to take it.
-            self._has_missed_some |= caller.spool is None
+            self._has_missed_some |= client.spool is None
         elif data == bytes([signal.SIGTERM]):
             # Written by Python's own C handler; see `inside/sigterm.py`.
-            self._deliver(caller, messages.Notice(at=time.monotonic(), what="sigterm_pending"))
+            self._deliver(client, messages.Notice(at=time.monotonic(), what="sigterm_pending"))
         elif message := _decode(data):
-            self._read_spool(caller, message.spooled)
-            if isinstance(message, messages.Hello) and attached and caller.dump_file is None:
-                caller.dump_file = attached.pop()
-            caller.attached = attached
-            self._deliver(caller, message)
+            self._read_spool(client, message.spooled)
+            if isinstance(message, messages.Hello) and attached and client.dump_file is None:
+                client.dump_file = attached.pop()
+            client.attached = attached
+            self._deliver(client, message)
 
-    def _read_spool(self, caller: Caller, until: int) -> None:
+    def _read_spool(self, client: ProbeClient, until: int) -> None:
         try:
-            for message in filter(None, map(_decode, caller.spool.lines(until) if caller.spool else ())):
-                self._deliver(caller, message)
+            for message in filter(None, map(_decode, client.spool.lines(until) if client.spool else ())):
+                self._deliver(client, message)
         except OSError:
             self._has_missed_some = True
 
-    def _close_spool(self, caller: Caller) -> None:
-        if spool := caller.spool:
-            self._read_spool(caller, spool.size)
+    def _close_spool(self, client: ProbeClient) -> None:
+        if spool := client.spool:
+            self._read_spool(client, spool.size)
             spool.close()
-            caller.spool = None
+            client.spool = None
 
-    def _deliver(self, caller: Caller, message: messages.Message | None) -> None:
+    def _deliver(self, client: ProbeClient, message: messages.Message | None) -> None:
         """An error over one message must not cost us those behind it."""
         with guarded():
-            self._on_message(caller, message)
+            self._on_message(client, message)
 
-    def _hang_up(self, caller: Caller) -> None:
-        self._close_spool(caller)
-        del self._callers[caller.connection.fileno()]
-        self._by_process.pop(caller.process.identity, None)
-        self._sources.unregister(caller.connection)
-        caller.connection.close()
-        caller.connected = False
-        self._deliver(caller, None)
-        if caller.dump_file is not None:
-            os.close(caller.dump_file)
-            caller.dump_file = None
+    def _disconnect(self, client: ProbeClient) -> None:
+        self._close_spool(client)
+        del self._clients[client.connection.fileno()]
+        self._by_process.pop(client.process.identity, None)
+        self._sources.unregister(client.connection)
+        client.connection.close()
+        client.connected = False
+        self._deliver(client, None)
+        if client.dump_file is not None:
+            os.close(client.dump_file)
+            client.dump_file = None
 
 
 def _decode(data: bytes) -> messages.Message | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ...core.records.identity import UnitId
 from ...system import family, procfs, wrappers
-from ...system.procfs import Sighting
+from ...system.procfs import ProcessInfo
 from ...system.reaper import Reaper
 from ...system.spawn import Launch, Lifeline, spawn
 
@@ -31,7 +31,7 @@ class Tree:
         self.exited_at = math.inf
         self.signalled_at = math.inf
         #: Told of the processes that are signalled only because the launched one left them behind.
-        self.on_leftovers: Callable[[list[Sighting]], None] = lambda _: None
+        self.on_leftovers: Callable[[list[ProcessInfo]], None] = lambda _: None
         self.on_exit = on_exit
         self.on_empty = on_empty
         #: A stop signal goes to all of it at once, and not to the launched process first.
@@ -39,13 +39,13 @@ class Tree:
         self.tag = 0
         self.lifeline: Lifeline | None = None
         self.stop_signal: int | None = None
-        self.doomed = False
+        self.is_killed = False
         #: These have had the stop signal, or are to end without it.
-        self.settled: set[Identity] = set()
+        self.signalled: set[Identity] = set()
         #: The programs under a shell. While one of them saves, everything else is left alone.
         self.programs: set[Identity] = set()
         #: Shielded DataLoader workers. SIGTERM would have ended them on the spot, so SIGKILL stands in for it.
-        self.disposable: set[Identity] = set()
+        self.loader_workers: set[Identity] = set()
 
 
 class Processes:
@@ -57,10 +57,10 @@ class Processes:
         self._running: dict[int, Tree] = {}
         self._by_session: dict[int, Tree] = {}
         #: Trees that have exited or been signalled, and whose adopted members need looking after.
-        self._unsettled: dict[Tree, None] = {}
+        self._ending: dict[Tree, None] = {}
         self._awaited: dict[int, Callable[[int], None]] = {}
         self._abandoned: set[int] = set()
-        self._survey_handle: asyncio.Handle | None = None
+        self._sweep_handle: asyncio.Handle | None = None
         self._rest_until = 0.0
 
         #: Each takes in news that may have come before an exit, and would change what the exit means.
@@ -103,7 +103,7 @@ class Processes:
 
     def tree_of(self, pid: int) -> Tree | None:
         """The tree that a process is in, or None for a stranger."""
-        while pid not in self._running and (seen := procfs.sight(pid)):
+        while pid not in self._running and (seen := procfs.info_of(pid)):
             if seen.parent == os.getpid():
                 return self._origin(pid)
             pid = seen.parent
@@ -119,14 +119,16 @@ class Processes:
                 callback(status)
             if tree := self._running.pop(pid, None):
                 tree.status, tree.exited_at = status, time.monotonic()
-                self._unsettled[tree] = None
+                self._ending[tree] = None
                 exited.append((tree, status))
         # All are marked first, so that none looks as if it had died of the stop that the first one causes.
         for tree, status in exited:
             tree.on_exit(status)
-        self._survey_soon()
+        self._sweep_soon()
 
-    def terminate(self, tree: Tree, signum: int, already_ending: bool = False, ranks: Sequence[Sighting] = ()) -> None:
+    def terminate(
+        self, tree: Tree, signum: int, already_ending: bool = False, ranks: Sequence[ProcessInfo] = ()
+    ) -> None:
         """`already_ending`: the launched process needs no signal, which could only break its clean-up.
 
         `ranks`: it is a launcher, and these get the signal instead. It would kill them without a grace.
@@ -141,11 +143,11 @@ class Processes:
             else:
                 parts = wrappers.unwrap(tree.pid)
                 tree.programs = {process.identity for process in parts.programs}
-                tree.settled |= {process.identity for process in parts.readers}
+                tree.signalled |= {process.identity for process in parts.readers}
                 self._ask_to_stop(tree, [*parts.programs, *parts.shells])
 
     def kill(self, tree: Tree) -> None:
-        tree.doomed = True
+        tree.is_killed = True
         if self._mark_signalled(tree):
             family.kill_trees([tree.pid])
 
@@ -162,7 +164,7 @@ class Processes:
             family.send(process, signum)
         return bool(takers)
 
-    def members(self, *trees: Tree) -> list[list[Sighting]]:
+    def members(self, *trees: Tree) -> list[list[ProcessInfo]]:
         """For each tree, everything in it that is alive now, parents first."""
         adopted = self._adopted()
         roots = ([tree.pid] * (tree.status is None) + adopted[tree] for tree in trees)
@@ -180,45 +182,45 @@ class Processes:
         tree.signalled_at = min(tree.signalled_at, time.monotonic())
         if tree.tag not in self._by_tag:
             return False
-        self._unsettled[tree] = None
-        self._survey_soon()
+        self._ending[tree] = None
+        self._sweep_soon()
         return tree.status is None
 
-    def _ask_to_stop(self, tree: Tree, processes: Iterable[Sighting]) -> None:
+    def _ask_to_stop(self, tree: Tree, processes: Iterable[ProcessInfo]) -> None:
         for process in processes:
             signum = tree.stop_signal or signal.SIGTERM
-            if process.identity in tree.disposable and tree.status is not None:
+            if process.identity in tree.loader_workers and tree.status is not None:
                 signum = signal.SIGKILL
-            elif process.identity in tree.disposable:
+            elif process.identity in tree.loader_workers:
                 continue
             elif procfs.ignores(process.pid, signum) and (not tree.whole or process.parent == os.getpid()):
                 # As under nohup, or in a shell's background. But a server's child may be deaf on purpose.
                 signum = signal.SIGTERM
-            tree.settled.add(process.identity)
+            tree.signalled.add(process.identity)
             family.send(process, signum, signal.SIGCONT)
 
-    def _survey_soon(self) -> None:
-        if self._unsettled and self._survey_handle is None:
-            self._survey_handle = self._loop.call_later(max(0, self._rest_until - time.monotonic()), self._survey)
+    def _sweep_soon(self) -> None:
+        if self._ending and self._sweep_handle is None:
+            self._sweep_handle = self._loop.call_later(max(0, self._rest_until - time.monotonic()), self._sweep)
 
-    def _survey(self) -> None:
+    def _sweep(self) -> None:
         """Look after what the unsettled trees have left with us."""
-        self._survey_handle = None
+        self._sweep_handle = None
         began = time.thread_time()
         adopted = self._adopted()
         # A look costs more with more children, so resting in proportion keeps the total linear.
         self._rest_until = time.monotonic() + 20 * (time.thread_time() - began)
         emptied = []
-        for tree in list(self._unsettled):
+        for tree in list(self._ending):
             roots = adopted[tree]
             if tree.status is not None and not roots:
                 emptied.append(tree)
-            elif tree.doomed:
+            elif tree.is_killed:
                 family.kill_trees(roots)
             elif tree.stop_signal and (tree.whole or tree.status is not None):
                 self._stop_leftovers(tree, roots)
             if tree.status is None:
-                del self._unsettled[tree]
+                del self._ending[tree]
         for tree in emptied:
             self._release(tree)
         for tree in emptied:
@@ -226,11 +228,11 @@ class Processes:
 
     def _stop_leftovers(self, tree: Tree, roots: list[int]) -> None:
         present = [
-            each for each in procfs.trees(roots, lambda each: each.identity not in tree.settled) if each.state != "Z"
+            each for each in procfs.trees(roots, lambda each: each.identity not in tree.signalled) if each.state != "Z"
         ]
         if any(process.identity in tree.programs for process in procfs.trees(roots)):
             return
-        if leftovers := [process for process in present if process.identity not in tree.settled]:
+        if leftovers := [process for process in present if process.identity not in tree.signalled]:
             tree.on_leftovers(leftovers)
             self._ask_to_stop(tree, leftovers)
 
@@ -248,12 +250,12 @@ class Processes:
 
     def _origin(self, child: int) -> Tree | None:
         tree = self._by_tag.get(family.tag_of(child) or 0)
-        if tree is None and (seen := procfs.sight(child)):
+        if tree is None and (seen := procfs.info_of(child)):
             tree = self._by_session.get(seen.session)
         return tree
 
     def _release(self, tree: Tree) -> None:
-        self._unsettled.pop(tree, None)
+        self._ending.pop(tree, None)
         del self._by_tag[tree.tag]
         if self._by_session.get(tree.pid) is tree:
             del self._by_session[tree.pid]

@@ -10,29 +10,29 @@ from ...core.records.identity import UnitId
 from ...system import procfs
 from .children import Tree
 from .member import Member
-from .probe_client import Caller
+from .probe_client import ProbeClient
 
 
-def take(outer: Member, caller: Caller, message: m.Message | None, rank_variables: Sequence[str]) -> Member | None:
+def take(outer: Member, client: ProbeClient, message: m.Message | None, rank_variables: Sequence[str]) -> Member | None:
     """Pass a message on to the inner rank that it is about, and return that rank."""
-    if isinstance(message, m.Hello) and (rank := _rank_of(caller.pid, rank_variables)) is not None:
+    if isinstance(message, m.Hello) and (rank := _rank_of(client.pid, rank_variables)) is not None:
         # Under a shell, one program may follow another.
         if message.program and (rank not in outer.inner or outer.inner[rank].tree.status == 0):
-            outer.inner[rank] = _new_rank(outer, rank, caller.pid)
-        caller.inner_rank = rank
-    inner = None if caller.inner_rank is None else outer.inner.get(caller.inner_rank)
+            outer.inner[rank] = _new_rank(outer, rank, client.pid)
+        client.inner_rank = rank
+    inner = None if client.inner_rank is None else outer.inner.get(client.inner_rank)
     if inner and message:
-        inner.testimony.take(caller, message)
+        inner.reports.take(client, message)
     elif inner:
-        inner.testimony.hang_up(caller)
-        if caller.pid == inner.tree.pid:
+        inner.reports.disconnect(client)
+        if client.pid == inner.tree.pid:
             _note_end(outer, inner)
     return inner
 
 
-def programs_of(outer: Member) -> list[procfs.Sighting]:
-    callers = (each.testimony.callers.get(each.tree.pid) for each in outer.inner.values())
-    return [caller.process for caller in callers if caller]
+def programs_of(outer: Member) -> list[procfs.ProcessInfo]:
+    clients = (each.reports.clients.get(each.tree.pid) for each in outer.inner.values())
+    return [client.process for client in clients if client]
 
 
 def note_signal(outer: Member, signum: int) -> None:
@@ -40,7 +40,7 @@ def note_signal(outer: Member, signum: int) -> None:
         inner.tree.signalled_at, inner.tree.stop_signal = min(inner.tree.signalled_at, time.monotonic()), signum
 
 
-def opened(members: Iterable[Member]) -> list[Member]:
+def with_inner_ranks(members: Iterable[Member]) -> list[Member]:
     """With each launcher replaced by the ranks in it."""
     return [each for member in members for each in member.inner.values() or [member]]
 
@@ -55,14 +55,14 @@ def _new_rank(outer: Member, rank: int, pid: int) -> Member:
 
 
 def _note_end(outer: Member, inner: Member) -> None:
-    told, tree = inner.testimony, inner.tree
+    reports, tree = inner.reports, inner.tree
     others_failed = any(each.tree.status or each.has_raised for each in outer.inner.values() if each is not inner)
     tree.exited_at = time.monotonic()
-    if told.is_exiting and not told.was_ended:
-        unknown = 128 + signal.SIGTERM if told.sigterm_at < math.inf else 1
-        tree.status = unknown if told.exit_code is None else told.exit_code
-    elif told.crashes.get(tree.pid):
-        tree.status = -signal.SIGSEGV if "Segmentation" in told.crashes[tree.pid] else -signal.SIGABRT
+    if reports.is_exiting and not reports.was_ended:
+        unknown = 128 + signal.SIGTERM if reports.sigterm_at < math.inf else 1
+        tree.status = unknown if reports.exit_code is None else reports.exit_code
+    elif reports.crashes.get(tree.pid):
+        tree.status = -signal.SIGSEGV if "Segmentation" in reports.crashes[tree.pid] else -signal.SIGABRT
     else:
         tree.status = -signal.SIGKILL
         # The launcher kills the rest when one has failed.

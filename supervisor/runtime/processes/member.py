@@ -4,17 +4,17 @@ import asyncio
 import shlex
 from collections.abc import Collection, Iterable
 
-from ...core.diagnosis.holdout import Standing
+from ...core.diagnosis.holdout import RankState
 from ...core.records.evidence import CannotStart
 from ...core.records.identity import UnitId
 from ...plan.model import Role
 from ...system import procfs
-from ...system.procfs import Sighting
+from ...system.procfs import ProcessInfo
 from ...system.spawn import Launch
 from ..output.stream import Stream
 from ..warm.template import Template
 from .children import Tree
-from .probe_reports import Testimony
+from .probe_reports import ProbeReports
 from .readiness import ReadinessCheck
 
 
@@ -37,14 +37,14 @@ class Member:
         #: While it waits for the template.
         self.starting: asyncio.Task[None] | None = None
         #: By pid: which of its processes asked for the worker, and the worker.
-        self.pool_workers: dict[int, tuple[int, Sighting]] = {}
+        self.pool_workers: dict[int, tuple[int, ProcessInfo]] = {}
         self.error_file = ""
         self.cannot_start: CannotStart | None = None
         self.readiness: ReadinessCheck | None = None
         self.ready = False
-        self.testimony = Testimony()
+        self.reports = ProbeReports()
         #: Where it stood when a failure was being examined.
-        self.standing: Standing | None = None
+        self.rank_state: RankState | None = None
         self.was_killed = False
         #: If it is a launcher such as mpirun: the ranks in it, whose owner it is.
         self.inner: dict[int, Member] = {}
@@ -53,8 +53,8 @@ class Member:
     @property
     def has_raised(self) -> bool:
         """The launched process itself has an uncaught exception. Under a shell, the shell decides what that means."""
-        told = self.testimony
-        return told.raised is not None and told.raised.uncaught and self.tree.pid in told.programs
+        reports = self.reports
+        return reports.raised is not None and reports.raised.uncaught and self.tree.pid in reports.programs
 
     @property
     def identity(self) -> dict[str, object]:
@@ -66,18 +66,18 @@ class Member:
             "pid": self.tree.pid or None,
         }
 
-    def details(self, family: Iterable[Sighting]) -> dict[str, object]:
+    def details(self, family: Iterable[ProcessInfo]) -> dict[str, object]:
         others = [process for process in family if process.pid != self.tree.pid]
         children = [
             name | {"parent": process.parent, "state": "paused" if process.state == "T" else "running"}
             for name, process in zip(named(others), others, strict=True)
         ]
         for child, process in zip(children, others, strict=True):
-            if (caller := self.testimony.callers.get(process.pid)) and caller.worker is not None:
-                child.update(command=f"DataLoader worker {caller.worker}", loader_worker=caller.worker)
-            elif caller and caller.is_program and caller.inner_rank is not None:
-                child.update(command=f"rank {caller.inner_rank}", rank=caller.inner_rank)
-        return {"children": children, "step": self.testimony.step}
+            if (client := self.reports.clients.get(process.pid)) and client.worker is not None:
+                child.update(command=f"DataLoader worker {client.worker}", loader_worker=client.worker)
+            elif client and client.is_program and client.inner_rank is not None:
+                child.update(command=f"rank {client.inner_rank}", rank=client.inner_rank)
+        return {"children": children, "step": self.reports.step}
 
     def stop_checking(self) -> None:
         if self.readiness:
@@ -87,7 +87,7 @@ class Member:
         return self.streams[descriptor - 1].tail.decode(errors="replace") if self.streams else ""
 
 
-def named(processes: Iterable[Sighting]) -> list[dict[str, object]]:
+def named(processes: Iterable[ProcessInfo]) -> list[dict[str, object]]:
     """Processes as the journal lists them."""
     return [
         {"pid": process.pid, "command": shlex.join(procfs.command_line(process.pid))[:200] or process.name}

@@ -6,17 +6,17 @@ import socket
 
 from ...core.health.progress import Counts
 from ...system import family
-from ...system.procfs import Sighting
+from ...system.procfs import ProcessInfo
 from .children import Tree
 from .spool import Spool
 
 _LONGEST_DUMP = 256 * 1024
 
 
-class Caller:
+class ProbeClient:
     """One connected Python process. The kernel, not the process, has told us who it is."""
 
-    def __init__(self, connection: socket.socket, process: Sighting, tree: Tree) -> None:
+    def __init__(self, connection: socket.socket, process: ProcessInfo, tree: Tree) -> None:
         self.connection = connection
         self.process = process
         self.pid = process.pid

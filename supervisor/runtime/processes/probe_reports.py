@@ -7,14 +7,14 @@ from ...core.health.progress import Counts
 from ...core.records import probe_messages as m
 from ...core.records.evidence import Raised, Tally
 from ...inside.listener import TICK
-from .probe_client import Caller
+from .probe_client import ProbeClient
 
 _REMEMBERED_WORKERS = 256
 
 
-class Testimony:
+class ProbeReports:
     def __init__(self) -> None:
-        self.callers: dict[int, Caller] = {}
+        self.clients: dict[int, ProbeClient] = {}
         #: The pids of its programs. Under a shell, one that has ended is dropped when the next begins.
         self.programs: list[int] = []
         #: The process that last reported progress.
@@ -52,48 +52,48 @@ class Testimony:
     def tally(self) -> Tally:
         return Tally(self.groups_joined, self.counts.world_collectives, self.left_after)
 
-    def take(self, caller: Caller, message: m.Message) -> None:
+    def take(self, client: ProbeClient, message: m.Message) -> None:
         match message:
             case m.Hello():
-                caller.is_program, caller.answers = message.program, message.answers
-                if message.program and message.again and caller.pid in self.programs:
+                client.is_program, client.answers = message.program, message.answers
+                if message.program and message.again and client.pid in self.programs:
                     self.vanished = False
                 elif message.program:
-                    self.programs = [pid for pid in self.programs if pid in self.callers and pid != caller.pid]
+                    self.programs = [pid for pid in self.programs if pid in self.clients and pid != client.pid]
                     if not self.programs:
                         self._forget_ending()
-                    self.programs.append(caller.pid)
-                self.callers[caller.pid] = caller
+                    self.programs.append(client.pid)
+                self.clients[client.pid] = client
             case m.Notice(what=what):
-                caller.said.add(what)
+                client.said.add(what)
                 if what == "joined_group":
                     self.groups_joined, self.left_after, self.leaving_at = self.groups_joined + 1, None, math.inf
-                elif what in ("sigterm_pending", "holding_sigterm", "unwinding") and caller.is_program:
+                elif what in ("sigterm_pending", "holding_sigterm", "unwinding") and client.is_program:
                     self.sigterm_at = min(self.sigterm_at, message.at)
-            case m.Raised() if caller.is_program and not (self.raised and self.raised.uncaught):
+            case m.Raised() if client.is_program and not (self.raised and self.raised.uncaught):
                 self.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
             case m.Exiting() | m.Finalizing():
-                caller.said.add("exiting" if isinstance(message, m.Exiting) else "finalizing")
-                if caller.is_program:
+                client.said.add("exiting" if isinstance(message, m.Exiting) else "finalizing")
+                if client.is_program:
                     self.is_exiting, self.exit_code = True, message.code
                     self.leaving_at = min(self.leaving_at, message.at)
             case m.Progress(counts=counts):
-                caller.counts = counts
+                client.counts = counts
                 if any(counts.position):
-                    self.trainer, self.counts = caller.pid, counts
+                    self.trainer, self.counts = client.pid, counts
                     self.history.append((int(message.at / TICK), counts.position))
             case m.LeftGroup():
                 self.left_after, self.leaving_at = message.collectives, min(self.leaving_at, message.at)
             case m.Worker(index=index):
-                caller.worker = self.workers[caller.pid] = index or 0
+                client.worker = self.workers[client.pid] = index or 0
                 _trim(self.workers)
 
-    def hang_up(self, caller: Caller) -> None:
-        if self.callers.get(caller.pid) is caller:
-            del self.callers[caller.pid]
-        self.vanished |= caller.is_program and "finalizing" not in caller.said
-        if "Fatal Python error" in (dump := caller.read_dump()):
-            self.crashes[caller.pid] = dump
+    def disconnect(self, client: ProbeClient) -> None:
+        if self.clients.get(client.pid) is client:
+            del self.clients[client.pid]
+        self.vanished |= client.is_program and "finalizing" not in client.said
+        if "Fatal Python error" in (dump := client.read_dump()):
+            self.crashes[client.pid] = dump
             _trim(self.crashes)
 
 

@@ -14,7 +14,7 @@ from ..output.stream import Stream
 from .children import Processes
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
-_NETWORK_PATIENCE = 5.0
+_NETWORK_TIMEOUT = 5.0
 _LONGEST_LINE = 16 * 1024
 
 
@@ -75,7 +75,7 @@ class ReadinessCheck:
     async def _tcp(self) -> str | None:
         try:
             host, port = endpoint(self._target[0]) or ("", 0)
-            _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _NETWORK_PATIENCE)
+            _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _NETWORK_TIMEOUT)
         except (OSError, ValueError, PlanError, asyncio.TimeoutError) as error:
             return f"nothing accepts connections at {self._target[0]} ({str(error) or 'timed out'})"
         writer.close()
@@ -132,7 +132,7 @@ def _http_obstacle(url: str) -> str | None:
     try:
         parts = urllib.parse.urlsplit(url)
         connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = connect(parts.netloc, timeout=_NETWORK_PATIENCE)
+        connection = connect(parts.netloc, timeout=_NETWORK_TIMEOUT)
         try:
             connection.request("GET", parts._replace(scheme="", netloc="", fragment="").geturl() or "/")
             status = connection.getresponse().status

@@ -11,7 +11,7 @@ from ...plan.model import Kind, Plan, Role
 from ...system.linux import host_name
 
 
-class Seating:
+class RankLayout:
     """For one attempt. Ranks are numbered role by role, and within a role node by node."""
 
     def __init__(self, plan: Plan, framework: Framework, placement: Placement, interface: str | None = None) -> None:
@@ -33,7 +33,7 @@ class Seating:
         self._endpoints = self._list_endpoints() if framework.members_listen else ()
 
     @classmethod
-    def alone(cls, plan: Plan, framework: Framework, ports: tuple[int, ...] = ()) -> "Seating":
+    def alone(cls, plan: Plan, framework: Framework, ports: tuple[int, ...] = ()) -> "RankLayout":
         site = Site(host=host_name(), address=plan.meeting.address, counts=plan.counts(), ports=ports)
         return cls(plan, framework, Placement((site,)))
 
@@ -97,16 +97,16 @@ class Seating:
     def varying(self, role: Role, inherited: Mapping[str, str]) -> set[str]:
         """Those of the framework's variables that differ between a role's processes, attempts or placements."""
         site = replace(self.placement.here, ports=tuple(range(1, self.ports_needed + 1)))
-        other = Seating(self._plan, self._framework, Placement((site,)))
+        other = RankLayout(self._plan, self._framework, Placement((site,)))
         if self._plan.rendezvous:
             sites = (replace(site, address="elsewhere"), replace(site, counts=self._plan.counts(first_node=False)))
-            other = Seating(self._plan, self._framework, Placement(sites, int(not role.first_node_only)), "other")
+            other = RankLayout(self._plan, self._framework, Placement(sites, int(not role.first_node_only)), "other")
         first = self.environment(UnitId(role.name, 0), 0, "", inherited, role.env)
         last_unit = UnitId(role.name, max(0, other.placement.here.counts[role.name] - 1))
         last = other.environment(last_unit, 1, "other", inherited, role.env)
         return {name for name in last if first.get(name) != last[name]}
 
-    def rehearse(self, inherited: Mapping[str, str]) -> None:
+    def validate(self, inherited: Mapping[str, str]) -> None:
         """Raise now the PlanError that the framework would raise when the processes start."""
         for role in filter(self.in_world, self._plan.roles):
             self.varying(role, inherited)

@@ -16,7 +16,7 @@ from ...plan.rendezvous import MAX_NODES
 from ...runs.folder import FolderInUse, RunFolder, jobs_folder, open_run
 from ...system import linux
 from .availability import missing_variables
-from .layout import Seating
+from .layout import RankLayout
 from .run import Batch, Run
 
 # Two pipes, two logs, a pidfd, a lifeline and two for its probe.
@@ -39,11 +39,11 @@ def prepare(plan: Plan) -> Run:
         )
     for problem in missing_variables(plan, os.environ):
         raise PlanError(problem)
-    seating = Seating.alone(plan, framework)
-    seating.rehearse(os.environ)
+    layout = RankLayout.alone(plan, framework)
+    layout.validate(os.environ)
     if plan.settings.metrics_port:
         _check_metrics_port(*plan.settings.metrics_port)
-    cpus, notes = _numa_binding(plan, seating.local_size)
+    cpus, notes = _numa_binding(plan, layout.local_size)
     torchrun_folder = _make_torchrun_folder(plan)
     job_id, folder, node = _open_own_run(plan)
     return Run(

@@ -11,8 +11,8 @@ from ..journal import Journal
 
 async def run_finish_hook(hook: Hook, ending: Ending, job: Job, journal: Journal) -> None:
     """Whatever becomes of it, the job's outcome stands."""
-    launch = job.crew.launcher.launch_of_hook(hook, ending, job.lifecycle.attempt)
-    streams = [job.crew.router.open_for_helper("on_finish", descriptor) for descriptor in (1, 2)]
+    launch = job.units.launcher.launch_of_hook(hook, ending, job.lifecycle.attempt)
+    streams = [job.units.router.open_for_helper("on_finish", descriptor) for descriptor in (1, 2)]
     journal.record("on_finish_started")
     running = asyncio.ensure_future(
         job.processes.run(launch, streams[0].process_end, streams[1].process_end, patient=True)

@@ -17,12 +17,12 @@ from ...plan.commands import Hook
 from ...plan.model import Kind, Role
 from ...system.ports import Port, is_taken
 from ...system.spawn import Launch, SpawnError
-from ..startup.layout import Seating
+from ..startup.layout import RankLayout
 from ..startup.run import Run
 from ..warm.eligibility import ARGUMENTS
 
 
-class Venue(Struct, frozen=True):
+class AttemptPlacement(Struct, frozen=True):
     """What the nodes have agreed on for an attempt."""
 
     placement: Placement
@@ -34,15 +34,15 @@ class Venue(Struct, frozen=True):
 class Launcher:
     """Owns the ports that the job is told about."""
 
-    def __init__(self, run: Run, framework: Framework, switchboard_address: str) -> None:
-        self.seating = Seating.alone(run.plan, framework)
+    def __init__(self, run: Run, framework: Framework, probe_address: str) -> None:
+        self.layout = RankLayout.alone(run.plan, framework)
         self.ports: Mapping[str, int] = {}
         self._run = run
         self._framework = framework
         self._job_id = run.job_id
-        self._address = switchboard_address
+        self._address = probe_address
         self._own_environment = dict(os.environ)
-        self._ports_needed = self.seating.ports_needed
+        self._ports_needed = self.layout.ports_needed
         self._varying = {role.name: self._varying_in(role) for role in run.plan.roles}
         self._named_ports: dict[str, Port] = {}
         self._in_use: list[Port] = []
@@ -66,30 +66,33 @@ class Launcher:
         self._on_offer = self._on_offer or [Port() for _ in range(self._ports_needed)]
         return tuple(port.number for port in self._on_offer)
 
-    def begin_attempt(self, venue: Venue | None) -> str | None:
+    def begin_attempt(self, agreed: AttemptPlacement | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
         plan, fixed = self._run.plan, self._run.plan.meeting.port
         if self._ports_needed and fixed is not None and is_taken(fixed):
             return f"port {fixed} is already in use; choose another, or leave the port out to get a free one"
         try:
-            ports, self.ports = self.ports_on_offer, venue.named_ports if venue else self.own_named_ports
+            ports, self.ports = self.ports_on_offer, agreed.named_ports if agreed else self.own_named_ports
         except OSError as error:
             return f"cannot find a free port: {error.strerror}"
         for port in self._in_use:
             port.release()
         self._in_use, self._on_offer = self._on_offer, []
-        if venue:
-            self.seating, self._job_id = Seating(plan, self._framework, venue.placement, venue.interface), venue.job_id
+        if agreed:
+            self.layout, self._job_id = (
+                RankLayout(plan, self._framework, agreed.placement, agreed.interface),
+                agreed.job_id,
+            )
         else:
-            self.seating = Seating.alone(plan, self._framework, (fixed, *ports[1:]) if fixed else ports)
+            self.layout = RankLayout.alone(plan, self._framework, (fixed, *ports[1:]) if fixed else ports)
         return None
 
     def expander(self, unit: UnitId, attempt: int) -> Callable[[str], str]:
         # A pool that serves one rank goes by that rank's numbers.
-        numbered = self.seating.owner(unit) or unit
-        rank, local_rank = self.seating.rank(numbered), self.seating.local_rank(numbered)
+        numbered = self.layout.owner(unit) or unit
+        rank, local_rank = self.layout.rank(numbered), self.layout.local_rank(numbered)
         return self._expander(
-            attempt, rank=rank, local_rank=local_rank, index=unit.position, endpoint=self.seating.endpoint(unit)
+            attempt, rank=rank, local_rank=local_rank, index=unit.position, endpoint=self.layout.endpoint(unit)
         )
 
     def launch_of(self, unit: UnitId, attempt: int, error_file: str) -> Launch:
@@ -99,22 +102,22 @@ class Launcher:
         if role.script is not None and not role.script.startswith("-") and os.path.isdir(cwd or "."):
             _require_script(os.path.join(cwd or "", expand(role.script)))
         wanted = {name: expand(value) for name, value in role.env.items()}
-        env = self.seating.environment(unit, attempt, error_file, self._inherited(attempt), wanted)
+        env = self.layout.environment(unit, attempt, error_file, self._inherited(attempt), wanted)
         env |= {"RANKWARDEN_ROLE": role.name, "RANKWARDEN_INDEX": str(unit.position), ADDRESS_VARIABLE: self._address}
         if run.plan.settings.probe:
             env[PROBE_VARIABLE] = role.kind.value
             if run.plan.settings.loader_start != "script":
                 env[LOADER_VARIABLE] = run.plan.settings.loader_start
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
-        if owner := self.seating.owner(unit):
-            env["RANKWARDEN_OWNER_RANK"] = str(self.seating.rank(owner))
+        if owner := self.layout.owner(unit):
+            env["RANKWARDEN_OWNER_RANK"] = str(self.layout.rank(owner))
         is_rank = role.kind is Kind.RANK
         return Launch(
             argv=[expand(argument) for argument in role.command],
             env=env,
             cwd=cwd,
             shares_stdin=is_rank,
-            cpus=run.cpus[self.seating.local_rank(unit)] if run.cpus and is_rank else None,
+            cpus=run.cpus[self.layout.local_rank(unit)] if run.cpus and is_rank else None,
             shielded=role.shield,
             stop_signal=role.stop_signal,
             file_limit=run.file_limit,
@@ -132,7 +135,7 @@ class Launcher:
         own |= {ARGUMENTS for word in role.command if unsettled & set(placeholders.names_in(word))}
         own |= {"RANKWARDEN_JOB"} if self._run.plan.rendezvous else set()
         ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE}
-        return frozenset(own | ours | self.seating.varying(role, self._own_environment))
+        return frozenset(own | ours | self.layout.varying(role, self._own_environment))
 
     def launch_of_hook(self, hook: Hook, ending: Ending, attempt: int) -> Launch:
         launch = self.launch_of_command(hook.command, attempt, outcome=ending.outcome.value, exit_code=ending.exit_code)
@@ -169,7 +172,7 @@ class Launcher:
         values: Mapping[str, object] = {
             "attempt": attempt,
             "run_dir": self._run.shared_folder,
-            "master_addr": self.seating.placement.sites[0].address,
+            "master_addr": self.layout.placement.sites[0].address,
             **particular,
         }
 

@@ -14,11 +14,11 @@ from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...runs import pruning
 from ...system import family, linux, procfs
-from ...system.procfs import Sighting
+from ...system.procfs import ProcessInfo
 from ...system.spawn import Launch, SpawnError
 from ..journal import Journal
 from ..output.routing import Router
-from ..probe.dispatch import Hub, Steering
+from ..probe.dispatch import ProbeDispatcher, Steering
 from ..processes import inner_ranks
 from ..processes.children import Processes, Tree
 from ..processes.member import Member, named
@@ -26,22 +26,22 @@ from ..processes.readiness import ReadinessCheck
 from ..startup.run import Run
 from ..warm.starter import Starter
 from ..warm.template import Template
-from .launching import Launcher, Venue
+from .launching import AttemptPlacement, Launcher
 
 #: Helpers such as multiprocessing's resource tracker follow their rank within this, unremarked.
-_WORTH_A_MENTION = 1.0
+_REPORT_AFTER = 1.0
 _MOST_NAMED = 20
-_TIDY_EVERY = 50
+_TRIM_MEMORY_EVERY = 50
 
 
-class Crew:
+class UnitManager:
     def __init__(self, run: Run, framework: Framework, journal: Journal, processes: Processes, job: Steering) -> None:
         #: The latest life of each unit, kept after its end as evidence.
         self.members: dict[UnitId, Member] = {}
         self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
         self.starter = Starter(run.plan.settings, processes, self.router, journal)
-        self.probes = Hub(run.plan.settings, framework, self.members, processes, journal, job, self.starter)
-        self.launcher = Launcher(run, framework, self.probes.switchboard.address)
+        self.probes = ProbeDispatcher(run.plan.settings, framework, self.members, processes, journal, job, self.starter)
+        self.launcher = Launcher(run, framework, self.probes.server.address)
         self._plan = run.plan
         self._folder = run.folder
         self._has_launchers = bool(framework.inner_rank_variables)
@@ -49,17 +49,17 @@ class Crew:
         self._processes = processes
         self._post = job.post
         self._present: set[UnitId] = set()
-        processes.before_reaping.append(self.probes.switchboard.drain)
+        processes.before_reaping.append(self.probes.server.drain)
 
-    def begin_attempt(self, attempt: int, venue: Venue | None) -> str | None:
+    def begin_attempt(self, attempt: int, agreed: AttemptPlacement | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
-        refusal = self.launcher.begin_attempt(venue)
-        self.probes.begin_attempt(self.launcher.seating.placement)
+        refusal = self.launcher.begin_attempt(agreed)
+        self.probes.begin_attempt(self.launcher.layout.placement)
         for unit in self.members.keys() - self._present:
             del self.members[unit]
         self._journal.consoles.take_back_room()
         self.router.begin_attempt(attempt)
-        if attempt and attempt % _TIDY_EVERY == 0:
+        if attempt and attempt % _TRIM_MEMORY_EVERY == 0:
             linux.give_back_memory()
         if (too_old := attempt - self._plan.settings.log_attempts) > 0:
             # A sink may still be writing in the folder of the attempt that started it.
@@ -87,7 +87,7 @@ class Crew:
             unit=unit,
         )
         tree.on_leftovers = functools.partial(self._on_leftovers, unit)
-        member = self.members[unit] = Member(unit, role, attempt, self.launcher.seating.rank(unit), tree)
+        member = self.members[unit] = Member(unit, role, attempt, self.launcher.layout.rank(unit), tree)
         self._present.add(unit)
         try:
             launch = self._prepare(member)
@@ -100,8 +100,8 @@ class Crew:
             self._not_started(member, error)
 
     def _prepare(self, member: Member) -> Launch:
-        unit, attempt, local_rank = member.unit, member.attempt, self.launcher.seating.local_rank(member.unit)
-        if self.launcher.seating.in_world(member.role):
+        unit, attempt, local_rank = member.unit, member.attempt, self.launcher.layout.local_rank(member.unit)
+        if self.launcher.layout.in_world(member.role):
             member.error_file = self.router.error_file(unit, attempt, local_rank)
         member.launch = launch = self.launcher.launch_of(unit, attempt, member.error_file)
         member.varying = self.launcher.varying(member.role)
@@ -161,7 +161,7 @@ class Crew:
         self._post(ev.Exited(member.unit, status))
         self._on_empty(member.unit)
 
-    def _call_off(self, member: Member) -> bool:
+    def _cancel_start(self, member: Member) -> bool:
         """Returns whether it was still waiting for the template."""
         if starting := member.starting:
             starting.cancel()
@@ -171,7 +171,7 @@ class Crew:
     def terminate(self, unit: UnitId, signum: int) -> None:
         member = self.members[unit]
         member.stop_checking()
-        if self._call_off(member):
+        if self._cancel_start(member):
             return
         self._journal.consoles.make_room()
         self.probes.on_terminate(member, signum)
@@ -180,12 +180,12 @@ class Crew:
             self._journal.record("process_signalled", **member.identity, signal=signum)
 
     def linger(self, unit: UnitId) -> None:
-        asyncio.get_running_loop().call_later(_WORTH_A_MENTION, self._mention_lingering, self.members[unit])
+        asyncio.get_running_loop().call_later(_REPORT_AFTER, self._report_lingering, self.members[unit])
 
     def kill(self, unit: UnitId) -> None:
         member = self.members[unit]
         member.stop_checking()
-        if self._call_off(member):
+        if self._cancel_start(member):
             return
         member.was_killed = member.tree.status is None
         if member.was_killed:
@@ -227,7 +227,7 @@ class Crew:
         """For `status`: what only the running supervisor knows about each member."""
         present = [self.members[unit] for unit in self._present if self.members[unit].tree.pid]
         families = self._processes.members(*(member.tree for member in present))
-        slow = straggler({each.unit: list(each.testimony.history) for each in present if each.role.kind is Kind.RANK})
+        slow = straggler({each.unit: list(each.reports.history) for each in present if each.role.kind is Kind.RANK})
         pairs = zip(present, families, strict=True)
         return {member.unit: member.details(kin) | {"straggler": member.unit == slow} for member, kin in pairs}
 
@@ -239,11 +239,11 @@ class Crew:
     def _on_exit(self, unit: UnitId, status: int) -> None:
         member = self.members[unit]
         # It may have spoken and exited between the drain before reaping and the reaping.
-        self.probes.switchboard.drain()
+        self.probes.server.drain()
         for stream in member.streams:
             stream.drain()
         member.stop_checking()
-        self._journal.record("process_exited", **member.identity, status=status, step=member.testimony.step)
+        self._journal.record("process_exited", **member.identity, status=status, step=member.reports.step)
         self.probes.on_exit(member)
         self._post(ev.Exited(unit, status))
 
@@ -256,12 +256,12 @@ class Crew:
         for stream in member.streams:
             stream.close()
 
-    def _on_leftovers(self, unit: UnitId, leftovers: list[Sighting]) -> None:
+    def _on_leftovers(self, unit: UnitId, leftovers: list[ProcessInfo]) -> None:
         member = self.members[unit]
         if member.tree.status is not None:
             self._journal.record("leftovers_signalled", **member.identity, processes=named(leftovers[:_MOST_NAMED]))
 
-    def _mention_lingering(self, member: Member) -> None:
+    def _report_lingering(self, member: Member) -> None:
         if member.tree.stop_signal is None and (left := self._processes.members(member.tree)[0]):
             processes = named(left[:_MOST_NAMED])
             self._journal.record("leftovers_lingering", **member.identity, processes=processes, grace=member.role.grace)

@@ -20,7 +20,7 @@ from .launching import Launcher
 #: More than Docker's usual /dev/shm, which is too small for DataLoader workers.
 _LITTLE = 100 * 2**20
 #: The driver frees a dead process's GPU some time after its exit.
-_GPU_PATIENCE, _GPU_PAUSE = 10.0, 0.25
+_GPU_TIMEOUT, _GPU_PAUSE = 10.0, 0.25
 
 
 class Preflights:
@@ -41,17 +41,17 @@ class Preflights:
         if self._task:
             self._task.cancel()
 
-    def warn_of_the_rest(self) -> None:
+    def start_warning_checks(self) -> None:
         """Beside the start and not before it, so that it costs the job no time."""
         loop, asked = asyncio.get_running_loop(), self._run.plan.settings.preflight or Preflight()
 
         def look() -> None:
-            for problem in filter(None, self._unasked(asked)):
+            for problem in filter(None, self._unrequested_checks(asked)):
                 loop.call_soon_threadsafe(lambda text: self._journal.record("note", text=text), problem)
 
         threading.Thread(target=look, daemon=True).start()
 
-    def _unasked(self, asked: Preflight) -> Iterator[str | None]:
+    def _unrequested_checks(self, asked: Preflight) -> Iterator[str | None]:
         if asked.shm is None and os.path.isdir("/dev/shm") and fitness.lacks_space("/dev/shm", _LITTLE):
             yield "/dev/shm has under 100 MiB free, which DataLoader workers and NCCL may run out of"
         if asked.infiniband is None and fitness.infiniband_ports():
@@ -85,7 +85,7 @@ class Preflights:
             yield fitness.lacks_space(os.path.abspath(place) if folder else str(self._run.folder.path), size)
         if checks.infiniband:
             yield fitness.lacks_infiniband(checks.infiniband)
-        give_up_at = time.monotonic() + _GPU_PATIENCE
+        give_up_at = time.monotonic() + _GPU_TIMEOUT
         while checks.gpus and (problem := fitness.lacks_gpus(checks.gpus, self._is_ours)):
             if "in use" not in problem or time.monotonic() > give_up_at:
                 yield problem

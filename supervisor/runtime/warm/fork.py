@@ -38,7 +38,7 @@ class Fork:
 
     def release(self) -> bool:
         """False if it has died meanwhile. Register it with no pause after this, or its exit could be missed."""
-        seen = procfs.sight(self.pid)
+        seen = procfs.info_of(self.pid)
         try:
             alive = bool(seen and seen.parent == os.getpid() and self._line.send(b"."))
         except OSError:

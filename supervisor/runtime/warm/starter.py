@@ -35,7 +35,7 @@ class Starter:
         self._templates: dict[object, Template] = {}
         self._explained: set[tuple[str, bool]] = set()
         self._cold_attempt: int | None = None
-        self._errands: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def template_for(self, role: Role, launch: Launch, varying: Collection[str]) -> Template | None:
         """None if the process is to start cold at once."""
@@ -90,9 +90,9 @@ class Starter:
 
     def start_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
         """A DataLoader worker for a process of this member. Its pid, and later its status, go to `news`."""
-        errand = asyncio.ensure_future(self._run_worker(member, requester, python, news, line))
-        self._errands.add(errand)
-        errand.add_done_callback(self._errands.discard)
+        task = asyncio.ensure_future(self._run_worker(member, requester, python, news, line))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
         for template in self._templates.values():
@@ -108,10 +108,10 @@ class Starter:
             self._processes.when_reaped(pid, exited.set_result)
             try:
                 # It bears the member's tag, so it stops with what the member leaves, after the member.
-                if seen := procfs.sight(pid):
-                    member.tree.disposable.add(seen.identity)
+                if seen := procfs.info_of(pid):
+                    member.tree.loader_workers.add(seen.identity)
                     member.pool_workers[pid] = requester, seen
-                    if requester not in member.testimony.callers:
+                    if requester not in member.reports.clients:
                         family.send(seen, signal.SIGKILL)
                 with contextlib.suppress(OSError):
                     news.send(b"%d" % pid, socket.MSG_NOSIGNAL)
@@ -120,7 +120,7 @@ class Starter:
                 lifeline.close()
                 member.pool_workers.pop(pid, None)
             if seen:
-                member.tree.disposable.discard(seen.identity)
+                member.tree.loader_workers.discard(seen.identity)
             news.send(b"%d" % status, socket.MSG_NOSIGNAL)
 
     async def _launch_worker(self, member: Member, python: str, line: int) -> tuple[int, Lifeline]:

@@ -34,7 +34,7 @@ _MOST_DEATHS = 3
 _ANSWER_LIMIT = 30.0
 _MOST_REPORTS, _MOST_SPARES = 128, 16
 #: The ranks have the CPUs to themselves until their first step, or until they have imported nothing for this long.
-_TEACHING_DELAY = 3.0
+_SEND_DELAY = 3.0
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -78,8 +78,8 @@ class Template:
         }
         self._reports: dict[object, bytes] = {}
         #: How many reports have come, and how many had when the template was last given them.
-        self._reported = self._taught = 0
-        self._teaching: asyncio.TimerHandle | None = None
+        self._reported = self._sent = 0
+        self._send_timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._socket: socket.socket | None = None
         self._tree: Tree | None = None
@@ -110,7 +110,7 @@ class Template:
             "pool_worker": pool_worker,
         }
         if not pool_worker or self._socket is None:
-            self.teach()
+            self.send_reports()
         if self._spares and not pool_worker:
             self._wake()
             # It ends instead of answering if a file has changed since it was made.
@@ -120,7 +120,7 @@ class Template:
 
     def fork_ahead(self, count: int, attempt: int) -> None:
         """For a restart, while the last attempt's processes are still ending."""
-        self.teach()
+        self.send_reports()
         with contextlib.suppress(OSError):
             while self._socket and not self.cold and len(self._spares) < min(count, _MOST_SPARES):
                 self._spares.append(spare := Fork())
@@ -178,13 +178,13 @@ class Template:
         if len(self._reports) > _MOST_REPORTS:
             del self._reports[next(iter(self._reports))]
         self._reported += 1
-        if self._teaching:
-            self._teaching.cancel()
-        self._teaching = self._loop.call_later(_TEACHING_DELAY, self.teach)
+        if self._send_timer:
+            self._send_timer.cancel()
+        self._send_timer = self._loop.call_later(_SEND_DELAY, self.send_reports)
 
-    def teach(self) -> None:
+    def send_reports(self) -> None:
         """Have it load what the processes have reported."""
-        if self.cold or self._taught == self._reported:
+        if self.cold or self._sent == self._reported:
             return
         self._cache.keep(self._reports.values())
         self._drop_spares()
@@ -193,7 +193,7 @@ class Template:
             return
         with contextlib.suppress(OSError):
             send_with_file(self._socket, b"%d" % self._reported, self._all_reports())
-            self._taught, self._ready = self._reported, False
+            self._sent, self._ready = self._reported, False
 
     def _all_reports(self) -> bytes:
         return b"".join(dict.fromkeys(self._reports.values()))
@@ -221,8 +221,8 @@ class Template:
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        notes, self._taught, self.idle = file_of(self._all_reports()), self._reported, None
-        config = json.dumps(self._config | {"socket": theirs.fileno(), "notes": notes, "taught": self._taught})
+        notes, self._sent, self.idle = file_of(self._all_reports()), self._reported, None
+        config = json.dumps(self._config | {"socket": theirs.fileno(), "notes": notes, "taught": self._sent})
         argv = [self._launch.argv[0], "-c", _CHECK_THEN_START, config, *self._launch.argv]
         streams = [self._router.open_for_helper("template", descriptor) for descriptor in (1, 2)]
 
@@ -230,7 +230,7 @@ class Template:
             self._listen()
             self._processes.kill(tree)
             if tree is self._tree:
-                self._hang_up()
+                self._disconnect()
                 self._on_death(status)
 
         def on_empty() -> None:
@@ -274,8 +274,8 @@ class Template:
             self.cold = Cold(message["refusal"])
         elif "idle" in message:
             # It is remarked on only once a process has shown that there is something to gain.
-            self.idle, self._taught, self._tree = Cold(message["idle"], quiet=True), message["taught"], None
-            self._hang_up()
+            self.idle, self._sent, self._tree = Cold(message["idle"], quiet=True), message["taught"], None
+            self._disconnect()
         elif self._ready:
             self._was_ever_ready = True
             self._journal.record("template_ready", modules=message["modules"])
@@ -283,7 +283,7 @@ class Template:
                 self._noted.add(part)
                 self._journal.record("not_preloaded", library=part, reason=message["left_out"][part])
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self._drop_spares()
         if self._socket:
             self._loop.remove_reader(self._socket.fileno())

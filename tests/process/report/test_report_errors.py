@@ -28,11 +28,11 @@ BREAK = """
         "runtime.service.ServiceReporter.on_deadline",
         "runtime.output.lines.LineChannel.feed",
         "runtime.output.lines.LineChannel.close",
-        "runtime.probes.hangs.HangWatch.on_output",
-        "runtime.inquest.advise",
-        "runtime.inquest.with_source",
-        "runtime.traces.last_lines",
-        "runtime.traces.crash_stack",
+        "runtime.probe.hangs.HangWatch.on_output",
+        "runtime.diagnosis.collector.advise",
+        "runtime.diagnosis.collector.with_source",
+        "core.diagnosis.traces.last_lines",
+        "core.diagnosis.traces.crash_stack",
     ],
 )
 def test_a_job_restarts_and_completes_with_a_part_broken(lab, part):

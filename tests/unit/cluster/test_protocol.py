@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from rankwarden.cluster.codec import Codec
-from rankwarden.cluster.messages import Dossier, Offer, Report
+from rankwarden.cluster.messages import NodeEvidence, Offer, Report
 from rankwarden.cluster.node import Node
 from rankwarden.cluster.stores.base import LEADER
 from rankwarden.core.lifecycle.node_lifecycle import NodeLifecycle
@@ -58,15 +58,17 @@ class Machine:
     def post(self, event):
         for action in self.core.step(event, self.world.now):
             self.carry_out(action)
-        board, position, dossier = self.obeyed, self.core.position, None
+        board, position, node_evidence = self.obeyed, self.core.position, None
         if board and board.halt is Halt.FAILURE and position.idle and position.round == board.round:
             placement = Placement(board.sites, self.node.index)
             evidence = (
                 Evidence(unit=placement.in_job(u), rank=0, status=s, exited_at=0) for u, s in self.statuses.items()
             )
-            dossier = Dossier(evidence=tuple(evidence))
+            node_evidence = NodeEvidence(evidence=tuple(evidence))
         saw_halt = board.round if board and board.halt else 0
-        self.node.tell(replace(self.node.report, position=position, saw_halt=saw_halt, dossier=dossier), self.world.now)
+        self.node.tell(
+            replace(self.node.report, position=position, saw_halt=saw_halt, node_evidence=node_evidence), self.world.now
+        )
         self.node.decide(self.world.now)
 
     def carry_out(self, action):

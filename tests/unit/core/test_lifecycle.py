@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from rankwarden.core.lifecycle import restart
-from rankwarden.core.lifecycle.machine import ECHO, Lifecycle
+from rankwarden.core.lifecycle.machine import STOP_RACE_WINDOW, Lifecycle
 from rankwarden.core.records import actions as act
 from rankwarden.core.records import events as ev
 from rankwarden.core.records.identity import UnitId
@@ -83,7 +83,7 @@ def test_the_kill_comes_exactly_when_the_grace_ends():
 def test_ranks_felled_by_the_signal_that_reaches_us_later_are_no_failure():
     core = running_job()
     feed(core, 10, *all_die(-signal.SIGTERM))
-    (finish,) = feed(core, 10 + ECHO / 2, ev.StopRequested(signal.SIGTERM))
+    (finish,) = feed(core, 10 + STOP_RACE_WINDOW / 2, ev.StopRequested(signal.SIGTERM))
     assert finish.ending.outcome is Outcome.STOPPED
 
 
@@ -97,7 +97,7 @@ def test_a_stop_long_after_the_last_failure_does_not_hide_it():
 
 def test_a_long_life_resets_the_back_off():
     budget = restart.RestartBudget(Settings(max_restarts=100, max_backoff=1))
-    lives = [1, 1, 1, 1, 1, restart.YOUNG, 1, 1]
+    lives = [1, 1, 1, 1, 1, restart.SHORT_LIFE, 1, 1]
     assert [budget.spend(life, progressed=False) for life in lives] == [0, 0.25, 0.5, 1, 1, 0, 0, 0.25]
     assert budget.spend(1, progressed=True) == 0
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwarden.core.diagnosis.blame import judge
-from rankwarden.core.diagnosis.holdout import Standing, find_holdout
+from rankwarden.core.diagnosis.holdout import RankState, find_holdout
 from rankwarden.core.health.progress import straggler
 from rankwarden.core.records.evidence import Complaint, Evidence, Raised
 from rankwarden.core.records.identity import UnitId
@@ -65,12 +65,12 @@ def test_echoes_alone_give_unknown():
 
 
 def test_two_ranks_that_both_differ_are_not_guessed_between():
-    standings = [
-        Standing(unit=UnitId("r", number), in_collective=number > 1, collectives=5 + (number > 1))
+    rank_states = [
+        RankState(unit=UnitId("r", number), in_collective=number > 1, collectives=5 + (number > 1))
         for number in range(4)
     ]
-    assert find_holdout(standings) is None
-    assert find_holdout(standings[1:]).unit == UnitId("r", 1)
+    assert find_holdout(rank_states) is None
+    assert find_holdout(rank_states[1:]).unit == UnitId("r", 1)
 
 
 def test_a_straggler_is_behind_persistently_and_alone():

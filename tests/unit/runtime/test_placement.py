@@ -12,7 +12,7 @@ from rankwarden.plan.build import make_plan
 from rankwarden.plan.errors import PlanError
 from rankwarden.plan.model import Kind, Role
 from rankwarden.plan.settings import Settings
-from rankwarden.runtime.startup.layout import Seating
+from rankwarden.runtime.startup.layout import RankLayout
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2"}
 STEP |= {"SLURM_STEP_NODELIST": "a[08-09]", "SLURM_NODEID": "1"}
@@ -28,15 +28,15 @@ def tensorflow_plan(one_chief):
 
 def test_tf_config_spans_the_nodes():
     plan, framework = tensorflow_plan(one_chief=True), frameworks.load("tensorflow")
-    Seating.alone(plan, framework).rehearse({})
+    RankLayout.alone(plan, framework).validate({})
     sites = [Site(host=at, address=at, counts=plan.counts(at == "a"), ports=(1, 2, 3, 4)) for at in "ab"]
-    variables = Seating(plan, framework, Placement(tuple(sites), 1)).environment(UnitId("worker", 1), 0, "", {}, {})
+    variables = RankLayout(plan, framework, Placement(tuple(sites), 1)).environment(UnitId("worker", 1), 0, "", {}, {})
     assert json.loads(variables["TF_CONFIG"]) == {
         "cluster": {"worker": ["a:2", "a:3", "b:2", "b:3"], "chief": ["a:4"]},
         "task": {"type": "worker", "index": 3},
     }
     with pytest.raises(PlanError, match="one chief"):
-        Seating.alone(tensorflow_plan(one_chief=False), framework).rehearse({})
+        RankLayout.alone(tensorflow_plan(one_chief=False), framework).validate({})
 
 
 def test_only_the_step_that_a_supervisor_owns_is_left_alone():
