@@ -20,6 +20,11 @@ class Cause(str, enum.Enum):
     PREFLIGHT = "preflight"
     UNKNOWN = "unknown"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        # A journal that a later release wrote may have other causes, and must still show how the job ended.
+        return cls.UNKNOWN
+
 
 class Culprit(Struct, frozen=True, kw_only=True):
     role: str | None = None
