@@ -5,6 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harness import Lab
+from rankwarden.core.records.journal import InternalError
+from rankwarden.core.records.journal_format import Record
+from rankwarden.report.journal_reader import JournalReader, parse
 from rankwarden.system import linux
 
 settings.register_profile(
@@ -22,8 +25,11 @@ def lab():
     folder.chmod(0o777)
     lab = Lab(folder)
     yield lab
-    journals = [path.read_text(errors="replace") for path in folder.glob("**/events.jsonl") if path.is_file()]
-    bugs = [line for journal in journals for line in journal.splitlines() if '"internal_error"' in line]
+    journals = [JournalReader(path) for path in folder.glob("**/events.jsonl") if path.is_file()]
+    # A bare Record is a line that does not fit the class of its event.
+    bugs = [
+        each for journal in journals for each in journal.read_json() if type(parse(each)) in (InternalError, Record)
+    ]
     left = lab.close()
     assert not bugs
     assert not left

@@ -6,8 +6,8 @@ import time
 import click
 
 from ..report.account import account
+from ..report.journal_reader import read_journal
 from ..report.page import page
-from ..report.record import read_journal
 from ..report.timeline import Timeline
 from ..runs.directory import ControlError, find, nodes_of
 from .job_argument import job_argument

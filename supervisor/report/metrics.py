@@ -10,20 +10,22 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..core.records import journal as j
+from ..core.records.journal_format import Record
 from ..core.records.outcome import Cause, Outcome
-from .record import Entry
+from .wording import Entry
 
 _STATES = ("waiting", "spare", "starting", "running", "stopping", "restarting", *(each.value for each in Outcome))
-_RECOVERY_ENDS = {"group_ready": "ready", "group_progressed": "first_step"}
+_RECOVERY_ENDS: dict[type[Record], str] = {j.GroupReady: "ready", j.GroupProgressed: "first_step"}
 _BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
 
 class Metrics(Collector):
-    """`on_entry` is for the supervisor's loop, and `collect` for the server's thread. `look` gives the job's status."""
+    """`on_record` runs on the supervisor's loop, and `collect` on the server's thread."""
 
-    def __init__(self, look: Callable[[], Entry], roles: Sequence[str]) -> None:
+    def __init__(self, get_status: Callable[[], Entry], roles: Sequence[str]) -> None:
         self.registry = CollectorRegistry()
-        self._look = look
+        self._get_status = get_status
         self._roles = roles
         self._failures = Counter("rankwarden_failures", "Failed attempts.", ["cause"], registry=self.registry)
         self._recovery = Histogram(
@@ -33,29 +35,29 @@ class Metrics(Collector):
             buckets=_BUCKETS,
             registry=self.registry,
         )
-        self._noticed_at: dict[str, float] = {}
-        self._turn = threading.Lock()
+        self._noticed_at: dict[type[Record], float] = {}
+        self._lock = threading.Lock()
         self._cpu = dict.fromkeys(roles, 0.0)
         self._cpu_seen: dict[psutil.Process, float] = {}
         for cause in Cause:
             self._failures.labels(cause.value)
         self.registry.register(self)
 
-    def on_entry(self, entry: Entry) -> None:
-        if entry["event"] == "attempt_failed":
-            self._failures.labels(entry["verdict"]["culprit"]["cause"]).inc()
-        elif entry["event"] == "failure_noticed":
-            self._noticed_at = dict.fromkeys(_RECOVERY_ENDS, float(entry["time"])) | self._noticed_at
-        elif entry["event"] in self._noticed_at:
-            seconds = entry["time"] - self._noticed_at.pop(entry["event"])
-            self._recovery.labels(_RECOVERY_ENDS[entry["event"]]).observe(seconds)
+    def on_record(self, record: Record) -> None:
+        match record:
+            case j.AttemptFailed(verdict=verdict):
+                self._failures.labels(verdict.culprit.cause.value).inc()
+            case j.FailureNoticed():
+                self._noticed_at = dict.fromkeys(_RECOVERY_ENDS, record.time) | self._noticed_at
+            case _ if (kind := type(record)) in self._noticed_at:
+                self._recovery.labels(_RECOVERY_ENDS[kind]).observe(record.time - self._noticed_at.pop(kind))
 
     def collect(self) -> list[Metric]:
-        with self._turn:
+        with self._lock:
             return list(self._families())
 
     def _families(self) -> Iterator[Metric]:
-        status = self._look()
+        status = self._get_status()
         info = GaugeMetricFamily("rankwarden_job_info", "The job.", labels=["id", "name"])
         info.add_metric([_label(status["id"]), _label(status["name"])], 1)
         state = GaugeMetricFamily("rankwarden_state", "1 for the state that the job is in.", labels=["state"])

@@ -1,65 +1,38 @@
 """The state of a job, as a fold over its journal. Everything that reports reads this."""
 
 import contextlib
-import json
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..plan.model import Kind
-from .wording import Entry as Entry
-from .wording import culprit_line
+import msgspec
 
-JOURNAL_VERSION = 1
+from ..core.records import journal as j
+from ..core.records.journal_format import ListedProcess, ListedRole, ProcessName, ProcessRecord, Record
+from ..plan.model import Kind
+from .wording import Entry, culprit_line
+
 RESULT_VERSION = 1
 #: `result.json` lists the first failure and the latest ones, this many in all. The journal has the rest.
 _HISTORY = 100
 
-
-class JournalReader:
-    """Gives the entries that are whole. A crash or a full disk can leave a torn line anywhere."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
-
-    def read(self) -> Iterator[Entry]:
-        """What has been added since the last call."""
-        with contextlib.suppress(OSError), open(self._path, "rb") as journal:
-            journal.seek(self._offset)
-            for line in journal:
-                try:
-                    entry = json.loads(line)
-                except (ValueError, RecursionError):
-                    entry = None
-                if entry is not None or line.endswith(b"\n"):
-                    self._offset += len(line)
-                if isinstance(entry, dict) and isinstance(entry.get("event"), str) and "time" in entry:
-                    yield entry
-
-
-def read_journal(path: Path) -> Iterator[Entry]:
-    return JournalReader(path).read()
-
-
-_PROCESS_STATES = {
-    "process_started": "starting",
-    "process_not_started": "not started",
-    "process_ready": "running",
-    "process_signalled": "stopping",
-    "process_exited": "exited",
-    "process_stuck": "stuck",
+_PROCESS_STATES: dict[type[Record], str] = {
+    j.ProcessStarted: "starting",
+    j.ProcessNotStarted: "not started",
+    j.ProcessReady: "running",
+    j.ProcessSignalled: "stopping",
+    j.ProcessExited: "exited",
+    j.ProcessStuck: "stuck",
 }
-_JOB_STATES = {
-    "attempt_started": "starting",
-    "group_ready": "running",
-    "failure_noticed": "stopping",
-    "stage_stopping": "stopping",
-    "stop_requested": "stopping",
-    "restart_requested": "restarting",
-    "restart_planned": "restarting",
-    "group_changing": "restarting",
-    "nodes_awaited": "waiting",
+_JOB_STATES: dict[type[Record], str] = {
+    j.AttemptStarted: "starting",
+    j.GroupReady: "running",
+    j.FailureNoticed: "stopping",
+    j.StageStopping: "stopping",
+    j.StopRequested: "stopping",
+    j.RestartRequested: "restarting",
+    j.RestartPlanned: "restarting",
+    j.GroupChanging: "restarting",
+    j.NodesAwaited: "waiting",
 }
 
 
@@ -81,7 +54,7 @@ class JobRecord:
     def __init__(self) -> None:
         self.id = self.name = self.host = self.run_dir = ""
         self.supervisor_pid: int | None = None
-        self.roles: list[Entry] = []
+        self.roles: list[ListedRole] = []
         self.max_restarts = 0
         #: For a job on several nodes: where they meet, the latest attempt's hosts, and this one's place among them.
         self.cluster: str | None = None
@@ -95,7 +68,7 @@ class JobRecord:
         self.attempts = 0
         self.processes_started = 0
         self.history: list[Entry] = []
-        self.stop: Entry | None = None
+        self.stop: j.StopRequested | None = None
         self.refusal: str | None = None
         self.cut_short: list[Entry] = []
         #: What the latest attempt left behind, by pid.
@@ -106,68 +79,56 @@ class JobRecord:
         self.verdict: Entry | None = None
 
     @classmethod
-    def of(cls, entries: Iterable[Entry]) -> "JobRecord":
-        record = cls()
-        for entry in entries:
-            # One damaged entry must not hide the rest.
+    def of(cls, records: Iterable[Record]) -> "JobRecord":
+        job = cls()
+        for record in records:
+            # An error over one record must not hide the rest.
             with contextlib.suppress(Exception):
-                record.apply(entry)
-        return record
+                job.apply(record)
+        return job
 
-    def apply(self, entry: Entry) -> None:
-        self.started = self.started or entry["time"]
+    def apply(self, record: Record) -> None:
+        self.started = self.started or record.time
         if self.outcome is None:
-            self.updated = entry["time"]
-            if not (self.state == "restarting" and entry["event"] == "stage_stopping"):
-                self.state = _JOB_STATES.get(entry["event"], self.state)
-        if entry["event"] in _PROCESS_STATES:
-            self._follow_process(entry)
-        match entry["event"]:
-            case "job_started":
-                self.id, self.name, self.host = entry["id"], entry["name"], entry["host"]
-                self.run_dir = entry["run_dir"]
-                self.supervisor_pid, self.roles = entry["supervisor_pid"], entry["roles"]
-                self.max_restarts = entry["max_restarts"]
-                self.cluster = entry.get("cluster")
+            self.updated = record.time
+            if not (self.state == "restarting" and isinstance(record, j.StageStopping)):
+                self.state = _JOB_STATES.get(type(record), self.state)
+        if isinstance(record, ProcessRecord) and type(record) in _PROCESS_STATES:
+            self._follow_process(record)
+        match record:
+            case j.JobStarted():
+                self.id, self.name, self.host, self.run_dir = record.id, record.name, record.host, record.run_dir
+                self.supervisor_pid, self.roles = record.supervisor_pid, record.roles
+                self.max_restarts, self.cluster = record.max_restarts, record.cluster
                 self.state = "waiting" if self.cluster else self.state
-            case "nodes_agreed":
-                self.attempts, self.nodes, self.node = entry["attempt"] + 1, entry["hosts"], entry["node"]
+            case j.NodesAgreed():
+                self.attempts, self.nodes, self.node = record.attempt + 1, record.hosts, record.node
                 self.state = "spare" if self.node is None else self.state
-            case "attempt_started":
-                self.attempts = entry["attempt"] + 1
-                self.leftovers, self.ports = {}, entry.get("ports", {})
+            case j.AttemptStarted(attempt, ports):
+                self.attempts, self.leftovers, self.ports = attempt + 1, {}, ports
                 self.cut_short = [each for each in self.cut_short if each["attempt"] > self.attempts - _HISTORY]
-            case "process_started":
+            case j.ProcessStarted():
                 self.processes_started += 1
-            case "attempt_failed":
-                verdict = entry["verdict"]
-                self.history.append(
-                    {
-                        "attempt": entry["attempt"],
-                        "culprit": verdict["culprit"],
-                        "victims": verdict["victims"],
-                    }
-                )
-                self.refusal = entry.get("refusal")
+            case j.AttemptFailed(attempt, verdict, refusal):
+                failure = {"attempt": attempt, "culprit": verdict.culprit, "victims": verdict.victims}
+                self.history.append(msgspec.to_builtins(failure))
+                self.refusal = refusal or None
                 if len(self.history) > _HISTORY:
                     del self.history[1]
-            case "stop_requested":
-                self.stop = entry
-            case "process_killed" | "process_cannot_unwind" | "process_exit_timed_out":
-                self.cut_short.append({**self._owner(entry), "pid": entry["pid"]})
-            case "leftovers_signalled" | "leftovers_killed":
-                left = self._listed(entry)
-                self.leftovers |= {process["pid"]: process for process in left}
-                if entry["event"] == "leftovers_killed":
+            case j.StopRequested():
+                self.stop = record
+            case j.ProcessKilled(process) | j.ProcessCannotUnwind(process) | j.ProcessExitTimedOut(process):
+                self.cut_short.append({**self._owner(process), "pid": process["pid"]})
+            case j.LeftoversSignalled(process, processes) | j.LeftoversKilled(process, processes):
+                left = self._listed(process, processes)
+                self.leftovers |= {each["pid"]: each for each in left}
+                if isinstance(record, j.LeftoversKilled):
                     self.cut_short += left
-            case "process_stuck":
-                self.stuck += self._listed(entry)
-            case "job_finished":
-                self.outcome, self.exit_code, self.verdict = (
-                    entry["outcome"],
-                    entry["exit_code"],
-                    entry["verdict"],
-                )
+            case j.ProcessStuck(process, processes):
+                self.stuck += self._listed(process, processes)
+            case j.JobFinished(outcome, exit_code, ending_verdict):
+                self.outcome, self.exit_code = outcome.value, exit_code
+                self.verdict = msgspec.to_builtins(ending_verdict)
 
     def result(self) -> dict[str, object]:
         """The contents of `result.json`."""
@@ -219,17 +180,20 @@ class JobRecord:
         position = names.index(process["role"]) if process["role"] in names else 0
         return kinds.index(self.roles[position]["kind"]) if self.roles else 0, position, process["index"]
 
-    def _follow_process(self, entry: Entry) -> None:
-        key = entry["role"], entry["index"]
-        if entry["event"] in ("process_started", "process_not_started"):
-            identity = {name: entry.get(name) for name in ("role", "kind", "rank", "index", "pid", "attempt")}
+    def _follow_process(self, record: ProcessRecord) -> None:
+        name = record.process
+        key = name["role"], name["index"]
+        if isinstance(record, j.ProcessStarted | j.ProcessNotStarted):
+            kind, attempt = (record.kind, record.attempt) if isinstance(record, j.ProcessStarted) else (None, None)
+            identity = {"role": name["role"], "kind": kind, **name, "attempt": attempt}
             self.processes[key] = identity | {"status": None, "step": None, "straggler": False, "children": []}
-        # A full disk can have cost the journal the line of its start.
+        # On a full disk, the line about its start may be missing.
         if process := self.processes.get(key):
-            process.update(state=_PROCESS_STATES[entry["event"]], status=entry.get("status"), step=entry.get("step"))
+            status, step = (record.status, record.step) if isinstance(record, j.ProcessExited) else (None, None)
+            process.update(state=_PROCESS_STATES[type(record)], status=status, step=step)
 
-    def _owner(self, entry: Entry) -> Entry:
-        return {"role": entry["role"], "rank": entry["rank"], "attempt": self.attempts - 1}
+    def _owner(self, process: ProcessName) -> Entry:
+        return {"role": process["role"], "rank": process["rank"], "attempt": self.attempts - 1}
 
-    def _listed(self, entry: Entry) -> list[Entry]:
-        return [{**self._owner(entry), **process} for process in entry["processes"]]
+    def _listed(self, owner: ProcessName, processes: Iterable[ListedProcess]) -> list[Entry]:
+        return [{**self._owner(owner), **process} for process in processes]

@@ -4,17 +4,18 @@ import linecache
 import re
 from collections.abc import Iterable, Sequence
 
+from ..core.records.journal_format import FoldedStack, StackOwner
 from ..core.records.stacks import Snapshot, format_frames
 from .wording import Entry, several
 
 _FRAME = re.compile(r'^  File "(.*)", line ([0-9]+), in .*\n(?!    )', re.MULTILINE)
 
 
-def fold(snapshots: Iterable[Snapshot], main_only: bool = False) -> list[Entry]:
+def fold(snapshots: Iterable[Snapshot], main_only: bool = False) -> list[FoldedStack]:
     """One entry for each distinct stack, the rarest first."""
-    holders: dict[tuple[str, str], list[Entry]] = {}
+    holders: dict[tuple[str, str], list[StackOwner]] = {}
     for each in snapshots:
-        process = {"role": each.unit.role, "rank": each.rank, "pid": each.pid}
+        process = StackOwner(role=each.unit.role, rank=each.rank, pid=each.pid)
         what = "" if each.is_program else "helper" if each.worker is None else "DataLoader worker"
         notes = [what, each.state * (each.state != "running"), "holding the GIL" * each.holds_gil]
         for thread in each.threads[: 1 if main_only else None] or [None]:
@@ -25,7 +26,7 @@ def fold(snapshots: Iterable[Snapshot], main_only: bool = False) -> list[Entry]:
     return [{"processes": processes, "note": note, "stack": stack} for (note, stack), processes in ordered]
 
 
-def show(folded: Sequence[Entry], roles: Sequence[Entry], innermost: int | None = None) -> str:
+def show(folded: Sequence[FoldedStack], roles: Sequence[Entry], innermost: int | None = None) -> str:
     """Most recent call last, as in a traceback."""
     blocks = []
     for entry in folded:

@@ -7,8 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from .record import Entry
-from .wording import plain, plural, span
+from .wording import Entry, plain, plural, span
 
 _STYLES = {"running": "green", "completed": "green", "failed": "red", "crashed": "red", "stuck": "red"}
 

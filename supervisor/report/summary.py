@@ -3,8 +3,8 @@
 import signal
 
 from ..plan.values import signal_name
-from .record import Entry, JobRecord
-from .wording import commands, culprit_line, plain, plural, several, span
+from .record import JobRecord
+from .wording import Entry, commands, culprit_line, plain, plural, several, span
 
 # With the lines around it, the culprit's evidence fits a terminal of 30 rows.
 _EVIDENCE_LINES = 20
@@ -47,7 +47,7 @@ def _headline(job: JobRecord) -> str:
     if job.outcome == "failed":
         not_retried = f"; {job.refusal}" if job.refusal and job.max_restarts else ""
         return f"{name} failed after {took} (exit {job.exit_code}{not_retried})"
-    cause = "on request" if job.stop and job.stop["by_command"] else f"by {signal_name((job.exit_code or 0) - 128)}"
+    cause = "on request" if job.stop and job.stop.by_command else f"by {signal_name((job.exit_code or 0) - 128)}"
     cause = "on Slurm's warning" if job.outcome == "preempted" else cause
     return f"{name} {job.outcome} {cause} after {took} (exit {job.exit_code})"
 

@@ -7,15 +7,17 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from .record import Entry, JobRecord
+from ..core.records import journal as j
+from ..core.records.journal_format import ProcessRecord, Record
+from .record import JobRecord
 
 REPORT_VERSION = 1
-_MOMENTS = {
-    "process_ready": "ready",
-    "process_raised": "raised",
-    "process_signalled": "signalled",
-    "process_killed": "killed",
-    "process_exited": "exited",
+_MOMENTS: dict[type[Record], str] = {
+    j.ProcessReady: "ready",
+    j.ProcessRaised: "raised",
+    j.ProcessSignalled: "signalled",
+    j.ProcessKilled: "killed",
+    j.ProcessExited: "exited",
 }
 
 
@@ -63,15 +65,15 @@ class Attempt(Struct, kw_only=True):
 
 
 class Timeline:
-    def __init__(self, journals: Sequence[Iterable[Entry]], now: float | None = None) -> None:
+    def __init__(self, journals: Sequence[Iterable[Record]], now: float | None = None) -> None:
         """The first journal is that of the node that was asked about. Give `now` if the job is running."""
         self.job = JobRecord()
         self.lives: list[Life] = []
         self._attempts: dict[int, Attempt] = {}
         self._agreed_at: dict[int, float] = {}
         for number, journal in enumerate(journals):
-            entries = list(journal) if number else journal
-            self._fold(entries, self._offset_of(entries) if number else None)
+            records = list(journal) if number else journal
+            self._fold(records, self._offset_of(records) if number else None)
         self.attempts = [self._attempts[number] for number in sorted(self._attempts)]
         until = now if now and self.job.outcome is None else self.job.updated
         self.duration = max([until - self.job.started, *(life.exited or 0 for life in self.lives)])
@@ -110,39 +112,40 @@ class Timeline:
             "processes": msgspec.to_builtins(self.lives),
         }
 
-    def _offset_of(self, entries: Iterable[Entry]) -> float:
-        """Nodes learn of a round within milliseconds of each other, whatever their clocks say."""
-        agreed = (
-            each for each in entries if each["event"] == "nodes_agreed" and each.get("attempt") in self._agreed_at
-        )
-        return next((self._agreed_at[each["attempt"]] - each["time"] for each in agreed), -self.job.started)
+    def _offset_of(self, records: Iterable[Record]) -> float:
+        """From that node's clock to the job's. All nodes learn of a round within milliseconds of each other."""
+        agreed = (each for each in records if isinstance(each, j.NodesAgreed) and each.attempt in self._agreed_at)
+        return next((self._agreed_at[each.attempt] - each.time for each in agreed), -self.job.started)
 
-    def _fold(self, entries: Iterable[Entry], offset: float | None) -> None:
+    def _fold(self, records: Iterable[Record], offset: float | None) -> None:
         alive: dict[tuple[str, int], Life] = {}
         attempt, node = Attempt(number=0, started=0), 0
-        for entry in entries:
-            # One damaged entry must not hide the rest.
+        for record in records:
+            # An error over one record must not hide the rest.
             with contextlib.suppress(Exception):
                 if offset is None:
-                    self.job.apply(entry)
-                event, at = entry["event"], round(entry["time"] + (-self.job.started if offset is None else offset), 4)
-                if event in ("attempt_started", "nodes_agreed"):
-                    attempt = self._attempts.setdefault(entry["attempt"], Attempt(number=entry["attempt"], started=at))
-                    node = entry.get("node", node) or 0
-                    if event == "nodes_agreed":
-                        self._agreed_at.setdefault(attempt.number, at)
-                elif event == "process_started":
-                    names = {key: entry[key] for key in ("role", "kind", "rank", "attempt", "pid")}
-                    self.lives.append(life := Life(**names, node=node, started=at))
-                    alive[entry["role"], entry["index"]] = life
-                elif event in _MOMENTS:
-                    life = alive[entry["role"], entry["index"]]
-                    setattr(life, _MOMENTS[event], at)
-                    life.status = entry.get("status", life.status)
-                elif event == "attempt_failed":
-                    self._attempts[entry["attempt"]].culprit = entry["verdict"]["culprit"]
-                else:
-                    _follow(attempt, entry, at)
+                    self.job.apply(record)
+                at = round(record.time + (-self.job.started if offset is None else offset), 4)
+                match record:
+                    case j.AttemptStarted(attempt=number) | j.NodesAgreed(attempt=number):
+                        attempt = self._attempts.setdefault(number, Attempt(number=number, started=at))
+                        if isinstance(record, j.NodesAgreed):
+                            node = record.node or 0
+                            self._agreed_at.setdefault(number, at)
+                    case j.ProcessStarted(name, kind, number):
+                        role, rank, pid = name["role"], name["rank"], name["pid"]
+                        life = Life(role=role, kind=kind, rank=rank, node=node, attempt=number, pid=pid, started=at)
+                        self.lives.append(life)
+                        alive[role, name["index"]] = life
+                    case ProcessRecord(name) if type(record) in _MOMENTS:
+                        life = alive[name["role"], name["index"]]
+                        setattr(life, _MOMENTS[type(record)], at)
+                        if isinstance(record, j.ProcessExited):
+                            life.status = record.status
+                    case j.AttemptFailed(number, verdict):
+                        self._attempts[number].culprit = msgspec.to_builtins(verdict.culprit)
+                    case _:
+                        _follow(attempt, record, at)
 
     def _work_out_restarts(self) -> None:
         for life in self.lives:
@@ -165,20 +168,20 @@ class Timeline:
             )
 
 
-def _follow(attempt: Attempt, entry: Entry, at: float) -> None:
-    match entry["event"]:
-        case "group_ready":
+def _follow(attempt: Attempt, record: Record, at: float) -> None:
+    match record:
+        case j.GroupReady():
             attempt.ready = max(attempt.ready or 0, at)
-        case "group_progressed":
+        case j.GroupProgressed():
             attempt.first_step = _earliest(attempt.first_step, at)
-        case "group_hung" | "node_lost":
-            attempt.failed = _earliest(attempt.failed, max(attempt.started, at - entry["seconds"]))
-        case "failure_noticed" | "restart_requested" | "group_changing" | "stop_requested" | "stage_stopping":
+        case j.GroupHung() | j.NodeLost():
+            attempt.failed = _earliest(attempt.failed, max(attempt.started, at - record.seconds))
+        case j.FailureNoticed() | j.RestartRequested() | j.GroupChanging() | j.StopRequested() | j.StageStopping():
             attempt.halted = _earliest(attempt.halted, at)
-        case "process_restarting" | "process_given_up" if attempt.halted is None:
+        case j.ProcessRestarting() | j.ProcessGivenUp() if attempt.halted is None:
             # The attempt has outlived any hang so far.
             attempt.failed = None
-        case "port_lost" | "attempt_repeated":
+        case j.PortLost() | j.AttemptRepeated():
             attempt.halted = attempt.ready = None
 
 

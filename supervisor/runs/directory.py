@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..core.records.journal import NodesAgreed
 from ..plan.errors import UserError
-from ..report.record import JobRecord, read_journal
+from ..report.journal_reader import read_journal
+from ..report.record import JobRecord
 from ..system.linux import host_name
 from .folder import RunFolder, is_own_folder, jobs_folder, spare_jobs_folder
 
@@ -86,8 +88,7 @@ def nodes_of(job: KnownJob) -> list[KnownJob]:
     """It, and the other nodes of its run whose folders can be read from here."""
 
     def run_of(node: KnownJob) -> object:
-        entries = read_journal(node.folder.journal)
-        return next((entry.get("job") for entry in entries if entry["event"] == "nodes_agreed"), None)
+        return next((each.job for each in read_journal(node.folder.journal) if isinstance(each, NodesAgreed)), None)
 
     if not job.header.cluster or (run := run_of(job)) is None:
         return [job]

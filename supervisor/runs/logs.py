@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.records.identity import UnitId
-from ..report.record import Entry, JournalReader
+from ..core.records.journal import ProcessStarted
+from ..report.journal_reader import JournalReader
 from .directory import ControlError, KnownJob
 from .labels import LONGEST_LINE, labelled
 from .rotated import RotatedLog
@@ -27,20 +28,20 @@ def read_logs(job: KnownJob, role: str | None, rank: int | None, attempt: int | 
     names = {each["name"] for each in chosen}
     with_labels = sum(each["count"] for each in chosen) > 1 and (rank is None or len(chosen) > 1)
 
-    def wanted(entry: Entry) -> bool:
-        started = entry["event"] == "process_started" and entry["role"] in names
-        return started and rank in (None, entry["rank"]) and attempt in (None, entry["attempt"])
+    def wanted(start: ProcessStarted) -> bool:
+        process = start.process
+        return process["role"] in names and rank in (None, process["rank"]) and attempt in (None, start.attempt)
 
     journal = JournalReader(job.folder.journal)
     tails: dict[tuple[UnitId, int], list[_Tail]] = {}
     latest: dict[UnitId, int] = {}
     while True:
         more_may_come = follow and job.is_running() and KnownJob(job.folder).header.id == job.header.id
-        for entry in filter(wanted, journal.read()):
-            unit = UnitId(entry["role"], entry["index"])
-            latest[unit] = entry["attempt"]
+        for start in filter(wanted, (each for each in journal.read() if isinstance(each, ProcessStarted))):
+            unit = UnitId(start.process["role"], start.process["index"])
+            latest[unit] = start.attempt
             folder = job.folder.logs_of(unit, latest[unit])
-            label = f"[{entry['role']}:{entry['rank']}] ".encode() * with_labels
+            label = f"[{unit.role}:{start.process['rank']}] ".encode() * with_labels
             tails.setdefault((unit, latest[unit]), [_Tail(folder / name, label) for name in _NAMES])
         is_idle = True
         for unit, its_attempt in list(tails):

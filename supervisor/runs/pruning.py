@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..core.records.identity import UnitId
-from ..report.record import read_journal
+from ..core.records.journal import JobStarted
+from ..report.journal_reader import read_journal
 from .folder import RunFolder, is_our_log
 
 KEPT_RUNS = 100
@@ -34,8 +35,8 @@ def prune(jobs: Path) -> None:
 
 
 def _cluster_of(entry: Path, ended: float) -> object:
-    cluster = next(read_journal(RunFolder(entry).journal), {}).get("cluster")
-    return (str(cluster), ended // 600) if cluster else entry
+    first = next(read_journal(RunFolder(entry).journal), None)
+    return (first.cluster, ended // 600) if isinstance(first, JobStarted) and first.cluster else entry
 
 
 def _changed(path: Path, follow: bool = True) -> float | None:

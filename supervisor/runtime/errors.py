@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import Iterator
+
+from ..core.records.journal import InternalError
 
 
 @contextlib.contextmanager
@@ -12,3 +15,7 @@ def guarded() -> Iterator[None]:
         yield
     except Exception as error:
         asyncio.get_running_loop().call_exception_handler({"message": "a guarded step failed", "exception": error})
+
+
+def internal_error(error: BaseException | None) -> InternalError:
+    return InternalError(repr(error), "".join(traceback.format_exception(error)) if error else "")

@@ -8,10 +8,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from .. import frameworks
 from ..core.lifecycle.machine import Lifecycle, State
 from ..core.records import actions as act
 from ..core.records import events as ev
+from ..core.records import journal as j
 from ..core.records.outcome import Cause, Culprit, Ending, Verdict
 from ..system.linux import host_name
 from ..system.signals import SignalQueue
@@ -95,7 +98,7 @@ class Job:
 
     def forward(self, signum: int, only_if_caught: bool) -> int:
         takers = self.units.forward(signum, only_if_caught)
-        self._journal.record("signal_forwarded" if takers else "signal_unwanted", signal=signum, ranks=takers)
+        self._journal.record(j.SignalForwarded(signum, takers) if takers else j.SignalUnwanted(signum))
         return takers
 
     def own_processes(self) -> list[dict[str, Any]]:
@@ -142,11 +145,11 @@ class Job:
                 self.collector.examine(suspect, done=lambda explained: self.post(ev.Examined(explained)))
             case act.Judge():
                 self._queue.appendleft(ev.Judged(self.collector.judge(action)))
-            case act.Announce(event, fields, unit):
-                if event == "stage_stopping":
-                    self.collector.close()
-                    self.units.probes.end_attempt(self.lifecycle.may_restart)
-                self._journal.record(event, **(self.units.members[unit].identity if unit else {}), **fields)
+            case act.PrepareStop():
+                self.collector.close()
+                self.units.probes.end_attempt(self.lifecycle.may_restart)
+            case act.Announce(record, unit):
+                self._journal.record(replace(record, process=self.units.members[unit].identity) if unit else record)
             case act.Finish(ending):
                 self._preflights.cancel()
                 self.units.probes.end_job()
@@ -158,7 +161,7 @@ class Job:
             if refusal:
                 return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
             if self.lifecycle.state is State.OPENING:
-                self._journal.record("attempt_started", attempt=attempt, ports=self.units.launcher.ports)
+                self._journal.record(j.AttemptStarted(attempt=attempt, ports=dict(self.units.launcher.ports)))
             return ev.AttemptOpened()
 
         refusal = self.units.begin_attempt(attempt, self.cluster.agreed if self.cluster else None)
@@ -199,5 +202,5 @@ class Job:
 
     def _on_orphaned(self) -> None:
         if not self.ending.done():
-            self._journal.record("guardian_lost")
+            self._journal.record(j.GuardianLost())
         self.abort()

@@ -2,11 +2,12 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-import msgspec
-
+from ..core.records import journal as j
+from ..core.records.journal_format import Record, event_of, fields_of
 from ..hosts import systemd
 from ..report import messages
 from ..report.record import JobRecord
@@ -30,28 +31,25 @@ class Journal:
 
     def __init__(self, run: Run) -> None:
         self.job = JobRecord()
-        #: Each is called with every entry, after `job` has taken it in.
-        self.listeners: list[Callable[[dict[str, Any]], None]] = []
-        self.disk = Disk(on_trouble=lambda reason: self.record("logs_unwritable", reason=reason))
+        #: Each is called with every record, after it has been applied to `job`.
+        self.listeners: list[Callable[[Record], None]] = []
+        self.disk = Disk(on_trouble=lambda reason: self.record(j.LogsUnwritable(reason=reason)))
         self.consoles = Consoles(self.record)
         self._file = LogFile(self.disk, run.folder.journal, watched=True)
         self._as_json = run.plan.settings.log_format == "json"
         self._to_journald = systemd.is_journal(2)
-        self._render = structlog.processors.JSONRenderer()
         self._log = structlog.wrap_logger(
             structlog.ReturnLogger(),
-            processors=[
-                structlog.processors.add_log_level,
-                structlog.processors.TimeStamper(key="time"),
-                self._publish,
-            ],
+            processors=[_event_first, structlog.processors.JSONRenderer()],
             wrapper_class=structlog.BoundLogger,
         ).bind()
 
-    def record(self, event: str, **fields: object) -> None:
+    def record(self, record: Record) -> None:
         """Never raises: the callers are in the middle of starting or stopping the job."""
         with guarded():
-            getattr(self._log, messages.level_of(event))(event, **msgspec.to_builtins(fields, enc_hook=repr))
+            record.time = time.time()
+            line = self._log.msg(event_of(type(record)), **fields_of(record), level=record.level, time=record.time)
+            self._publish(record, line)
 
     def show_last_screen(self) -> None:
         with guarded():
@@ -66,16 +64,17 @@ class Journal:
         # Trouble on the disk is reported through the loop, and makes one more entry.
         await asyncio.sleep(0)
 
-    def _publish(self, logger: object, method: str, fields: MutableMapping[str, Any]) -> str:
-        entry = {"event": fields["event"], **fields}
-        line = str(self._render(logger, method, entry))
+    def _publish(self, record: Record, line: str) -> None:
         self._file.put(line.encode() + b"\n")
         with guarded():
-            self.job.apply(entry)
+            self.job.apply(record)
         with guarded():
-            if text := line if self._as_json else messages.describe(entry, self.job):
-                self._say(text, entry["level"])
+            if text := line if self._as_json else messages.describe(record, self.job):
+                self._say(text, record.level)
         for listener in self.listeners:
             with guarded():
-                listener(entry)
-        return line
+                listener(record)
+
+
+def _event_first(logger: object, method: str, fields: MutableMapping[str, Any]) -> dict[str, Any]:
+    return {"event": fields["event"], **fields}

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..core.records import events as ev
+from ..core.records import journal as j
 from ..hosts import slurm
 from ..system.linux import scratch_file
 from ..system.spawn import Launch, SpawnError
@@ -57,7 +58,7 @@ class Scheduler:
         # With no answer, as in a container or from a busy controller, a guess could cut a checkpoint short.
         if config and (state or await self._output_of(query)).strip() not in ("RUNNING", ""):
             wait = slurm.kill_wait_in(config)
-            self._journal.record("host_deadline", seconds=wait)
+            self._journal.record(j.HostDeadline(seconds=wait))
             # SIGKILL can come half a second early, and the result has still to be written.
             self._post(ev.HostDeadline(signalled_at + wait - min(3.0, 0.75 + wait / 10)))
 

@@ -3,7 +3,8 @@
 import asyncio
 import time
 
-from ..report.record import Entry
+from ..core.records import journal as j
+from ..core.records.journal_format import Record
 from ..report.wording import plural
 from .journal import Journal
 from .link import Link
@@ -19,7 +20,7 @@ class ServiceReporter:
         self._link = link
         self._job = journal.job
         self._disk = journal.disk.writer
-        journal.listeners.append(self._on_entry)
+        journal.listeners.append(self._on_record)
         self._ready = False
         self._stopping = False
         self._status = ""
@@ -27,14 +28,14 @@ class ServiceReporter:
         if run.service and run.service.watchdog:
             self._feed_watchdog(run.service.watchdog / 4)
 
-    def _on_entry(self, entry: Entry) -> None:
-        is_spare = entry["event"] == "nodes_agreed" and entry["node"] is None
-        if (entry["event"] == "group_ready" or is_spare) and not self._ready:
+    def _on_record(self, record: Record) -> None:
+        is_spare = isinstance(record, j.NodesAgreed) and record.node is None
+        if (isinstance(record, j.GroupReady) or is_spare) and not self._ready:
             self._ready = True
             # Whoever gets the id will look it up in the journal, so this queues behind the journal's lines.
             self._disk.put(lambda _: self._link.send(ready=True))
             self._notify("READY=1")
-        elif entry["event"] in ("stop_requested", "job_finished") and not self._stopping:
+        elif isinstance(record, j.StopRequested | j.JobFinished) and not self._stopping:
             self._stopping = True
             self._notify("STOPPING=1")
             self.on_deadline(self._deadline)

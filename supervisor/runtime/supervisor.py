@@ -12,8 +12,10 @@ from typing import Any
 import msgspec
 import uvloop
 
+from ..core.records import journal as j
+from ..core.records.journal_format import JOURNAL_VERSION
 from ..core.records.outcome import Ending, Outcome
-from ..report.record import JOURNAL_VERSION, bare_result
+from ..report.record import bare_result
 from ..runs import pruning
 from ..runs.folder import is_own_folder, jobs_folder, spare_jobs_folder
 from ..system import linux
@@ -22,7 +24,7 @@ from ..system.signals import SignalQueue
 from .control.handlers import handlers
 from .control.server import ControlServer
 from .diagnosis.error_file import pass_on_error_file
-from .errors import guarded
+from .errors import guarded, internal_error
 from .job import Job
 from .journal import Journal
 from .link import Link
@@ -50,25 +52,26 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     job = Job(run, journal, link, signals, on_deadline)
     control = ControlServer(run.folder, run.job_id, handlers(run, job, journal))
     journal.record(
-        "job_started",
-        version=JOURNAL_VERSION,
-        id=run.job_id,
-        name=run.plan.name,
-        host=host_name(),
-        run_dir=str(run.folder.path),
-        guardian_pid=hello["guardian"],
-        supervisor_pid=os.getpid(),
-        containment="cgroup" if hello["cgroup"] else "subreaper" if adopts else "process-group",
-        cgroup=hello["cgroup"],
-        cluster=run.plan.rendezvous and f"{run.plan.rendezvous.endpoint}/{run.plan.meeting.run_id}",
-        max_restarts=run.plan.settings.max_restarts,
-        roles=[
-            {"name": role.name, "kind": role.kind, "count": role.count, "command": role.command}
-            for role in run.plan.roles
-        ],
+        j.JobStarted(
+            version=JOURNAL_VERSION,
+            id=run.job_id,
+            name=run.plan.name,
+            host=host_name(),
+            run_dir=str(run.folder.path),
+            guardian_pid=hello["guardian"],
+            supervisor_pid=os.getpid(),
+            containment="cgroup" if hello["cgroup"] else "subreaper" if adopts else "process-group",
+            cgroup=hello["cgroup"],
+            cluster=f"{run.plan.rendezvous.endpoint}/{run.plan.meeting.run_id}" if run.plan.rendezvous else None,
+            max_restarts=run.plan.settings.max_restarts,
+            roles=[
+                {"name": role.name, "kind": role.kind.value, "count": role.count, "command": role.command}
+                for role in run.plan.roles
+            ],
+        )
     )
     for note in run.notes:
-        journal.record("note", text=note)
+        journal.record(j.Note(text=note))
     if address := run.plan.settings.metrics_port:
         with guarded():
             from .control.metrics import serve_metrics
@@ -123,12 +126,10 @@ def _survive_own_errors(journal: Journal) -> None:
     seen: set[str] = set()
 
     def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        from .guardian.postmortem import internal_error
-
         error = context.get("exception") or RuntimeError(context["message"])
         if type(error).__name__ not in seen:
             seen.add(type(error).__name__)
-            journal.record("internal_error", **internal_error(error))
+            journal.record(internal_error(error))
 
     asyncio.get_running_loop().set_exception_handler(report)
 
@@ -140,7 +141,7 @@ def _prune() -> None:
 
 async def _conclude(run: Run, journal: Journal, ending: Ending) -> None:
     await journal.flush()
-    journal.record("job_finished", outcome=ending.outcome, exit_code=ending.exit_code, verdict=ending.verdict)
+    journal.record(j.JobFinished(outcome=ending.outcome, exit_code=ending.exit_code, verdict=ending.verdict))
     # How it ended comes from the core, so an error in the fold can cost only the details.
     bare = bare_result(ending.outcome.value, ending.exit_code, msgspec.to_builtins(ending.verdict))
     result = bare | {"id": run.job_id, "name": run.plan.name}

@@ -17,7 +17,7 @@ import psutil
 sys.path.append(str(Path(__file__).parents[1]))
 from harness import RANKWARDEN, Job, alive, descendants, wait_for
 from nodes import etcd_server, send
-from rankwarden.report.record import read_journal
+from rankwarden.report.journal_reader import JournalReader
 from rankwarden.system import linux
 from rankwarden.system.ports import Port
 from scenario import FAILURES, FATAL, STOPS, Scenario
@@ -87,7 +87,7 @@ class Trial:
             self.jobs.append(Job(process, self.disk / "run" / (f"node-{node}" if node else ""), stderr=stderr))
 
     def events(self, job, *names):
-        return [entry for entry in read_journal(job.run_dir / "events.jsonl") if entry["event"] in names]
+        return [entry for entry in JournalReader(job.run_dir / "events.jsonl").read_json() if entry["event"] in names]
 
     def strike(self, fault, pick):
         """Returns whether there was anything to strike."""

@@ -20,8 +20,8 @@ from rankwarden.hosts.hostlist import hosts_in
 from rankwarden.plan import commands
 from rankwarden.plan.errors import PlanError
 from rankwarden.report.account import account
+from rankwarden.report.journal_reader import read_journal
 from rankwarden.report.page import page
-from rankwarden.report.record import read_journal
 from rankwarden.report.timeline import Timeline
 
 JOURNAL = Path(__file__).parents[1] / "fixtures" / "v1" / "events.jsonl"

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 from rankwarden.plan.jobfile import plan_file
-from rankwarden.report.record import JobRecord, read_journal
+from rankwarden.report.journal_reader import read_journal
+from rankwarden.report.record import JobRecord
 from rankwarden.report.summary import summary
 from rankwarden.report.timeline import Timeline
 

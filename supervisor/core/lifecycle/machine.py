@@ -14,12 +14,13 @@ import signal
 from ...plan.model import Kind, OnFailure, Plan
 from ..records import actions as act
 from ..records import events as ev
+from ..records import journal as j
 from ..records.identity import UnitId
 from ..records.orders import Failure, RestartDecision, Stop
 from ..records.outcome import COMPLETED, Cause, Culprit, Ending, Outcome, Verdict, failed, shell_code, stopped
 from . import restart
 from .stopper import Stopper
-from .turn import Turn
+from .turn import UNNAMED, Turn
 from .units import Phase, Unit, Units
 
 #: A signal sent to every process at once can fell a rank before it reaches us. So a failure that
@@ -109,7 +110,7 @@ class Lifecycle:
                 self._opened_at, self._progressed, self._a_rank_completed = self._now, False, False
                 self._ranks_left = sum(self._counts[role.name] for role in self._plan.roles if role.kind is Kind.RANK)
             case ev.AttemptRefused(verdict) if self.state is State.OPENING:
-                self._turn.announce("attempt_failed", attempt=self.attempt, verdict=verdict)
+                self._turn.announce(j.AttemptFailed(attempt=self.attempt, verdict=verdict))
                 self._end(failed(verdict))
             case ev.BecameReady(unit_id) if unit := self._units.get(unit_id):
                 self._on_ready(unit)
@@ -210,7 +211,7 @@ class Lifecycle:
     def _start_next_stage(self) -> None:
         if self._stages_started == len(self._plan.stages):
             self.state = State.RUNNING
-            self._turn.announce("group_ready", attempt=self.attempt)
+            self._turn.announce(j.GroupReady(attempt=self.attempt))
             return
         for role in self._plan.stages[self._stages_started]:
             for position in range(self._counts[role.name]):
@@ -279,7 +280,7 @@ class Lifecycle:
             self._units.move(unit, Phase.RUNNING)
             self._not_ready.discard(unit.id)
         elif policy is OnFailure.IGNORE or (policy is OnFailure.RESTART_SELF and not is_rank):
-            self._turn.announce("process_given_up", unit.id, policy=policy.value)
+            self._turn.announce(j.ProcessGivenUp(UNNAMED, policy=policy.value), unit.id)
             self._ranks_left -= is_rank
             self._stopper.terminate(unit)
             self._not_ready.discard(unit.id)
@@ -303,7 +304,7 @@ class Lifecycle:
             self._failed_sinks.add(unit.id)
         if self._failure is None:
             self._failure = Failure(unit.id, self._now, timed_out, may_be_a_stop=code in _STOP_SIGNAL_CODES)
-            self._turn.announce("failure_noticed", unit.id, attempt=self.attempt)
+            self._turn.announce(j.FailureNoticed(UNNAMED, attempt=self.attempt), unit.id)
             self._turn.do(act.Examine(unit.id))
             self._clear_group()
             self._wake_at = self._now + STOP_RACE_WINDOW if self._failure.may_be_a_stop else None
@@ -316,7 +317,7 @@ class Lifecycle:
             return
         unit.restarts += 1
         delay = restart.backoff(unit.restarts, self._plan.settings.max_backoff)
-        self._turn.announce("process_restarting", unit.id, delay=delay)
+        self._turn.announce(j.ProcessRestarting(UNNAMED, delay=delay), unit.id)
         self._units.move(unit, Phase.BACKING_OFF, self._now + delay)
 
     def _forget(self, unit: Unit) -> None:
@@ -329,7 +330,7 @@ class Lifecycle:
     def _on_deadline(self, unit: Unit) -> None:
         match unit.phase:
             case Phase.STARTING:
-                self._turn.announce("process_not_ready", unit.id)
+                self._turn.announce(j.ProcessNotReady(UNNAMED), unit.id)
                 self._on_failure(unit, timed_out=True)
             case Phase.LINGERING:
                 self._stopper.terminate(unit)
@@ -368,14 +369,14 @@ class Lifecycle:
 
     def _announce_decision(self, decision: RestartDecision) -> None:
         if decision.excused:
-            event = "attempt_repeated" if decision.verdict.warm_start_differed else "port_lost"
-            self._turn.announce(event, attempt=decision.attempt)
+            kind = j.AttemptRepeated if decision.verdict.warm_start_differed else j.PortLost
+            self._turn.announce(kind(decision.attempt))
             return
         self._turn.announce(
-            "attempt_failed", attempt=decision.attempt, verdict=decision.verdict, refusal=decision.refusal
+            j.AttemptFailed(attempt=decision.attempt, verdict=decision.verdict, refusal=decision.refusal)
         )
         if decision.restart:
-            self._turn.announce("restart_planned", delay=decision.delay, restart=decision.restart)
+            self._turn.announce(j.RestartPlanned(delay=decision.delay, restart=decision.restart))
 
     # Requests
 
@@ -390,7 +391,7 @@ class Lifecycle:
         self._stop = stop
         # The scheduler's warning is for us. Most scripts would die of it on the spot.
         self._stopper.rank_signal = signal.SIGTERM if stop.preempted else stop.signal
-        self._turn.announce("stop_requested", signal=stop.signal, by_command=stop.by_command, preempted=stop.preempted)
+        self._turn.announce(j.StopRequested(signal=stop.signal, by_command=stop.by_command, preempted=stop.preempted))
         if self._failure and self.state is State.CLEARING and self._now - self._failure.at <= STOP_RACE_WINDOW:
             self._failure = None
         self._wake_at = None
@@ -401,7 +402,7 @@ class Lifecycle:
 
     def _on_restart_request(self) -> None:
         if self.state in (State.STARTING, State.RUNNING):
-            self._turn.announce("restart_requested")
+            self._turn.announce(j.RestartRequested())
             self._clear_group()
         elif self.state is State.WAITING:
             self._wake_at = None

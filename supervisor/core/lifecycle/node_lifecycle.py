@@ -5,6 +5,7 @@ import copy
 from ...plan.model import Plan
 from ..records import actions as act
 from ..records import events as ev
+from ..records import journal as j
 from ..records.orders import Failure, Halt, Orders, Position, Stop
 from ..records.outcome import Culprit, Verdict, failed
 from .machine import Lifecycle, State
@@ -100,7 +101,7 @@ class NodeLifecycle(Lifecycle):
         if self.state in (State.OPENING, State.STARTING, State.RUNNING) and (orders.halt or not self._in_round):
             if orders.halt is Halt.FAILURE:
                 self._failure = Failure(None, self._now)
-                self._turn.announce("failure_noticed", attempt=self.attempt)
+                self._turn.announce(j.FailureNoticed(None, self.attempt))
                 self._turn.do(act.Examine(None))
             self._clear_group()
         if orders.ending:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ...plan.model import Kind, Plan, Role
 from ..records import actions as act
+from ..records import journal as j
 from .turn import Turn
 from .units import Phase, Unit, Units
 
@@ -31,7 +32,8 @@ class Stopper:
         return self._limits.get(role.name, math.inf)
 
     def stop_stage(self, stage: tuple[Role, ...], clean_finish: bool) -> None:
-        self._turn.announce("stage_stopping", roles=[role.name for role in stage], grace=max(map(self._grace, stage)))
+        self._turn.do(act.PrepareStop())
+        self._turn.announce(j.StageStopping(roles=[role.name for role in stage], grace=max(map(self._grace, stage))))
         for unit in self._units.of(stage):
             if unit.phase is Phase.BACKING_OFF:
                 self._forget(unit)
@@ -61,7 +63,7 @@ class Stopper:
 
     def hurry(self) -> None:
         if not self.hurried:
-            self._turn.announce("stop_hurried")
+            self._turn.announce(j.StopHurried())
         self.hurried = True
         for unit in self._units.of(self._plan.roles):
             if unit.phase is Phase.STOPPING and unit.role.kind is Kind.RANK:

@@ -2,6 +2,10 @@
 
 from ..records import actions as act
 from ..records.identity import UnitId
+from ..records.journal_format import ProcessName, Record
+
+#: Stands for the process in a record until the runtime names it; see `Announce`.
+UNNAMED = ProcessName(role="", rank=0, index=0, pid=None)
 
 
 class Turn:
@@ -15,5 +19,5 @@ class Turn:
     def do(self, action: act.Action) -> None:
         self.actions.append(action)
 
-    def announce(self, event: str, unit: UnitId | None = None, **fields: object) -> None:
-        self.do(act.Announce(event, fields, unit))
+    def announce(self, record: Record, unit: UnitId | None = None) -> None:
+        self.do(act.Announce(record, unit))

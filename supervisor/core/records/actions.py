@@ -1,10 +1,9 @@
 """What the lifecycle asks the runtime to do."""
 
-from collections.abc import Mapping
-
 from msgspec import Struct
 
 from .identity import UnitId
+from .journal_format import Record
 from .outcome import Ending
 
 
@@ -19,6 +18,10 @@ class Spawn(Struct, frozen=True):
 
     unit: UnitId
     attempt: int
+
+
+class PrepareStop(Struct, frozen=True):
+    """A stage is about to be stopped: end the watch for hangs, and any search for a failure's cause."""
 
 
 class Terminate(Struct, frozen=True):
@@ -64,8 +67,8 @@ class Judge(Struct, frozen=True):
 class Announce(Struct, frozen=True):
     """Put a decision in the journal."""
 
-    event: str
-    fields: Mapping[str, object] = {}
+    record: Record
+    #: Set if the record is about a unit. The runtime fills in its `process`, since only it knows ranks and pids.
     unit: UnitId | None = None
 
 
@@ -73,4 +76,4 @@ class Finish(Struct, frozen=True):
     ending: Ending
 
 
-Action = OpenAttempt | Spawn | Terminate | Linger | Kill | Abandon | Examine | Judge | Announce | Finish
+Action = OpenAttempt | Spawn | PrepareStop | Terminate | Linger | Kill | Abandon | Examine | Judge | Announce | Finish

@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 
-from ...report.record import JobRecord, read_journal
+from ...report.journal_reader import read_journal
+from ...report.record import JobRecord
 from ...runs.directory import ControlError, KnownJob
 from ...system.linux import host_name
 from ...system.peers import peer_of, short_address

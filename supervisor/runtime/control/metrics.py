@@ -9,8 +9,9 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 import prometheus_client
 
+from ...core.records import journal as j
 from ...report.metrics import Metrics
-from ...report.record import Entry
+from ...report.wording import Entry
 from ..job import Job
 from ..journal import Journal
 
@@ -57,12 +58,12 @@ def serve_metrics(address: tuple[str, int], job: Job, journal: Journal) -> None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     roles = [role["name"] for role in journal.job.roles]
     metrics = Metrics(lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(_TIMEOUT), roles)
-    journal.listeners.append(metrics.on_entry)
+    journal.listeners.append(metrics.on_record)
     try:
         server = _Server(*address)
     except OSError as error:
-        journal.record("note", text=f"--metrics-port: cannot listen on port {address[1]}: {error.strerror}")
+        journal.record(j.Note(text=f"--metrics-port: cannot listen on port {address[1]}: {error.strerror}"))
         return
     server.set_app(prometheus_client.make_wsgi_app(metrics.registry))
     threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
-    journal.record("metrics_served", address=address[0], port=server.server_port)
+    journal.record(j.MetricsServed(address=address[0], port=server.server_port))

@@ -6,7 +6,8 @@ import sys
 from typing import NoReturn
 
 from ...core.records.outcome import shell_code
-from ...report.record import JobRecord, read_journal
+from ...report.journal_reader import read_journal
+from ...report.record import JobRecord
 from ...report.summary import summary
 from ..startup.run import Run, signals_to_take
 from .guard import guard

@@ -5,24 +5,21 @@ import json
 import os
 import select
 import time
-import traceback
 
-import msgspec
-
-from ...core.records.outcome import Cause, Culprit, Verdict, shell_code
+from ...core.records import journal as j
+from ...core.records.journal_format import Record, event_of, fields_of
+from ...core.records.outcome import Cause, Culprit, Outcome, Verdict, shell_code
 from ...plan.values import signal_name
-from ...report.record import JobRecord, read_journal
+from ...report.journal_reader import parse, read_journal
+from ...report.record import JobRecord
 from ...report.summary import summary
 from ...system.linux import host_name
+from ..errors import internal_error
 from ..startup.run import Run
 
 
 def record_internal_error(run: Run, error: BaseException | None) -> None:
-    _append(run, internal_error(error) | {"event": "internal_error", "level": "error"})
-
-
-def internal_error(error: BaseException | None) -> dict[str, object]:
-    return {"error": repr(error), "traceback": "".join(traceback.format_exception(error)) if error else ""}
+    _append(run, internal_error(error))
 
 
 def report_lost_supervisor(run: Run, status: int) -> int:
@@ -31,7 +28,7 @@ def report_lost_supervisor(run: Run, status: int) -> int:
     record.run_dir = str(run.folder.path)
     if record.outcome is None:
         entry = _append(run, _failure(run, record, status))
-        record.apply(entry)
+        record.apply(parse(entry))
         # An error in the summary must not cost the result.
         with contextlib.suppress(Exception):
             text = json.dumps(entry) if run.plan.settings.log_format == "json" else summary(record)
@@ -42,7 +39,7 @@ def report_lost_supervisor(run: Run, status: int) -> int:
     return record.exit_code or 0
 
 
-def _failure(run: Run, record: JobRecord, status: int) -> dict[str, object]:
+def _failure(run: Run, record: JobRecord, status: int) -> j.JobFinished:
     how = f"was killed by {signal_name(-status)}" if status < 0 else f"failed (see {run.folder.journal})"
     culprit = Culprit(
         host=host_name(),
@@ -51,17 +48,11 @@ def _failure(run: Run, record: JobRecord, status: int) -> dict[str, object]:
         message=f"rankwarden's supervisor {how}, so the job was killed",
         exit_code=shell_code(status) or 1,
     )
-    return {
-        "event": "job_finished",
-        "level": "error",
-        "outcome": "failed",
-        "exit_code": culprit.exit_code,
-        "verdict": msgspec.to_builtins(Verdict(culprit)),
-    }
+    return j.JobFinished(Outcome.FAILED, culprit.exit_code, Verdict(culprit))
 
 
-def _append(run: Run, fields: dict[str, object]) -> dict[str, object]:
-    entry = fields | {"time": time.time()}
+def _append(run: Run, record: Record) -> dict[str, object]:
+    entry = {"event": event_of(type(record)), **fields_of(record), "level": "error", "time": time.time()}
     with contextlib.suppress(OSError):
         descriptor = os.open(run.folder.journal, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         with open(descriptor, "r+b") as journal:

@@ -3,6 +3,7 @@
 import asyncio
 
 from ...cluster.messages import Board
+from ...core.records import journal as j
 from ...core.records.orders import Halt
 from ...plan.model import Rendezvous
 from ..journal import Journal
@@ -24,12 +25,12 @@ class BoardLogger:
         record = self._journal.record
         if board.round > (before.round if before else 0):
             hosts = [site.host for site in board.sites]
-            record("nodes_agreed", job=board.job, attempt=board.attempt, node=board.index_of(own_id), hosts=hosts)
+            record(j.NodesAgreed(job=board.job, attempt=board.attempt, node=board.index_of(own_id), hosts=hosts))
         if board.halt is Halt.CHANGE and not (before and before.halt is Halt.CHANGE and before.round == board.round):
-            record("group_changing", reason=board.change)
+            record(j.GroupChanging(reason=board.change))
         for index, site in enumerate(board.sites):
             if site.id in board.lost and not (before and site.id in before.lost):
-                record("node_lost", node=index, host=site.host, seconds=self._node_timeout)
+                record(j.NodeLost(node=index, host=site.host, seconds=self._node_timeout))
         if self._timer:
             self._timer.cancel()
         is_between_rounds = not board.round or board.halt is Halt.CHANGE or board.decided_round == board.round
@@ -39,7 +40,7 @@ class BoardLogger:
     def on_bad_message(self, why: str) -> None:
         if why[:20] not in self._complaints:
             self._complaints.add(why[:20])
-            self._journal.record("note", text=f"a message in the store at {self._terms.endpoint} is ignored: {why}")
+            self._journal.record(j.Note(text=f"a message in the store at {self._terms.endpoint} is ignored: {why}"))
 
     def _report_waiting(self, board: Board) -> None:
         away = {*board.lost, *board.dismissed}
@@ -50,10 +51,11 @@ class BoardLogger:
             return
         self._reported, ranks = here, {rank for _, rank in here}
         self._journal.record(
-            "nodes_awaited",
-            arrived=[host for host, _ in here],
-            missing=[] if None in ranks else [rank for rank in range(enough) if rank not in ranks],
-            fewest=self._terms.fewest,
-            most=self._terms.most,
-            last_call=self._terms.last_call,
+            j.NodesAwaited(
+                arrived=[host for host, _ in here],
+                missing=[] if None in ranks else [rank for rank in range(enough) if rank not in ranks],
+                fewest=self._terms.fewest,
+                most=self._terms.most,
+                last_call=self._terms.last_call,
+            )
         )

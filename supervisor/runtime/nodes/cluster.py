@@ -13,6 +13,7 @@ from ...cluster.messages import Board, NodeEvidence, Offer, Question, Report
 from ...cluster.node import JobIsOver, Node
 from ...core.lifecycle.node_lifecycle import NodeLifecycle
 from ...core.records import events as ev
+from ...core.records import journal as j
 from ...core.records.orders import Halt, Orders
 from ...core.records.outcome import Cause, Culprit
 from ...core.records.placement import Placement
@@ -221,14 +222,14 @@ class Cluster:
             node.on_gone(value)
 
     def on_cut_off(self, why: str) -> None:
-        self._journal.record("node_cut_off", reason=why)
+        self._journal.record(j.NodeCutOff(reason=why))
         self._job.post(ev.CutOff(Culprit(host=host_name(), cause=Cause.NODE_LOST, message=why)))
 
     def on_fenced(self) -> None:
         self._job.post(ev.Fenced())
 
     def on_back(self) -> None:
-        self._journal.record("node_back")
+        self._journal.record(j.NodeBack())
         if self._node:
             self._obey(self._node)
 
@@ -237,7 +238,7 @@ class Cluster:
             return
         self._stranded, has_run = True, bool(self._obeyed and self._obeyed.round)
         if has_run and not self._lifecycle.is_ending:
-            self._journal.record("node_stranded", reason=why)
+            self._journal.record(j.NodeStranded(reason=why))
         culprit = Culprit(host=host_name(), cause=Cause.NODE_LOST if has_run else Cause.NOT_READY, message=why)
         self._job.post(ev.Stranded(culprit))
         self._news.set()

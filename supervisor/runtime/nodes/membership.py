@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ...cluster.lease import Lease
+from ...core.records import journal as j
 from ...plan.model import Rendezvous
 from ...system.spawn import SpawnError
 from ..journal import Journal
@@ -109,7 +110,7 @@ class Membership:
         except SpawnError as error:
             self._give_up(str(error))
         else:
-            self._journal.record("store_helper_started", pid=self._helper.pid)
+            self._journal.record(j.StoreHelperStarted(pid=self._helper.pid))
 
     def _close_helper(self) -> None:
         if self._helper:
@@ -211,7 +212,7 @@ class Membership:
             self._give_up(f"no store at {self._terms.endpoint} after {self._terms.join_timeout:g} s ({self._obstacle})")
         elif waited >= _REPORT_AFTER and not self._reported and self._obstacle != "no answer":
             self._reported = True
-            self._journal.record("store_awaited", endpoint=self._terms.endpoint, reason=self._obstacle)
+            self._journal.record(j.StoreAwaited(endpoint=self._terms.endpoint, reason=self._obstacle))
 
     def _cut_off(self, why: str) -> None:
         if not self.is_cut_off:

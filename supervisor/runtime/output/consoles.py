@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable
 
+from ...core.records import journal as j
+from ...core.records.journal_format import Record
 from ...system import terminal
 from .lines import LineConsole
 from .outlet import Outlet
@@ -14,7 +16,7 @@ _KEPT_WHEN_HURRIED = 32 * 1024
 
 
 class Consoles:
-    def __init__(self, record: Callable[..., None]) -> None:
+    def __init__(self, record: Callable[[Record], None]) -> None:
         self._record = record
         self.stderr = self._open(2, "stderr")
         same = os.path.samestat(os.fstat(1), os.fstat(2))
@@ -24,8 +26,8 @@ class Consoles:
     def _open(self, descriptor: int, name: str) -> LineConsole | Screen:
         outlet = Outlet(
             descriptor,
-            on_loss=lambda lost: self._record("console_stalled", stream=name, lost_bytes=lost),
-            on_close=lambda error: self._record("console_closed", stream=name, reason=error.strerror),
+            on_loss=lambda lost: self._record(j.ConsoleStalled(stream=name, lost_bytes=lost)),
+            on_close=lambda error: self._record(j.ConsoleClosed(stream=name, reason=error.strerror)),
         )
         capable = os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
         return Screen(outlet) if capable else LineConsole(outlet)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from ...core.records import events as ev
+from ...core.records import journal as j
 from ...core.records import probe_messages as m
 from ...core.records.identity import UnitId
 from ...core.records.placement import Placement
@@ -156,7 +157,7 @@ class ProbeDispatcher:
 
     def _reclaim(self, owners: str) -> None:
         if names := self._segments[owners].reclaim(self._settings.keep_shm, self.server.drain_all()):
-            self._journal.record("shm_reclaimed", count=len(names), names=names[:20])
+            self._journal.record(j.ShmReclaimed(count=len(names), names=names[:20]))
 
     def _on_message(self, client: ProbeClient, message: m.Message | None) -> None:
         if isinstance(message, m.Segment) and message.inode is None:
@@ -191,7 +192,7 @@ class ProbeDispatcher:
             case m.Notice(what=what):
                 self._on_notice(member, client, what)
             case m.Raised(uncaught=True) if client.is_program:
-                self._journal.record("process_raised", **member.identity)
+                self._journal.record(j.ProcessRaised(member.identity))
             case m.Exiting() if member.has_raised and client.pid == member.tree.pid:
                 self._exit_watchdog.on_failing_exit(member, client)
                 self._job.post(ev.Faulted(member.unit, is_exiting=True))
@@ -211,14 +212,12 @@ class ProbeDispatcher:
                 self._starter.start_worker(member, client.pid, message.python, news, line)
             case m.Healed():
                 self._journal.record(
-                    "worker_replaced", **member.identity, worker=message.index, worker_pid=message.pid, how=message.how
+                    j.WorkerReplaced(member.identity, worker=message.index, worker_pid=message.pid, how=message.how)
                 )
             case m.Watched() if member.template and client.attached:
                 self._starter.take_report(member, member.template, client.process.identity, client.attached[0])
             case m.Mismatch(goes_on=True):
-                self._journal.record(
-                    "warm_start_doubted", **member.identity, what=message.what, library=message.library
-                )
+                self._journal.record(j.WarmStartDoubted(member.identity, what=message.what, library=message.library))
             case m.Mismatch():
                 self._starter.on_mismatch(member, message.library, message.what)
                 self._job.post(ev.Faulted(member.unit))
@@ -263,7 +262,7 @@ class ProbeDispatcher:
                 self._job.post(ev.WindingDown(member.unit))
             case "forked_with_grpc" if not self.forked_with_grpc:
                 self.forked_with_grpc = True
-                self._journal.record("forked_with_grpc", **member.identity)
+                self._journal.record(j.ForkedWithGrpc(member.identity))
 
 
 def _cooperating(member: Member) -> list[ProbeClient]:

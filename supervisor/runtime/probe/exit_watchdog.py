@@ -5,6 +5,8 @@ import math
 import signal
 from collections.abc import Coroutine
 
+from ...core.records import journal as j
+from ...core.records.journal_format import ProcessRecord
 from ...plan.model import Kind
 from ...report.stacks import fold
 from ...system import deadlock
@@ -77,14 +79,14 @@ class ExitWatchdog:
             # Once the checkpoint is over, it gets the usual time again.
             was_needed, needed = needed, await self._checkpoints.need(member, client, was_saving)
             if not (needed or was_needed or _is_ending(client)):
-                self._end(member, client, "server_ended" if never_returns else "process_cannot_unwind")
+                self._end(member, client, j.ServerEnded if never_returns else j.ProcessCannotUnwind)
                 return
 
     async def _limit_holding(self, member: Member, client: ProbeClient) -> None:
         limit = _HELD_SHARE * member.role.grace
         await asyncio.sleep(min(limit, _HELD_WORTH_A_MENTION))
         if self._checkpoints.is_saving(client) and not _is_ending(client):
-            self._journal.record("process_holds_sigterm", **member.identity)
+            self._journal.record(j.ProcessHoldsSigterm(member.identity))
         await asyncio.sleep(max(0, limit - _HELD_WORTH_A_MENTION))
         client.order("grace_ending")
 
@@ -94,34 +96,34 @@ class ExitWatchdog:
         while self._checkpoints.is_saving(client):
             await asyncio.sleep(_JUST_IN_CASE)
         if member.tree.signalled_at == math.inf:
-            self._end(member, client, "process_killed")
+            self._end(member, client, j.ProcessKilled)
 
     async def _limit_exit(self, member: Member, client: ProbeClient, limit: float) -> None:
         await asyncio.sleep(limit)
-        self._end(member, client, "process_exit_timed_out")
+        self._end(member, client, j.ProcessExitTimedOut)
 
     async def _await_exit(self, member: Member, client: ProbeClient) -> None:
         await asyncio.sleep(_WORTH_A_LOOK)
         for snapshot in await self._inspector.snapshots([member]):
             if snapshot.pid == client.pid and snapshot.main and "finalizing" not in client.said:
                 self._journal.record(
-                    "process_slow_to_exit", **member.identity, frames=snapshot.main, grace=member.role.grace
+                    j.ProcessSlowToExit(member.identity, frames=snapshot.main, grace=member.role.grace)
                 )
 
     async def _await_finalization(self, member: Member, client: ProbeClient) -> None:
         """Its threads and exit hooks have all finished. What is left may be an upload, so only proof ends it."""
         await asyncio.sleep(_FINALIZING_LOOK)
         own = [each for each in await self._inspector.snapshots([member]) if each.pid == client.pid and each.main]
-        self._journal.record("process_slow_finalizing", **member.identity, seconds=_FINALIZING_LOOK, stacks=fold(own))
+        self._journal.record(j.ProcessSlowFinalizing(member.identity, seconds=_FINALIZING_LOOK, stacks=fold(own)))
         before = None
         while (waits := deadlock.endless_waits(client.pid)) is None or waits != before:
             before = waits
             await asyncio.sleep(_FINALIZING_LOOK)
-        self._end(member, client, "process_stuck_finalizing")
+        self._end(member, client, j.ProcessStuckFinalizing)
 
-    def _end(self, member: Member, client: ProbeClient, event: str) -> None:
+    def _end(self, member: Member, client: ProbeClient, kind: type[ProcessRecord]) -> None:
         member.reports.was_ended = True
-        self._journal.record(event, **member.identity)
+        self._journal.record(kind(member.identity))
         client.signal(signal.SIGKILL)
 
 

@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import msgspec
 from msgspec import Struct, field
@@ -13,8 +12,10 @@ from msgspec.structs import replace
 from ...core.diagnosis.holdout import RankState, awaits_a_step, find_holdout
 from ...core.health.progress import Counts, ProgressClock
 from ...core.records import events as ev
+from ...core.records import journal as j
 from ...core.records.evidence import Tally
 from ...core.records.identity import UnitId
+from ...core.records.journal_format import ProcessName, fields_of, from_fields
 from ...core.records.placement import Placement
 from ...core.records.probe_messages import Hello
 from ...frameworks.base import Framework
@@ -58,7 +59,7 @@ class NodeSample(Struct, frozen=True, kw_only=True):
     preparing: bool = False
     #: With units numbered across the job.
     rank_states: tuple[RankState, ...] = field(default=(), name="standings")
-    identities: tuple[dict[str, Any], ...] = ()
+    identities: tuple[ProcessName, ...] = ()
 
 
 class HangWatch:
@@ -139,7 +140,7 @@ class HangWatch:
             self._withdraw_alarm()
         if self.clock.counted and not self._progressed:
             self._progressed = True
-            self._journal.record("group_progressed")
+            self._journal.record(j.GroupProgressed())
             self._post(ev.Progressed())
         self._set_timer()
 
@@ -287,20 +288,20 @@ class HangWatch:
         shown = [each.snapshots[0] for each in rank_states if each.snapshots]
         if finding and finding.in_loader and finding.snapshot:
             shown.append(finding.snapshot)
-        entry = {
-            **(identities[[each.unit for each in rank_states].index(finding.unit)] if finding else {}),
-            "seconds": seconds,
-            "usual_step": self.clock.usual_gap,
-            "reason": finding.reason if finding else None,
-            "stacks": fold(shown, main_only=True)[:_MOST_STACKS],
-        }
-        return {"entry": entry, "to_fail": (finding or rank_states[0]).unit if hung else None}
+        record = j.GroupStill(
+            process=identities[[each.unit for each in rank_states].index(finding.unit)] if finding else None,
+            seconds=seconds,
+            usual_step=self.clock.usual_gap,
+            reason=finding.reason if finding else None,
+            stacks=fold(shown, main_only=True)[:_MOST_STACKS],
+        )
+        return {"entry": fields_of(record), "to_fail": (finding or rank_states[0]).unit if hung else None}
 
     async def _on_finding(self, news: Details) -> None:
         """From this node's own look, or from another's."""
         if self._closed and not news["to_fail"]:
             return
-        self._journal.record("group_hung" if news["to_fail"] else "group_still", **news["entry"])
+        self._journal.record(from_fields(j.GroupHung if news["to_fail"] else j.GroupStill, news["entry"]))
         self.clock.note_warning()
         if not news["to_fail"]:
             return

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from ...core.diagnosis.holdout import RankState
 from ...core.records.evidence import CannotStart
 from ...core.records.identity import UnitId
+from ...core.records.journal_format import ListedProcess, ProcessName
 from ...plan.model import Role
 from ...system import procfs
 from ...system.procfs import ProcessInfo
@@ -57,19 +58,13 @@ class Member:
         return reports.raised is not None and reports.raised.uncaught and self.tree.pid in reports.programs
 
     @property
-    def identity(self) -> dict[str, object]:
-        """The fields that name it in the journal."""
-        return {
-            "role": self.role.name,
-            "rank": self.rank,
-            "index": self.unit.position,
-            "pid": self.tree.pid or None,
-        }
+    def identity(self) -> ProcessName:
+        return ProcessName(role=self.role.name, rank=self.rank, index=self.unit.position, pid=self.tree.pid or None)
 
     def details(self, family: Iterable[ProcessInfo]) -> dict[str, object]:
         others = [process for process in family if process.pid != self.tree.pid]
-        children = [
-            name | {"parent": process.parent, "state": "paused" if process.state == "T" else "running"}
+        children: list[dict[str, object]] = [
+            {**name, "parent": process.parent, "state": "paused" if process.state == "T" else "running"}
             for name, process in zip(named(others), others, strict=True)
         ]
         for child, process in zip(children, others, strict=True):
@@ -87,7 +82,7 @@ class Member:
         return self.streams[descriptor - 1].tail.decode(errors="replace") if self.streams else ""
 
 
-def named(processes: Iterable[ProcessInfo]) -> list[dict[str, object]]:
+def named(processes: Iterable[ProcessInfo]) -> list[ListedProcess]:
     """Processes as the journal lists them."""
     return [
         {"pid": process.pid, "command": shlex.join(procfs.command_line(process.pid))[:200] or process.name}

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from ...core.records import journal as j
 from ...core.records.outcome import Ending
 from ...plan.commands import Hook
 from ...system.spawn import SpawnError
@@ -13,7 +14,7 @@ async def run_finish_hook(hook: Hook, ending: Ending, job: Job, journal: Journal
     """Whatever becomes of it, the job's outcome stands."""
     launch = job.units.launcher.launch_of_hook(hook, ending, job.lifecycle.attempt)
     streams = [job.units.router.open_for_helper("on_finish", descriptor) for descriptor in (1, 2)]
-    journal.record("on_finish_started")
+    journal.record(j.OnFinishStarted())
     running = asyncio.ensure_future(
         job.processes.run(launch, streams[0].process_end, streams[1].process_end, patient=True)
     )
@@ -32,4 +33,4 @@ async def run_finish_hook(hook: Hook, ending: Ending, job: Job, journal: Journal
         problem = f"it ended with status {status}"
     for stream in streams:
         stream.close()
-    journal.record("on_finish_failed" if problem else "on_finish_done", reason=problem)
+    journal.record(j.OnFinishFailed(problem) if problem else j.OnFinishDone())

@@ -8,6 +8,7 @@ import time
 
 from ...core.health.progress import straggler
 from ...core.records import events as ev
+from ...core.records import journal as j
 from ...core.records.evidence import CannotStart
 from ...core.records.identity import UnitId
 from ...frameworks.base import Framework
@@ -139,7 +140,7 @@ class UnitManager:
                 stream.listeners.append(functools.partial(self.probes.hangs.on_output, member))
         start = "warm" if member.is_warm else "cold"
         self._journal.record(
-            "process_started", **member.identity, kind=member.role.kind, attempt=member.attempt, start=start
+            j.ProcessStarted(member.identity, kind=member.role.kind.value, attempt=member.attempt, start=start)
         )
         if member.readiness:
             member.readiness.start(member.streams)
@@ -155,7 +156,7 @@ class UnitManager:
         member.tree.exited_at = time.monotonic()
         if error:
             member.cannot_start = CannotStart(str(error), status)
-            self._journal.record("process_not_started", **member.identity, reason=str(error))
+            self._journal.record(j.ProcessNotStarted(member.identity, reason=str(error)))
         else:
             member.tree.signalled_at, member.tree.stop_signal = member.tree.exited_at, signal.SIGTERM
         self._post(ev.Exited(member.unit, status))
@@ -177,7 +178,7 @@ class UnitManager:
         self.probes.on_terminate(member, signum)
         self._processes.terminate(member.tree, signum, member.has_raised, inner_ranks.programs_of(member))
         if member.tree.status is None and not member.has_raised:
-            self._journal.record("process_signalled", **member.identity, signal=signum)
+            self._journal.record(j.ProcessSignalled(member.identity, signal=signum))
 
     def linger(self, unit: UnitId) -> None:
         asyncio.get_running_loop().call_later(_REPORT_AFTER, self._report_lingering, self.members[unit])
@@ -189,19 +190,19 @@ class UnitManager:
             return
         member.was_killed = member.tree.status is None
         if member.was_killed:
-            self._journal.record("process_killed", **member.identity)
+            self._journal.record(j.ProcessKilled(member.identity))
         elif left := self._processes.members(member.tree)[0]:
             # A shell may have died at once, leaving the rank's real program to be cut short.
             if any(process.identity in member.tree.programs for process in left):
-                self._journal.record("process_killed", **member.identity)
+                self._journal.record(j.ProcessKilled(member.identity))
             else:
-                self._journal.record("leftovers_killed", **member.identity, processes=named(left[:_MOST_NAMED]))
+                self._journal.record(j.LeftoversKilled(member.identity, processes=named(left[:_MOST_NAMED])))
         self._processes.kill(member.tree)
 
     def abandon(self, unit: UnitId) -> None:
         member = self.members[unit]
         stuck = self._processes.members(member.tree)[0]
-        self._journal.record("process_stuck", **member.identity, processes=named(stuck[:_MOST_NAMED]))
+        self._journal.record(j.ProcessStuck(member.identity, processes=named(stuck[:_MOST_NAMED])))
         self._processes.abandon(member.tree)
         self._close(member)
 
@@ -233,7 +234,7 @@ class UnitManager:
 
     def _on_ready(self, member: Member) -> None:
         member.ready = True
-        self._journal.record("process_ready", **member.identity)
+        self._journal.record(j.ProcessReady(member.identity))
         self._post(ev.BecameReady(member.unit))
 
     def _on_exit(self, unit: UnitId, status: int) -> None:
@@ -243,7 +244,7 @@ class UnitManager:
         for stream in member.streams:
             stream.drain()
         member.stop_checking()
-        self._journal.record("process_exited", **member.identity, status=status, step=member.reports.step)
+        self._journal.record(j.ProcessExited(member.identity, status=status, step=member.reports.step))
         self.probes.on_exit(member)
         self._post(ev.Exited(unit, status))
 
@@ -259,9 +260,9 @@ class UnitManager:
     def _on_leftovers(self, unit: UnitId, leftovers: list[ProcessInfo]) -> None:
         member = self.members[unit]
         if member.tree.status is not None:
-            self._journal.record("leftovers_signalled", **member.identity, processes=named(leftovers[:_MOST_NAMED]))
+            self._journal.record(j.LeftoversSignalled(member.identity, processes=named(leftovers[:_MOST_NAMED])))
 
     def _report_lingering(self, member: Member) -> None:
         if member.tree.stop_signal is None and (left := self._processes.members(member.tree)[0]):
             processes = named(left[:_MOST_NAMED])
-            self._journal.record("leftovers_lingering", **member.identity, processes=processes, grace=member.role.grace)
+            self._journal.record(j.LeftoversLingering(member.identity, processes=processes, grace=member.role.grace))

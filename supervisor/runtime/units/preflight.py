@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from ...core.diagnosis import traces
+from ...core.records import journal as j
 from ...plan.preflight import Preflight
 from ...system import fitness
 from ...system.linux import scratch_file
@@ -47,7 +48,7 @@ class Preflights:
 
         def look() -> None:
             for problem in filter(None, self._unrequested_checks(asked)):
-                loop.call_soon_threadsafe(lambda text: self._journal.record("note", text=text), problem)
+                loop.call_soon_threadsafe(lambda text: self._journal.record(j.Note(text=text)), problem)
 
         threading.Thread(target=look, daemon=True).start()
 

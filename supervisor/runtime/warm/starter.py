@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from ...core.records import journal as j
 from ...inside.channel import PROBE_VARIABLE, WORKER_COMMAND
 from ...plan.model import OnFailure, Role
 from ...plan.settings import Settings
@@ -85,7 +86,7 @@ class Starter:
 
     def on_mismatch(self, member: Member, library: str, reason: str) -> None:
         if member.attempt != self._cold_attempt:
-            self._journal.record("warm_start_differs", **member.identity, what=reason, library=library)
+            self._journal.record(j.WarmStartDiffers(member.identity, what=reason, library=library))
         member.warm_start_differed, self._cold_attempt = True, member.attempt
 
     def start_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
@@ -166,4 +167,4 @@ class Starter:
             raise SpawnError(f"cannot start warm: {cold}", 126)
         if (str(cold), cold.quiet) not in self._explained:
             self._explained.add((str(cold), cold.quiet))
-            self._journal.record("starting_cold", reason=str(cold), quiet=cold.quiet)
+            self._journal.record(j.StartingCold(reason=str(cold), quiet=cold.quiet))

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...core.records import journal as j
 from ...inside.channel import PROBE_VARIABLE, TEMPLATE_VARIABLE, WATCH_VARIABLE
 from ...system.spawn import Launch, SpawnError
 from ..journal import Journal
@@ -248,7 +249,7 @@ class Template:
             self._tree, self._socket, self._ready = tree, ours, False
             ours.setblocking(False)
             self._loop.add_reader(ours.fileno(), self._listen)
-            self._journal.record("template_started", pid=tree.pid)
+            self._journal.record(j.TemplateStarted(pid=tree.pid))
         finally:
             theirs.close()
             os.close(notes)
@@ -278,10 +279,10 @@ class Template:
             self._disconnect()
         elif self._ready:
             self._was_ever_ready = True
-            self._journal.record("template_ready", modules=message["modules"])
+            self._journal.record(j.TemplateReady(modules=message["modules"]))
             for part in message["left_out"].keys() - self._noted:
                 self._noted.add(part)
-                self._journal.record("not_preloaded", library=part, reason=message["left_out"][part])
+                self._journal.record(j.NotPreloaded(library=part, reason=message["left_out"][part]))
 
     def _disconnect(self) -> None:
         self._drop_spares()
@@ -300,5 +301,5 @@ class Template:
             self.cold = Cold(f"the template died, with status {status}")
             self._cache.forget()
         else:
-            self._journal.record("template_replaced", status=status)
+            self._journal.record(j.TemplateReplaced(status=status))
             self._start()

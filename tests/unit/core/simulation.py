@@ -8,7 +8,9 @@ from rankwarden.core.lifecycle.machine import Lifecycle
 from rankwarden.core.lifecycle.stopper import HURRIED_GRACE
 from rankwarden.core.records import actions as act
 from rankwarden.core.records import events as ev
+from rankwarden.core.records import journal as j
 from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.journal_format import event_of
 from rankwarden.core.records.outcome import Cause, Culprit, Verdict, shell_code
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.model import Kind, OnFailure, Readiness, Role
@@ -72,7 +74,7 @@ class Simulation:
         raise AssertionError("the job never ended")
 
     def count(self, event):
-        return sum(each.event == event for each in self.announced)
+        return sum(event_of(type(each)) == event for each in self.announced)
 
     def next_event(self):
         rng, trouble = self.rng, self.trouble
@@ -202,10 +204,12 @@ class Simulation:
         self.answers = collections.deque([ev.Judged(Verdict(culprit, lost_port=self.rng.random() < 0.05))])
 
     def on_announce(self, action: act.Announce):
-        self.announced.append(action)
-        if action.event == "process_not_ready":
+        self.announced.append(action.record)
+        if isinstance(action.record, j.ProcessNotReady):
             self.present[action.unit].failed = True
-        if action.event == "stage_stopping" and not (self.stops or self.aborted):
+
+    def on_preparestop(self, action: act.PrepareStop):
+        if not (self.stops or self.aborted):
             ranks = [life for life in self.latest.values() if life.role.kind is Kind.RANK]
             finished = all(life.status == 0 or life.failed for life in ranks)
             assert finished or self.count("failure_noticed") or self.count("restart_requested"), "a healthy job stopped"

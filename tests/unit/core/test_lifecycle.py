@@ -9,6 +9,7 @@ from rankwarden.core.lifecycle import restart
 from rankwarden.core.lifecycle.machine import STOP_RACE_WINDOW, Lifecycle
 from rankwarden.core.records import actions as act
 from rankwarden.core.records import events as ev
+from rankwarden.core.records import journal as j
 from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.outcome import Cause, Culprit, Outcome, Verdict
 from rankwarden.plan.build import make_plan
@@ -46,8 +47,8 @@ def check_ending(job):
     assert sorted(set(job.attempts)) == list(range(job.attempts[-1] + 1))
     assert job.attempts[-1] <= job.count("restart_planned") + job.count("restart_requested")
     for entry in job.announced:
-        if entry.event == "attempt_failed" and entry.fields["verdict"].culprit.exit_code == 42:
-            assert entry.fields["attempt"] == job.attempts[-1]
+        if isinstance(entry, j.AttemptFailed) and entry.verdict.culprit.exit_code == 42:
+            assert entry.attempt == job.attempts[-1]
 
 
 RANKS = [UnitId("r", 0), UnitId("r", 1)]
@@ -61,7 +62,8 @@ def running_job(**settings):
 
 
 def feed(core, now, *events):
-    return [action for event in events for action in core.step(event, now) if not isinstance(action, act.Announce)]
+    actions = (action for event in events for action in core.step(event, now))
+    return [action for action in actions if not isinstance(action, act.Announce | act.PrepareStop)]
 
 
 def all_die(status):

@@ -1,0 +1,54 @@
+"""Reading `events.jsonl`, also while it is being written."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from ..core.records import journal
+from ..core.records.journal_format import Record, event_of, from_fields
+from .wording import Entry
+
+RECORD_TYPES = {
+    event_of(kind): kind
+    for kind in vars(journal).values()
+    if isinstance(kind, type) and issubclass(kind, Record) and kind.__module__ == journal.__name__
+}
+
+
+class JournalReader:
+    """Skips torn lines, which a crash or a full disk can leave anywhere. Each read gives what is new."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> Iterator[Record]:
+        return map(parse, self.read_json())
+
+    def read_json(self) -> Iterator[Entry]:
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                try:
+                    entry = json.loads(line)
+                except (ValueError, RecursionError):
+                    entry = None
+                if entry is not None or line.endswith(b"\n"):
+                    self._offset += len(line)
+                is_entry = isinstance(entry, dict) and isinstance(entry.get("event"), str)
+                if is_entry and isinstance(entry.get("time"), int | float):
+                    yield entry
+
+
+def read_journal(path: Path) -> Iterator[Record]:
+    return JournalReader(path).read()
+
+
+def parse(entry: Entry) -> Record:
+    """An entry that is damaged, or of a later release, keeps only its time."""
+    with contextlib.suppress(KeyError, msgspec.ValidationError):
+        return from_fields(RECORD_TYPES[entry["event"]], entry)
+    return Record(time=entry["time"])
