@@ -9,8 +9,7 @@ import math
 import signal
 from collections.abc import Collection, Iterable
 
-from ..core.lifecycle.machine import STOP_RACE_WINDOW, STUCK
-from ..core.lifecycle.restart import RestartBudget
+from ..core.lifecycle.restart import STOP_RACE_WINDOW, STUCK, RestartBudget
 from ..core.records.orders import Halt, Position, Stop
 from ..core.records.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
 from ..plan.model import Plan, Rendezvous

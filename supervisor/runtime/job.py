@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from .. import frameworks
-from ..core.lifecycle.machine import Lifecycle, State
+from ..core.lifecycle.machine import Lifecycle
+from ..core.lifecycle.table import State
 from ..core.records import actions as act
 from ..core.records import events as ev
 from ..core.records import journal as j
@@ -65,11 +66,9 @@ class Job:
         self.cluster: Cluster | None = None
         self._scheduler: Scheduler | None = None
         if run.plan.rendezvous:
-            from ..core.lifecycle.node_lifecycle import NodeLifecycle
             from .nodes import cluster
 
-            self.lifecycle = lifecycle = NodeLifecycle(run.plan)
-            self.cluster = cluster.Cluster(run, run.plan.rendezvous, self, lifecycle, journal, link)
+            self.cluster = cluster.Cluster(run, run.plan.rendezvous, self, self.lifecycle, journal, link)
         if "SLURM_JOB_ID" in os.environ:
             from . import scheduler
 

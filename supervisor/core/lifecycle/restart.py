@@ -2,8 +2,12 @@
 
 from ...plan.settings import Settings
 from ..records.orders import RestartDecision
-from ..records.outcome import Cause, Verdict
+from ..records.outcome import Cause, Culprit, Verdict
 
+#: A signal that is sent to every process at once can end a rank before it reaches us. So a failure that
+#: looks like one is not judged for this long, and a stop that comes this soon after any failure cancels it.
+STOP_RACE_WINDOW = 0.5
+STUCK = Culprit(cause=Cause.UNKNOWN, message="a process is stuck in the kernel, so the group cannot be started again")
 #: A life shorter than this, with no progress in it, counts towards the back-off.
 SHORT_LIFE = 10.0
 FIRST_BACKOFF = 0.25

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ...plan.model import Kind, Plan, Role
 from ..records import actions as act
 from ..records import journal as j
+from ..records.orders import Stop
 from .turn import Turn
 from .units import Phase, Unit, Units
 
@@ -20,7 +21,7 @@ class Stopper:
     def __init__(self, plan: Plan, units: Units, turn: Turn, forget: Callable[[Unit], None]) -> None:
         self.hurried = False
         #: What ranks get, unless their role names a signal.
-        self.rank_signal: int = signal.SIGTERM
+        self._rank_signal: int = signal.SIGTERM
         self._plan = plan
         self._units = units
         self._turn = turn
@@ -50,7 +51,7 @@ class Stopper:
         if unit.phase is Phase.BACKING_OFF or (is_rank and self.hurried):
             self.kill(unit)
             return
-        usual = self.rank_signal if is_rank else signal.SIGTERM
+        usual = self._rank_signal if is_rank else signal.SIGTERM
         self._turn.do(act.Terminate(unit.id, unit.role.stop_signal or int(usual)))
         self._units.move(unit, Phase.STOPPING, self._turn.now + self._grace(unit.role))
 
@@ -60,6 +61,22 @@ class Stopper:
         elif unit.phase is not Phase.KILLED:
             self._turn.do(act.Kill(unit.id))
             self._units.move(unit, Phase.KILLED, self._turn.now + self._plan.settings.kill_timeout)
+
+    def kill_group(self) -> None:
+        for unit in self._units.of([role for role in self._plan.roles if role.in_group]):
+            self.kill(unit)
+
+    def abort(self) -> None:
+        self.hurried = True
+        for unit in self._units.of(self._plan.roles):
+            self.kill(unit)
+
+    def begin_stop(self, stop: Stop) -> None:
+        # Most scripts do not catch the scheduler's warning signal, and would die of it.
+        self._rank_signal = signal.SIGTERM if stop.preempted else stop.signal
+        for unit in self._units.of(self._plan.roles):
+            if unit.phase is Phase.LINGERING:
+                self.terminate(unit)
 
     def hurry(self) -> None:
         if not self.hurried:

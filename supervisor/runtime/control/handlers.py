@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ...core.lifecycle.machine import State
+from ...core.lifecycle.table import State
 from ...core.records import events as ev
 from ...core.records.stacks import Snapshot
 from ..job import Job

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ...cluster.codec import BadMessage, Codec, IncompatibleNode
 from ...cluster.messages import Board, NodeEvidence, Offer, Question, Report
 from ...cluster.node import JobIsOver, Node
-from ...core.lifecycle.node_lifecycle import NodeLifecycle
+from ...core.lifecycle.machine import Lifecycle
 from ...core.records import events as ev
 from ...core.records import journal as j
 from ...core.records.orders import Halt, Orders
@@ -40,7 +40,7 @@ _LEADERS_TIMEOUTS = 3
 
 class Cluster:
     def __init__(
-        self, run: Run, terms: Rendezvous, job: "Job", lifecycle: NodeLifecycle, journal: Journal, link: Link
+        self, run: Run, terms: Rendezvous, job: "Job", lifecycle: Lifecycle, journal: Journal, link: Link
     ) -> None:
         self._run = run
         self._terms = terms

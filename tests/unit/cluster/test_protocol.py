@@ -11,7 +11,7 @@ from rankwarden.cluster.codec import Codec
 from rankwarden.cluster.messages import NodeEvidence, Offer, Report
 from rankwarden.cluster.node import Node
 from rankwarden.cluster.stores.base import LEADER
-from rankwarden.core.lifecycle.node_lifecycle import NodeLifecycle
+from rankwarden.core.lifecycle.machine import Lifecycle
 from rankwarden.core.records import actions as act
 from rankwarden.core.records import events as ev
 from rankwarden.core.records.evidence import Evidence
@@ -27,7 +27,7 @@ KINDS = list(Kind)
 
 class Machine:
     def __init__(self, world, number):
-        self.world, self.id, self.core = world, f"n{number}", NodeLifecycle(world.plan)
+        self.world, self.id, self.core = world, f"n{number}", Lifecycle(world.plan)
         self.inbox, self.answers, self.outgoing = collections.deque(), collections.deque(), collections.deque()
         #: Unit -> what it is doing: starting, running, stopping or exited.
         self.units, self.statuses, self.ending, self.obeyed = {}, {}, None, None

@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from rankwarden.core.lifecycle import restart
-from rankwarden.core.lifecycle.machine import STOP_RACE_WINDOW, Lifecycle
+from rankwarden.core.lifecycle.machine import Lifecycle
+from rankwarden.core.lifecycle.restart import STOP_RACE_WINDOW
 from rankwarden.core.records import actions as act
 from rankwarden.core.records import events as ev
 from rankwarden.core.records import journal as j
