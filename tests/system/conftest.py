@@ -1,10 +1,12 @@
 import contextlib
+import shutil
 
 import pytest
 
-from harness import require_root
+from harness import require, require_root
 from nodes import Network, Nodes, etcd_server
 from rankwarden.system.ports import Port
+from sandbox import Systemd
 
 
 @pytest.fixture(params=["c10d", "etcd"])
@@ -31,3 +33,12 @@ def network(lab):
     require_root()
     with contextlib.ExitStack() as stack:
         yield Network(stack, 3)
+
+
+@pytest.fixture
+def systemd(lab):
+    require_root()
+    require(shutil.which("systemd-run") and shutil.which("dbus-daemon"), "systemd and dbus-daemon")
+    manager = Systemd(lab, "systemd-sandbox")
+    yield manager
+    manager.close()

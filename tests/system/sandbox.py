@@ -31,3 +31,17 @@ class Sandbox:
 
     def close(self):
         self._sandbox.communicate()
+
+
+class Systemd(Sandbox):
+    def install(self, job_file, *overrides):
+        unit = self._lab.rankwarden("systemd-unit", job_file, check=True).stdout
+        self._lab.file("job.service", "\n".join([unit, "[Service]", *overrides, ""]))
+        self("cp job.service /run/systemd/system && systemctl daemon-reload")
+
+    def show(self, name, unit="job"):
+        return self(f"systemctl show --value --property {name} {unit}")
+
+    def close(self):
+        print(self.attempt("journalctl --no-pager --lines 60")[1])
+        super().close()

@@ -5,31 +5,7 @@ import shutil
 
 import pytest
 
-from harness import ROOT, orderly, require, require_root, role, wait_for
-from sandbox import Sandbox
-
-
-class Manager(Sandbox):
-    def install(self, job_file, *overrides):
-        unit = self._lab.rankwarden("systemd-unit", job_file, check=True).stdout
-        self._lab.file("job.service", "\n".join([unit, "[Service]", *overrides, ""]))
-        self("cp job.service /run/systemd/system && systemctl daemon-reload")
-
-    def show(self, name, unit="job"):
-        return self(f"systemctl show --value --property {name} {unit}")
-
-    def close(self):
-        print(self.attempt("journalctl --no-pager --lines 60")[1])
-        super().close()
-
-
-@pytest.fixture
-def systemd(lab):
-    require_root()
-    require(shutil.which("systemd-run") and shutil.which("dbus-daemon"), "systemd and dbus-daemon")
-    manager = Manager(lab, "systemd-sandbox")
-    yield manager
-    manager.close()
+from harness import ROOT, orderly, role, wait_for
 
 
 def result(lab):
