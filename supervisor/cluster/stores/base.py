@@ -21,7 +21,7 @@ LEADER = "leader"
 Emit = Callable[..., None]
 
 
-class Refusal(Exception):
+class StoreUnusable(Exception):
     """The store is gone or is the wrong one, and trying again will not help."""
 
 
@@ -60,7 +60,7 @@ class Store:
                 work()
             except Exception as error:
                 if not self.closed.is_set():
-                    self.emit("broken", brief(error))
+                    self.emit("broken", short_message(error))
 
         threading.Thread(target=guarded, daemon=True).start()
 
@@ -70,6 +70,6 @@ class Store:
             return str(probe.getsockname()[0])
 
 
-def brief(error: BaseException) -> str:
+def short_message(error: BaseException) -> str:
     lines = str(getattr(error, "detail_text", None) or error).strip().splitlines()
     return (lines[0] if lines else type(error).__name__)[-300:]

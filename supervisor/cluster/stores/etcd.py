@@ -12,11 +12,11 @@ import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .base import LEADER, Emit, Refusal, Store, brief
+from .base import LEADER, Emit, Store, StoreUnusable, short_message
 
 _RETRY_PAUSE = 0.2
 #: In node timeouts. The board has to outlast a leader, and any node that is trying to rejoin.
-_BOARD_LIFE = 10
+_BOARD_TTL = 10
 
 
 def _encoded(text: str) -> str:
@@ -36,23 +36,23 @@ class EtcdStore(Store):
         self._lease = int(self.id, 16)
         self._board_lease: int | None = None
         self._present: set[str] = set()
-        self._letters = 0
+        self._messages_sent = 0
 
     def open(self) -> None:
         try:
             self._library = importlib.import_module("etcd3gw")
         except ImportError:
-            raise Refusal("the etcd back end needs its client: pip install 'rankwarden[etcd]'") from None
-        self._writer, self._heart = self._connect(), self._connect()
+            raise StoreUnusable("the etcd back end needs its client: pip install 'rankwarden[etcd]'") from None
+        self._writer, self._lease_client = self._connect(), self._connect()
         while True:
             try:
                 address = self.own_address()
                 self._join()
                 break
             except Exception as error:
-                if "SSL" in brief(error) or "certificate" in brief(error).lower():
-                    raise Refusal(f"TLS failed: {brief(error)}") from None
-                self.emit("waiting", brief(error))
+                if "SSL" in short_message(error) or "certificate" in short_message(error).lower():
+                    raise StoreUnusable(f"TLS failed: {short_message(error)}") from None
+                self.emit("waiting", short_message(error))
                 time.sleep(_RETRY_PAUSE)
         self.emit("connected", address, False)
         self._follow("shared/", self._on_shared)
@@ -64,17 +64,17 @@ class EtcdStore(Store):
                 self._refresh(self._board_lease)
             return self._refresh(self._lease)
         except Exception as error:
-            raise ConnectionError(brief(error)) from None
+            raise ConnectionError(short_message(error)) from None
 
     def send(self, to: str, text: str) -> None:
-        self._letters += 1
-        key = f"{'leaders' if to == LEADER else 'box'}/{to}/{self.id}.{time.time_ns()}.{self._letters}"
-        self._insist(self._writer, "/kv/put", self._put(key, text, self._lease))
+        self._messages_sent += 1
+        key = f"{'leaders' if to == LEADER else 'box'}/{to}/{self.id}.{time.time_ns()}.{self._messages_sent}"
+        self._call_with_retries(self._writer, "/kv/put", self._put(key, text, self._lease))
 
     def publish(self, text: str) -> None:
         ours = {"key": self._key("shared/leader"), "target": "VALUE", "result": "EQUAL", "value": _encoded(self.id)}
         put = {"request_put": self._put("shared/board", text, self._board_lease or self._lease)}
-        self._insist(self._writer, "/kv/txn", {"compare": [ours], "success": [put]})
+        self._call_with_retries(self._writer, "/kv/txn", {"compare": [ours], "success": [put]})
 
     def leave(self) -> None:
         self.closed.set()
@@ -110,7 +110,7 @@ class EtcdStore(Store):
         self.operations += 1
         return client.post(client.get_url(path), json=body)
 
-    def _insist(self, client: Any, path: str, body: Mapping[str, object]) -> Any:
+    def _call_with_retries(self, client: Any, path: str, body: Mapping[str, object]) -> Any:
         """etcd may be electing or restarting. The supervisor ends this process when it has waited long enough."""
         while not self.closed.is_set():
             try:
@@ -122,7 +122,7 @@ class EtcdStore(Store):
         return {}
 
     def _refresh(self, lease: int) -> bool:
-        reply = self._heart.post(self._heart.get_url("/lease/keepalive"), json={"ID": lease})
+        reply = self._lease_client.post(self._lease_client.get_url("/lease/keepalive"), json={"ID": lease})
         # An error has no result, and is not to be taken for an expiry.
         return int(reply["result"].get("TTL", 0)) > 0
 
@@ -133,15 +133,15 @@ class EtcdStore(Store):
             self._call(self._writer, "/lease/grant", {"ID": self._lease, "TTL": math.ceil(self.config["timeout"])})
         self._call(self._writer, "/kv/put", self._put(f"leaders/members/{self.id}", "", self._lease))
 
-    def _follow(self, folder: str, take: Callable[[Any, dict[str, str | None], bool], None]) -> None:
+    def _follow(self, folder: str, on_changes: Callable[[Any, dict[str, str | None], bool], None]) -> None:
         """Calls `take` with the whole folder, then with its changes; None is a deleted key."""
 
         def follow() -> None:
             client = self._connect()
             while not self.closed.is_set():
                 try:
-                    for changes, is_whole in self._watch(client, folder):
-                        take(client, changes, is_whole)
+                    for changes, is_full_listing in self._watch(client, folder):
+                        on_changes(client, changes, is_full_listing)
                 except (OSError, ValueError, LookupError):
                     time.sleep(_RETRY_PAUSE)
 
@@ -151,14 +151,14 @@ class EtcdStore(Store):
         def name(entry: Mapping[str, str]) -> str:
             return _decoded(entry["key"])[len(self._root + folder) :]
 
-        listing = self._insist(client, "/kv/range", self._range(folder))
+        listing = self._call_with_retries(client, "/kv/range", self._range(folder))
         entries = sorted(listing.get("kvs", ()), key=lambda entry: int(entry["mod_revision"]))
         yield {name(entry): _decoded(entry.get("value", "")) for entry in entries}, True
         request = {"create_request": {**self._range(folder), "start_revision": int(listing["header"]["revision"]) + 1}}
         self.operations += 1
         # The library's own watch hides a broken connection. One that is quiet for long is renewed, in case it is dead.
-        patience = (client.timeout, 4 * self.config["timeout"])
-        with client.session.post(client.get_url("/watch"), json=request, stream=True, timeout=patience) as stream:
+        timeouts = (client.timeout, 4 * self.config["timeout"])
+        with client.session.post(client.get_url("/watch"), json=request, stream=True, timeout=timeouts) as stream:
             for line in filter(None, stream.iter_lines(chunk_size=None)):
                 result = json.loads(line)["result"]
                 if result.get("canceled"):
@@ -169,46 +169,50 @@ class EtcdStore(Store):
                     yield dict(zip((name(event["kv"]) for event in events), values)), False
         raise ConnectionError
 
-    def _on_shared(self, client: Any, changes: dict[str, str | None], is_whole: bool) -> None:
-        holder = changes.get("leader", None if is_whole else "")
+    def _on_shared(self, client: Any, changes: dict[str, str | None], is_full_listing: bool) -> None:
+        holder = changes.get("leader", None if is_full_listing else "")
         if holder in (None, self.id) and self._board_lease is None:
-            self._campaign(client)
+            self._try_to_lead(client)
         if board := changes.get("board"):
             self.emit("board", board)
 
-    def _campaign(self, client: Any) -> None:
+    def _try_to_lead(self, client: Any) -> None:
         vacant = {"key": self._key("shared/leader"), "target": "CREATE", "result": "EQUAL", "create_revision": 0}
         claim = {"request_put": self._put("shared/leader", self.id, self._lease)}
-        look = {"request_range": {"key": self._key("shared/leader")}}
-        reply = self._insist(client, "/kv/txn", {"compare": [vacant], "success": [claim, look], "failure": [look]})
+        read = {"request_range": {"key": self._key("shared/leader")}}
+        reply = self._call_with_retries(
+            client, "/kv/txn", {"compare": [vacant], "success": [claim, read], "failure": [read]}
+        )
         if _decoded(reply["responses"][-1]["response_range"]["kvs"][0]["value"]) != self.id:
             return
-        life = math.ceil(_BOARD_LIFE * self.config["timeout"])
-        self._board_lease = int(self._insist(client, "/lease/grant", {"TTL": life})["ID"])
-        boards = self._insist(client, "/kv/range", {"key": self._key("shared/board")}).get("kvs", ())
-        members = self._insist(client, "/kv/range", self._range("leaders/members/")).get("kvs", ())
+        ttl = math.ceil(_BOARD_TTL * self.config["timeout"])
+        self._board_lease = int(self._call_with_retries(client, "/lease/grant", {"TTL": ttl})["ID"])
+        boards = self._call_with_retries(client, "/kv/range", {"key": self._key("shared/board")}).get("kvs", ())
+        members = self._call_with_retries(client, "/kv/range", self._range("leaders/members/")).get("kvs", ())
         self._present = {_decoded(entry["key"]).rpartition("/")[2] for entry in members}
         self.emit("lead", _decoded(boards[0].get("value", "")) if boards else None, sorted(self._present))
         # Mail and departures in one watch, so that a node's last report comes before the news that it has gone.
         self._follow("leaders/", self._on_leaders)
 
-    def _on_leaders(self, client: Any, changes: dict[str, str | None], is_whole: bool) -> None:
+    def _on_leaders(self, client: Any, changes: dict[str, str | None], is_full_listing: bool) -> None:
         members = {name[8:]: text for name, text in changes.items() if name.startswith("members/")}
-        letters = {f"leaders/{name}": text for name, text in changes.items() if name.startswith(f"{LEADER}/")}
-        self._deliver(client, letters)
-        gone = self._present - members.keys() if is_whole else {node for node in members if members[node] is None}
+        messages = {f"leaders/{name}": text for name, text in changes.items() if name.startswith(f"{LEADER}/")}
+        self._deliver(client, messages)
+        gone = (
+            self._present - members.keys() if is_full_listing else {node for node in members if members[node] is None}
+        )
         self._present = (self._present | members.keys()) - gone
         for node in gone:
             self.emit("gone", node)
 
-    def _on_mail(self, client: Any, changes: dict[str, str | None], is_whole: bool) -> None:
+    def _on_mail(self, client: Any, changes: dict[str, str | None], is_full_listing: bool) -> None:
         self._deliver(client, {f"box/{self.id}/{name}": text for name, text in changes.items()})
 
-    def _deliver(self, client: Any, letters: Mapping[str, str | None]) -> None:
-        names = [name for name in letters if letters[name]]
+    def _deliver(self, client: Any, messages: Mapping[str, str | None]) -> None:
+        names = [name for name in messages if messages[name]]
         if names:
-            self.emit("mail", *(letters[name] for name in names))
+            self.emit("mail", *(messages[name] for name in names))
         # A transaction may hold 128 requests.
         for start in range(0, len(names), 100):
             deletions = [{"request_delete_range": {"key": self._key(name)}} for name in names[start : start + 100]]
-            self._insist(client, "/kv/txn", {"success": deletions})
+            self._call_with_retries(client, "/kv/txn", {"success": deletions})

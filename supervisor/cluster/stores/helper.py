@@ -13,24 +13,24 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .base import Emit, Refusal, Store, brief
+from .base import Emit, Store, StoreUnusable, short_message
 from .etcd import EtcdStore
 from .tcp import TcpStore
 
 STORES: Mapping[str, Callable[[Mapping[str, Any], Emit], Store]] = {"tcp": TcpStore, "etcd": EtcdStore}
-_MOST_RENEWALS = 8
+_MAX_RENEWALS = 8
 
 
 def main() -> None:
     # Signals that are sent to every process of the job must not take away what the nodes need to stop in order.
     for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_IGN)
-    line, turn = socket.socket(fileno=int(sys.argv[1])), threading.Lock()
-    requests = map(json.loads, line.makefile("rb"))
+    connection, send_lock = socket.socket(fileno=int(sys.argv[1])), threading.Lock()
+    requests = map(json.loads, connection.makefile("rb"))
 
     def emit(*event: object) -> None:
-        with turn:
-            line.sendall(json.dumps(event).encode() + b"\n")
+        with send_lock:
+            connection.sendall(json.dumps(event).encode() + b"\n")
 
     try:
         config = next(requests)
@@ -39,17 +39,17 @@ def main() -> None:
         store.open()
         writes: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
         store.in_background(lambda: _write(store, writes))
-        renewing = threading.Semaphore(_MOST_RENEWALS)
+        renewing = threading.Semaphore(_MAX_RENEWALS)
         for request in requests:
             if request[0] != "renew":
                 writes.put(request)
             elif renewing.acquire(blocking=False):
                 # A thread each, so that neither a long message nor a stuck renewal holds up the next.
                 store.in_background(functools.partial(_renew, store, request[1], renewing))
-    except Refusal as refusal:
-        emit("refused", str(refusal))
+    except StoreUnusable as error:
+        emit("refused", str(error))
     except Exception as error:
-        emit("broken", brief(error))
+        emit("broken", short_message(error))
     finally:
         os._exit(0)
 
@@ -58,7 +58,7 @@ def _renew(store: Store, sent_at: float, renewing: threading.Semaphore) -> None:
     try:
         store.emit("renewed" if store.renew() else "expired", sent_at)
     except OSError as error:
-        store.emit("waiting", brief(error))
+        store.emit("waiting", short_message(error))
     finally:
         renewing.release()
 

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from .base import LEADER, Emit, Refusal, Store, brief
+from .base import LEADER, Emit, Store, StoreUnusable, short_message
 
 #: Silence is the supervisor's to judge. Torch counts in 32-bit milliseconds.
-_LONG = timedelta(days=20)
+_LONG_TIMEOUT = timedelta(days=20)
 #: A heartbeat counter that is this far below zero belongs to a node that has left or expired.
 _GONE = -(2**40)
 _BELLS_KEPT = 4096
@@ -28,7 +28,7 @@ class TcpStore(Store):
         super().__init__(config, emit)
         self._server: Any = None
         self._boards = 0
-        self._letters = 0
+        self._messages_sent = 0
         self._arrivals: list[str] = []
 
     def open(self) -> None:
@@ -39,17 +39,17 @@ class TcpStore(Store):
         try:
             self._torch = importlib.import_module("torch.distributed")
         except ImportError as error:
-            raise Refusal(f"the {config['backend']} back end needs torch ({error}); etcd does not") from None
+            raise StoreUnusable(f"the {config['backend']} back end needs torch ({error}); etcd does not") from None
         if not config["resume"] and (config["is_host"] or (config["is_host"] is None and _is_local(config["host"]))):
             self._serve()
         address = self._await_server(must_be_there=False)
-        self._writer, self._hearts = self._connect(), [self._connect()]
+        self._writer, self._heartbeat_clients = self._connect(), [self._connect()]
         owner = self._writer.compare_set("rankwarden/owner", "", config["run_id"]).decode(errors="replace")
         if owner != config["run_id"]:
-            raise Refusal(f"it belongs to the job with --rdzv-id {owner[:80]!r}; give each job a port of its own")
+            raise StoreUnusable(f"it belongs to the job with --rdzv-id {owner[:80]!r}; give each job a port of its own")
         if not self._server:
             self.renew()
-            self._ring(LEADER, f"+{self.id}")
+            self._notify(LEADER, f"+{self.id}")
         self.emit("connected", address, self._server is not None)
         if self._server:
             self.emit("lead", None, [self.id])
@@ -60,36 +60,36 @@ class TcpStore(Store):
 
     def renew(self) -> bool:
         try:
-            heart = self._hearts.pop()
+            client = self._heartbeat_clients.pop()
         except IndexError:
             # After an outage, TCP may not retry on the old connection for as long again.
             self.own_address()
-            heart = self._connect()
-        is_member = heart.add(f"rankwarden/beat/{self.id}", 1) > 0
-        self._hearts.append(heart)
+            client = self._connect()
+        is_member = client.add(f"rankwarden/beat/{self.id}", 1) > 0
+        self._heartbeat_clients.append(client)
         return bool(is_member)
 
     def send(self, to: str, text: str) -> None:
-        self._letters += 1
-        key = f"rankwarden/letter/{self.id}/{time.time_ns()}.{self._letters}"
-        self._do(self._writer.set, key, text)
-        self._ring(to, key)
+        self._messages_sent += 1
+        key = f"rankwarden/letter/{self.id}/{time.time_ns()}.{self._messages_sent}"
+        self._counted_call(self._writer.set, key, text)
+        self._notify(to, key)
 
     def publish(self, text: str) -> None:
         self._boards += 1
-        self._do(self._writer.set, "rankwarden/board", f"{self._boards} {text}")
-        self._do(self._writer.set, f"rankwarden/bell/{self._boards}", "")
+        self._counted_call(self._writer.set, "rankwarden/board", f"{self._boards} {text}")
+        self._counted_call(self._writer.set, f"rankwarden/bell/{self._boards}", "")
         if self._boards > _BELLS_KEPT + 1:
-            self._do(self._writer.delete_key, f"rankwarden/bell/{self._boards - _BELLS_KEPT}")
+            self._counted_call(self._writer.delete_key, f"rankwarden/bell/{self._boards - _BELLS_KEPT}")
 
     def leave(self) -> None:
         self.closed.set()
         self._writer.add(f"rankwarden/beat/{self.id}", _GONE)
-        self._ring(LEADER, f"-{self.id}")
+        self._notify(LEADER, f"-{self.id}")
         # Only an answer shows that the store has taken all that went before it.
         self._writer.check(["rankwarden/owner"])
 
-    def _do(self, operation: Any, *arguments: object) -> Any:
+    def _counted_call(self, operation: Any, *arguments: object) -> Any:
         self.operations += 1
         return operation(*arguments)
 
@@ -97,12 +97,12 @@ class TcpStore(Store):
         config = self.config
         try:
             self._server = self._torch.TCPStore(
-                config["host"], config["port"], is_master=True, timeout=_LONG, wait_for_workers=False
+                config["host"], config["port"], is_master=True, timeout=_LONG_TIMEOUT, wait_for_workers=False
             )
         except RuntimeError as error:
             # Another node on this machine may have been quicker.
             if config["is_host"]:
-                raise Refusal(f"cannot serve it here: {brief(error)}") from None
+                raise StoreUnusable(f"cannot serve it here: {short_message(error)}") from None
         else:
             self._server.set("rankwarden/owner", config["run_id"])
 
@@ -114,33 +114,33 @@ class TcpStore(Store):
                 return self.own_address()
             except OSError as error:
                 if must_be_there and error.errno == errno.ECONNREFUSED:
-                    raise Refusal("the node that served it has gone") from None
-                self.emit("waiting", brief(error))
+                    raise StoreUnusable("the node that served it has gone") from None
+                self.emit("waiting", short_message(error))
             time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
 
     def _connect(self) -> Any:
         # A connection for each thread, since one that is waiting is of no use to the others.
-        return self._torch.TCPStore(self.config["host"], self.config["port"], is_master=False, timeout=_LONG)
+        return self._torch.TCPStore(self.config["host"], self.config["port"], is_master=False, timeout=_LONG_TIMEOUT)
 
-    def _ring(self, to: str, word: str) -> None:
-        self._do(self._writer.append, f"rankwarden/box/{to}", f"{word} ")
-        self._do(self._writer.set, f"rankwarden/bell-of/{to}", "")
+    def _notify(self, to: str, word: str) -> None:
+        self._counted_call(self._writer.append, f"rankwarden/box/{to}", f"{word} ")
+        self._counted_call(self._writer.set, f"rankwarden/bell-of/{to}", "")
 
     def _wait(self, store: Any, key: str) -> None:
         while True:
             began = time.monotonic()
             try:
-                self._do(store.wait, [key])
+                self._counted_call(store.wait, [key])
                 return
             except RuntimeError:
-                if time.monotonic() - began < _LONG.total_seconds() / 2:
+                if time.monotonic() - began < _LONG_TIMEOUT.total_seconds() / 2:
                     raise
 
     def _read_boards(self) -> None:
         store, seen = self._connect(), 0
         while True:
             self._wait(store, f"rankwarden/bell/{seen + 1}")
-            number, _, text = self._do(store.get, "rankwarden/board").decode(errors="replace").partition(" ")
+            number, _, text = self._counted_call(store.get, "rankwarden/board").decode(errors="replace").partition(" ")
             seen = max(seen + 1, int(number) if number.isdecimal() else 0)
             self.emit("board", text)
 
@@ -148,40 +148,42 @@ class TcpStore(Store):
         store, box, taken = self._connect(), f"rankwarden/box/{name}", 0
         while True:
             self._wait(store, f"rankwarden/bell-of/{name}")
-            self._do(store.delete_key, f"rankwarden/bell-of/{name}")
-            listed = self._do(store.get, box)
+            self._counted_call(store.delete_key, f"rankwarden/bell-of/{name}")
+            listed = self._counted_call(store.get, box)
             words = listed[taken:].decode(errors="replace").split()
             # If more has come meanwhile, the list is left to grow until next time.
-            taken = len(listed) if self._do(store.compare_set, box, listed, b"") else 0
+            taken = len(listed) if self._counted_call(store.compare_set, box, listed, b"") else 0
             self._arrivals += [word[1:] for word in words if word[0] == "+"]
             keys = [word for word in words if word[0] not in "+-"]
             # Asking for a key that is not there would block for good.
-            if keys and not self._do(store.check, keys):
-                keys = [key for key in keys if self._do(store.check, [key])]
+            if keys and not self._counted_call(store.check, keys):
+                keys = [key for key in keys if self._counted_call(store.check, [key])]
             if keys:
-                self.emit("mail", *(text.decode(errors="replace") for text in self._do(store.multi_get, keys)))
+                self.emit(
+                    "mail", *(text.decode(errors="replace") for text in self._counted_call(store.multi_get, keys))
+                )
             for word in words:
                 if word[0] == "-":
                     self.emit("gone", word[1:])
             for key in keys:
-                self._do(store.delete_key, key)
+                self._counted_call(store.delete_key, key)
 
     def _watch_heartbeats(self) -> None:
         store, timeout = self._connect(), self.config["timeout"]
         last: dict[str, tuple[bytes, float]] = {}
-        pause, looked_at = timeout / 30, time.monotonic()
+        pause, checked_at = timeout / 30, time.monotonic()
         while not self.closed.wait(pause):
-            now, before = time.monotonic(), looked_at
+            now, before = time.monotonic(), checked_at
             while self._arrivals:
                 node = self._arrivals.pop()
                 store.add(f"rankwarden/beat/{node}", 0)
                 last.setdefault(node, (b"", now))
             counters = store.multi_get([f"rankwarden/beat/{node}" for node in last]) if last else []
-            looked_at = time.monotonic()
+            checked_at = time.monotonic()
             for node, counter in zip(list(last), counters):
                 # If we were suspended, the others may have been too.
-                if counter != last[node][0] or looked_at - before > timeout / 3:
-                    last[node] = counter, looked_at
+                if counter != last[node][0] or checked_at - before > timeout / 3:
+                    last[node] = counter, checked_at
                 elif now - last[node][1] >= timeout and self._expire(store, node, counter):
                     del last[node]
                     self.emit("gone", node)
