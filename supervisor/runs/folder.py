@@ -13,7 +13,7 @@ from pathlib import Path
 from ..core.records.identity import UnitId
 from ..plan.errors import PlanError
 
-_RESERVED = 128 * 1024
+_RESERVED_FOR_RESULT = 128 * 1024
 
 
 class FolderInUse(PlanError):
@@ -90,14 +90,14 @@ class RunFolder:
         if earlier:
             previous = self.path / "previous"
             taken = [int(entry.name) for entry in previous.glob("*") if entry.name.isdecimal()]
-            aside = previous / str(max(taken, default=0) + 1)
-            aside.mkdir(mode=0o700, parents=True)
+            target = previous / str(max(taken, default=0) + 1)
+            target.mkdir(mode=0o700, parents=True)
             for path in earlier:
-                os.renames(path, aside / path.relative_to(self.path))
+                os.renames(path, target / path.relative_to(self.path))
         with contextlib.suppress(OSError):
             self.logs.mkdir(mode=0o700, exist_ok=True)
             with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:
-                draft.write(b" " * _RESERVED)
+                draft.write(b" " * _RESERVED_FOR_RESULT)
 
     def _lock(self) -> None:
         descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o600)
@@ -119,7 +119,7 @@ def open_run(name: str, run_dir: str | None) -> tuple[str, RunFolder]:
     job_id = f"{file_name(name)[:40]}-{os.urandom(4).hex()}"
     entry = _usable_jobs_folder()
     if run_dir is None:
-        run_dir = str(entry / job_id) if entry else _last_resort(job_id)
+        run_dir = str(entry / job_id) if entry else _temporary_folder(job_id)
         entry = None
     folder = RunFolder(Path(os.path.abspath(os.path.expanduser(run_dir))))
     try:
@@ -148,7 +148,7 @@ def is_own_folder(path: Path) -> bool:
         return False
 
 
-def _last_resort(job_id: str) -> str:
+def _temporary_folder(job_id: str) -> str:
     try:
         return tempfile.mkdtemp(prefix=f"{job_id}-")
     except OSError as error:

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-_MOST_BACKUPS = 1000
+_MAX_BACKUPS = 1000
 #: A look fails only if a rotation runs through it. After this many, the next read goes on.
-_MOST_LOOKS = 100
+_MAX_TRIES = 100
 
 
 class RotatedLog:
@@ -24,7 +24,7 @@ class RotatedLog:
     def read(self) -> Iterator[bytes]:
         """What has been added since the last call."""
         # Bounded, so that a writer that is faster than we are does not keep us from the other logs.
-        for _ in range(_MOST_BACKUPS + 2):
+        for _ in range(_MAX_BACKUPS + 2):
             # Found first: once a file has a successor, it is complete.
             following = self._open_next()
             file, self._file = self._file, following or self._file
@@ -46,11 +46,11 @@ class RotatedLog:
 
     def _open_next(self) -> BinaryIO | None:
         """The oldest file that is newer than the one in hand."""
-        for _ in range(_MOST_LOOKS):
-            own = self._own_age()
-            if own == 0:
+        for _ in range(_MAX_TRIES):
+            current = self._current_age()
+            if current == 0:
                 return None
-            below = range(own - 1, -1, -1) if own else self._ages()
+            below = range(current - 1, -1, -1) if current else self._ages()
             if (age := next((each for each in below if self._status(each)), None)) is None:
                 return None
             try:
@@ -58,17 +58,17 @@ class RotatedLog:
             except FileNotFoundError:
                 continue
             # An older file would show up between the two, unless the one in hand has moved on as well.
-            is_next = not any(map(self._status, range(age + 1, own or age + 3)))
-            if is_next and (self._is_at(self._file, own) if own else self._is_at(file, age)):
+            is_next = not any(map(self._status, range(age + 1, current or age + 3)))
+            if is_next and (self._is_at(self._file, current) if current else self._is_at(file, age)):
                 return file
             file.close()
         return None
 
-    def _own_age(self) -> int | None:
+    def _current_age(self) -> int | None:
         """None if there is no file in hand, or it is no longer part of the log."""
         if self._file is None or os.fstat(self._file.fileno()).st_nlink == 0:
             return None
-        return next((age for age in range(_MOST_BACKUPS + 1) if self._is_at(self._file, age)), None)
+        return next((age for age in range(_MAX_BACKUPS + 1) if self._is_at(self._file, age)), None)
 
     def _ages(self) -> list[int]:
         """Oldest first."""

@@ -45,7 +45,7 @@ class LineChannel:
         if len(self._held) > LONGEST_LINE:
             self._release()
         elif self._held and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_TIMEOUT, self._release_if_awaited)
+            self._timer = asyncio.get_running_loop().call_later(_TIMEOUT, self._release_if_due)
         return data
 
     def close(self) -> bytes:
@@ -55,7 +55,7 @@ class LineChannel:
         self._console.channels -= 1
         return b""
 
-    def _release_if_awaited(self) -> None:
+    def _release_if_due(self) -> None:
         """Show an unfinished line if it is a progress bar or a prompt, or nobody could cut into it."""
         self._timer = None
         held = self._held

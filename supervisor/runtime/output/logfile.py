@@ -16,12 +16,12 @@ class Disk:
     def __init__(self, on_trouble: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_trouble = on_trouble
-        self._troubled = False
+        self._has_reported = False
         self.writer = Writer(on_loss=lambda lost: self.trouble(f"the disk stalled, and {lost} bytes were dropped"))
 
     def trouble(self, reason: str) -> None:
-        if not self._troubled:
-            self._troubled = True
+        if not self._has_reported:
+            self._has_reported = True
             self._loop.call_soon_threadsafe(self._on_trouble, reason)
 
 
@@ -47,7 +47,7 @@ class LogFile:
         self._mode = mode
         self._descriptor: int | None = None
         self._size = 0
-        self._torn = False
+        self._may_end_mid_line = False
         self._watched = watched
 
     def offer(self, data: bytes) -> None:
@@ -64,9 +64,9 @@ class LogFile:
     def _write(self, data: bytes) -> None:
         try:
             descriptor = self._open()
-            if self._torn:
+            if self._may_end_mid_line:
                 self._append(descriptor, b"\n")
-            self._torn = False
+            self._may_end_mid_line = False
             while self._max_size is not None and len(data) > (room := max(0, self._max_size - self._size)):
                 # Rotate between lines, unless one line is more than a whole file.
                 cut = data.rfind(b"\n", 0, room) + 1 or (0 if self._size else room)
@@ -76,7 +76,7 @@ class LogFile:
                 descriptor = self._open()
             self._append(descriptor, data)
         except OSError as error:
-            self._torn = self._size > 0
+            self._may_end_mid_line = self._size > 0
             self._disk.trouble(f"{self._path}: {error.strerror}")
 
     def _open(self) -> int:

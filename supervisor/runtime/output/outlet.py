@@ -22,12 +22,12 @@ class Outlet:
         mode = os.fstat(descriptor).st_mode
         self.is_file = stat.S_ISREG(mode)
         self._is_pipe = stat.S_ISFIFO(mode)
-        self._trickles = not self.is_file and not (stat.S_ISCHR(mode) and not os.isatty(descriptor))
+        self._reader_may_be_slow = not self.is_file and not (stat.S_ISCHR(mode) and not os.isatty(descriptor))
         self._loop = asyncio.get_running_loop()
         self._on_close = on_close
         self._failed = False
         self._sent = 0
-        self.writer = Writer(on_loss, movement=lambda: (self._sent, self._unread()))
+        self.writer = Writer(on_loss, reader_progress=lambda: (self._sent, self._unread()))
 
     def offer(self, data: bytes) -> None:
         self.writer.offer(self._write, data)
@@ -39,7 +39,7 @@ class Outlet:
         rest = memoryview(data)
         while rest:
             try:
-                sent = os.write(self.descriptor, rest[: self._portion(len(rest))])
+                sent = os.write(self.descriptor, rest[: self._write_size(len(rest))])
             except BlockingIOError:
                 select.select([], [self.descriptor], [])
                 continue
@@ -52,9 +52,9 @@ class Outlet:
             self._sent += sent
             rest = rest[sent:]
 
-    def _portion(self, available: int) -> int:
+    def _write_size(self, available: int) -> int:
         """No more than will soon be taken, or a slow reader would look like a stalled one."""
-        if not self._trickles or available <= _PAGE:
+        if not self._reader_may_be_slow or available <= _PAGE:
             return available
         room = fcntl.fcntl(self.descriptor, fcntl.F_GETPIPE_SZ) - self._unread() if self._is_pipe else 0
         return max(room, _PAGE)

@@ -34,7 +34,7 @@ class Router:
             log.close()
         root = self._torchrun_folder or self._folder.logs
         self._filtered = {
-            descriptor: self._asked_for(root / f"attempt_{attempt}" / f"filtered_{name}.log")
+            descriptor: self._torchrun_log(root / f"attempt_{attempt}" / f"filtered_{name}.log")
             for descriptor, name in _NAMES.items()
             if self._filters(descriptor)
         }
@@ -65,7 +65,7 @@ class Router:
         filtered_out = is_rank and settings.local_ranks_filter and local_rank not in settings.local_ranks_filter
         shown = not filtered_out and (teed or not redirected)
         if (teed or redirected) and (folder := self._torchrun_rank_folder(attempt, local_rank)):
-            logs.append(self._asked_for(folder / f"{name}.log"))
+            logs.append(self._torchrun_log(folder / f"{name}.log"))
         if teed:
             template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${role_name}${local_rank}]:"
             label = string.Template(template).safe_substitute(role_name=role.name, rank=rank, local_rank=local_rank)
@@ -88,7 +88,7 @@ class Router:
     def _torchrun_rank_folder(self, attempt: int, local_rank: int) -> Path | None:
         return self._torchrun_folder / f"attempt_{attempt}" / str(local_rank) if self._torchrun_folder else None
 
-    def _asked_for(self, path: Path) -> LogFile:
+    def _torchrun_log(self, path: Path) -> LogFile:
         """A file that the user asked for by a torchrun flag: whole, and there even if empty."""
         log = LogFile(self._disk, path, mode=0o666)
         log.put()

@@ -8,8 +8,8 @@ CURSOR_UP = re.compile(rb"\x1b\[([0-9]{0,3})A")
 _ROW_CHANGE = re.compile(rb"(\n|\x1b\[[0-9]{0,3}A)")
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_RIGHT = re.compile(rb"\x1b\[[0-9]*C")
-_MOST_ROWS = 100
-_MOST_FRAMES = 8
+_MAX_ROWS = 100
+_MAX_FRAMES = 8
 
 
 class Rows:
@@ -50,7 +50,7 @@ class Rows:
 
     def _move_up(self, steps: int) -> None:
         # Rows above ours have scrolled away among other processes' lines, so it gets new ones.
-        missing = min(max(0, steps - self._cursor), _MOST_ROWS - len(self.rows))
+        missing = min(max(0, steps - self._cursor), _MAX_ROWS - len(self.rows))
         self.rows[:0] = [b""] * missing
         self._cursor = max(0, self._cursor + missing - steps)
 
@@ -65,7 +65,7 @@ def _without_hidden_frames(row: bytes) -> bytes:
     *earlier, last = row.split(b"\r")
     kept, covered = [last], 0
     for frame in reversed(earlier):
-        if b"\x1b[2K" in kept[-1] or len(kept) == _MOST_FRAMES:
+        if b"\x1b[2K" in kept[-1] or len(kept) == _MAX_FRAMES:
             break
         if not _CURSOR_RIGHT.search(kept[-1]):
             covered = max(covered, width(kept[-1]))

@@ -16,7 +16,7 @@ from .writer import Writer
 _CHUNK = 256 * 1024
 _TAIL = 32 * 1024
 # Bounds the last drain, in case the descriptor was passed to a process outside the job.
-_MOST_FINAL_READS = 64
+_MAX_FINAL_READS = 64
 
 
 class Stream:
@@ -60,7 +60,7 @@ class Stream:
 
     def drain(self) -> None:
         """Take what has been written so far, however slow the destinations are."""
-        for _ in range(_MOST_FINAL_READS):
+        for _ in range(_MAX_FINAL_READS):
             if not self._read():
                 break
 

@@ -20,20 +20,20 @@ class Writer:
     not freeze the job, so then it is not congested, and `offer` drops what it is given.
     """
 
-    def __init__(self, on_loss: Callable[[int], None], movement: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, on_loss: Callable[[int], None], reader_progress: Callable[[], object] = lambda: None) -> None:
         self.limit = BACKLOG
         self._loop = asyncio.get_running_loop()
         self._on_loss = on_loss
-        self._movement = movement
+        self._reader_progress = reader_progress
         self._queue: collections.deque[tuple[Callable[[bytes], None], bytes]] = collections.deque()
         self._has_work = threading.Condition()
         # Each counter is written by one thread only.
         self._queued = 0
         self._written = 0
-        self._in_hand = 0
+        self._being_written = 0
         self._waiters: list[Callable[[], None]] = []
         self._wake_below: int | None = None
-        self._watch: asyncio.TimerHandle | None = None
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._stalled_at: object = None
         self._lost = 0
         threading.Thread(target=self._work, daemon=True).start()
@@ -68,7 +68,7 @@ class Writer:
     def give_up(self) -> None:
         """Count all that is still unwritten as lost."""
         self.discard(keep_last=0)
-        self._lost, self._in_hand = self._lost + self._in_hand, 0
+        self._lost, self._being_written = self._lost + self._being_written, 0
         self._report_loss()
 
     async def flush(self) -> bool:
@@ -99,7 +99,7 @@ class Writer:
         return self._stalled_at is not None and self._stalled_at == self._position()
 
     def _position(self) -> object:
-        return self._written, self._movement()
+        return self._written, self._reader_progress()
 
     def _report_loss(self) -> None:
         if lost := self._lost:
@@ -111,23 +111,23 @@ class Writer:
         self._wake_below = backlog
         if self._backlog <= backlog:
             self._loop.call_soon(self._wake)
-        elif self._watch is None:
-            self._look_for_stall(None, 0.0)
+        elif self._stall_timer is None:
+            self._check_for_stall(None, 0.0)
 
-    def _look_for_stall(self, last_position: object, still_since: float) -> None:
+    def _check_for_stall(self, last_position: object, unchanged_since: float) -> None:
         position, now = self._position(), time.monotonic()
         if position != last_position:
-            still_since = now
-        if now - still_since >= STALL:
+            unchanged_since = now
+        if now - unchanged_since >= STALL:
             self._stalled_at = position
             self._wake()
         else:
-            self._watch = self._loop.call_later(STALL / 10, self._look_for_stall, position, still_since)
+            self._stall_timer = self._loop.call_later(STALL / 10, self._check_for_stall, position, unchanged_since)
 
     def _wake(self) -> None:
-        if self._watch is not None:
-            self._watch.cancel()
-        waiters, self._waiters, self._watch = self._waiters, [], None
+        if self._stall_timer is not None:
+            self._stall_timer.cancel()
+        waiters, self._waiters, self._stall_timer = self._waiters, [], None
         for callback in waiters:
             callback()
 
@@ -136,13 +136,13 @@ class Writer:
             with self._has_work:
                 self._has_work.wait_for(lambda: self._queue)
                 write, data = self._queue.popleft()
-                self._in_hand = len(data)
+                self._being_written = len(data)
             try:
                 write(data)
             except Exception as error:
                 context = {"message": "a write failed", "exception": error}
                 self._loop.call_soon_threadsafe(self._loop.call_exception_handler, context)
-            self._in_hand = 0
+            self._being_written = 0
             self._written += len(data) + _OVERHEAD
             if (wake_below := self._wake_below) is not None and self._backlog <= wake_below:
                 self._wake_below = None
