@@ -41,7 +41,7 @@ def check(job_file: str) -> None:
     """Validate a job file, and print its start order and stop order."""
     from ..report.outline import outline
 
-    click.echo(outline(_plan_for_elsewhere(job_file)))
+    click.echo(outline(_plan_with_warnings(job_file)))
 
 
 @click.command()
@@ -51,7 +51,7 @@ def systemd_unit(job_file: str, user_manager: bool) -> None:
     """Print a systemd unit for this job and this installation."""
     from ..hosts.systemd_unit import unit_file
 
-    plan = _plan_for_elsewhere(job_file)
+    plan = _plan_with_warnings(job_file)
     folders = [os.path.dirname(sys.executable), *os.environ.get("PATH", os.defpath).split(":")]
     environment = {"PATH": ":".join(dict.fromkeys(filter(os.path.isabs, folders)))}
     if "XDG_STATE_HOME" in os.environ:
@@ -73,7 +73,7 @@ def schema() -> None:
     click.echo(json.dumps(job_schema(), indent=2))
 
 
-def _plan_for_elsewhere(job_file: str) -> Plan:
+def _plan_with_warnings(job_file: str) -> Plan:
     """The job may run on another machine, so what this one lacks only draws a warning."""
     warnings = []
 

@@ -19,7 +19,7 @@ class JobCommand(click.Command):
         self.params += [_option(flag, key) for flag, key in self._keys.items()]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, list(self._spelt_out(ctx, iter(args))))
+        return super().parse_args(ctx, list(self._normalized(ctx, iter(args))))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": [], "torchrun's options": []}
@@ -31,7 +31,7 @@ class JobCommand(click.Command):
             with formatter.section(title):
                 formatter.write_dl(records)
 
-    def _spelt_out(self, ctx: click.Context, words: Iterator[str]) -> Iterator[str]:
+    def _normalized(self, ctx: click.Context, words: Iterator[str]) -> Iterator[str]:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         takes_value = {flag: not option.is_flag for option in options for flag in option.opts + option.secondary_opts}
         for word in words:

@@ -20,7 +20,7 @@ from .run import plan_of
 from .starting import count_devices, own_command, placed
 
 
-class _Passing(JobCommand):
+class _ForwardingCommand(JobCommand):
     """Keeps its words as they were typed, for the supervisors."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -36,25 +36,27 @@ def slurm() -> None:
     """
 
 
-@slurm.command(cls=_Passing, context_settings={"allow_interspersed_args": False})
+@slurm.command(cls=_ForwardingCommand, context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG...]")
 @click.pass_obj
 def run(words: list[str], /, script: str, arguments: tuple[str, ...], **flags: object) -> None:
     """As `rankwarden run`, on every node of the allocation."""
-    _launch(plan_of(script, arguments, flags, lambda settings: placed(settings, _first_task())), words)
+    _launch(plan_of(script, arguments, flags, lambda settings: placed(settings, _first_task_variables())), words)
 
 
-@slurm.command(cls=_Passing)
+@slurm.command(cls=_ForwardingCommand)
 @job_file
 @click.pass_obj
 def up(words: list[str], /, job_file: str, **flags: object) -> None:
     """As `rankwarden up`, on every node of the allocation."""
     overrides = read_flags(flags, os.environ)
-    _launch(plan_file(job_file, overrides, count_devices, lambda settings: placed(settings, _first_task())), words)
+    _launch(
+        plan_file(job_file, overrides, count_devices, lambda settings: placed(settings, _first_task_variables())), words
+    )
 
 
-def _first_task() -> dict[str, str]:
+def _first_task_variables() -> dict[str, str]:
     """What the first supervisor will find, so that a mistake is reported once, before srun."""
     if not os.environ.keys() >= {"SLURM_JOB_ID", "SLURM_JOB_NUM_NODES", "SLURM_JOB_NODELIST"}:
         raise PlanError("this is no Slurm allocation; use `rankwarden slurm` in a batch script, or under salloc")

@@ -71,7 +71,7 @@ def resolve_count(count: int | str, count_devices: DeviceCounter, origin: str) -
 def make_plan(
     name: str, settings: Settings, roles: Sequence[Role], notes: Sequence[str] = (), folder: str | None = None
 ) -> Plan:
-    _refuse_what_cannot_apply(settings)
+    _reject_unsupported(settings)
     if (total := sum(role.count for role in roles)) > MAX_PROCESSES:
         raise PlanError(f"the job has {total} processes on one node; the limit is {MAX_PROCESSES}")
     if settings.event_log_handler == "console":
@@ -91,7 +91,7 @@ def make_plan(
             *notes,
             *signal_notes,
             *_without_effect(settings),
-            *(rendezvous_notes if rendezvous else _idle_on_one_node(settings)),
+            *(rendezvous_notes if rendezvous else _unused_on_one_node(settings)),
         ),
     )
     for where, template in plan.templates():
@@ -104,7 +104,7 @@ def make_plan(
     return plan
 
 
-def _refuse_what_cannot_apply(settings: Settings) -> None:
+def _reject_unsupported(settings: Settings) -> None:
     for flag, chosen, built_in in (
         ("--rdzv-backend", settings.rdzv_backend, _BACKENDS),
         ("--logs-specs", settings.logs_specs, ("default",)),
@@ -123,8 +123,8 @@ def _refuse_what_cannot_apply(settings: Settings) -> None:
 
 def _is_static(settings: Settings) -> bool:
     """Whether the user fixes the ranks' address and port, as torchrun's static back end has it."""
-    placed = settings.rdzv_endpoint is not None or settings.master_port is not None
-    return settings.rdzv_backend == "static" and placed and not settings.standalone
+    has_address = settings.rdzv_endpoint is not None or settings.master_port is not None
+    return settings.rdzv_backend == "static" and has_address and not settings.standalone
 
 
 def _meeting(settings: Settings) -> Meeting:
@@ -171,24 +171,24 @@ def _without_effect(settings: Settings) -> list[str]:
         "--preload": settings.preload and cold and "the start is cold",
         "a --duplicate-*-filters flag": filters and not teed and "only lines chosen by --tee are copied",
     }
-    return _idle_flags(reasons)
+    return _no_effect_notes(reasons)
 
 
-def _idle_on_one_node(settings: Settings) -> list[str]:
+def _unused_on_one_node(settings: Settings) -> list[str]:
     static = _is_static(settings)
-    placed_by_master = static and settings.rdzv_endpoint is None
+    uses_master_flags = static and settings.rdzv_endpoint is None
     one_node = "one node needs no rendezvous"
     overridden = "--rdzv-endpoint overrides it" if static else "the ranks meet on a free port of this node"
     reasons = {
         "--rdzv-conf": settings.rdzv_conf and one_node,
         "--rdzv-backend": settings.rdzv_backend.startswith("etcd") and one_node,
         "--node-rank": settings.node_rank and one_node,
-        "--master-addr": settings.master_addr not in (None, _LOOPBACK) and not placed_by_master and overridden,
-        "--master-port": settings.master_port and not placed_by_master and overridden,
+        "--master-addr": settings.master_addr not in (None, _LOOPBACK) and not uses_master_flags and overridden,
+        "--master-port": settings.master_port and not uses_master_flags and overridden,
         "--local-addr": settings.local_addr and static and "the static back end sets the address",
     }
-    return _idle_flags(reasons)
+    return _no_effect_notes(reasons)
 
 
-def _idle_flags(reasons: Mapping[str, object]) -> list[str]:
+def _no_effect_notes(reasons: Mapping[str, object]) -> list[str]:
     return [f"{flag} has no effect: {reason}" for flag, reason in reasons.items() if reason]

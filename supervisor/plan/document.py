@@ -13,7 +13,7 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 2**20
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -46,11 +46,11 @@ def load(path: str) -> dict[str, Any]:
     except RecursionError:
         raise PlanError("its tables or lists are nested too deeply") from None
     except ValueError as error:
-        raise PlanError(f"not valid TOML: {error}{_about_the_line(text, str(error))}") from None
+        raise PlanError(f"not valid TOML: {error}{_line_and_hint(text, str(error))}") from None
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -58,7 +58,7 @@ def _decode(data: bytes) -> str:
         raise PlanError(f"line {line} is not valid UTF-8. Save the file as UTF-8.") from None
 
 
-def _about_the_line(text: str, error: str) -> str:
+def _line_and_hint(text: str, error: str) -> str:
     if not (position := re.search(r"at line ([0-9]+)", error)):
         return ""
     line = text.split("\n")[int(position[1]) - 1][:200]

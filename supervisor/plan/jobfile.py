@@ -112,7 +112,7 @@ def _role(name: str, tables: Mapping[str, RoleTable], count: int, ranks: int, se
         raise PlanError(f'{where}.shield: it keeps SIGTERM out, so the role needs another, as in stop_signal = "INT"')
     per_rank = count if table.per_rank is True else table.per_rank or None
     spelling = {other.lower(): other for other in tables}
-    usual_policy = OnFailure.RESTART_SELF if kind is Kind.SINK else OnFailure.RESTART_GROUP
+    default_policy = OnFailure.RESTART_SELF if kind is Kind.SINK else OnFailure.RESTART_GROUP
     return Role(
         name=name,
         kind=kind,
@@ -128,7 +128,7 @@ def _role(name: str, tables: Mapping[str, RoleTable], count: int, ranks: int, se
         stop_signal=table.stop_signal,
         grace=settings.grace if table.grace is None else table.grace,
         shield=table.shield,
-        on_failure=OnFailure(table.on_failure or usual_policy),
+        on_failure=OnFailure(table.on_failure or default_policy),
     )
 
 

@@ -16,16 +16,20 @@ AT_FINISH = ("outcome", "exit_code", "attempt", "run_dir")
 
 def expand(template: str, value_of: Callable[[str], str]) -> str:
     """Fill in each `${name}`, once. `$$` is a `$`; any other `$` stays as it is."""
-    return _PLACEHOLDER.sub(lambda found: "$" if found[1] is None else value_of(_proper(found[1])), template)
+    return _PLACEHOLDER.sub(lambda found: "$" if found[1] is None else value_of(_normalized(found[1])), template)
 
 
 def names_in(template: str) -> list[str]:
-    return [_proper(found[1]) for found in _PLACEHOLDER.finditer(template) if found[1] is not None]
+    return [_normalized(found[1]) for found in _PLACEHOLDER.finditer(template) if found[1] is not None]
 
 
 def check(template: str, known: Sequence[str]) -> None:
     for found in _PLACEHOLDER.finditer(template):
-        if found[1] is None or _proper(found[1]) in known or re.fullmatch(r"(port|env)\.[\w.-]+", _proper(found[1])):
+        if (
+            found[1] is None
+            or _normalized(found[1]) in known
+            or re.fullmatch(r"(port|env)\.[\w.-]+", _normalized(found[1]))
+        ):
             continue
         if re.fullmatch("[A-Z_][A-Z0-9_]*", found[1]):
             advice = f"Write ${{env.{found[1]}}} for the variable, or ${found[0]} to leave it to a shell."
@@ -34,7 +38,7 @@ def check(template: str, known: Sequence[str]) -> None:
         raise PlanError(f"{found[0]} is not a placeholder. {advice}")
 
 
-def _proper(name: str) -> str:
+def _normalized(name: str) -> str:
     """Letter case matters only in the name of a variable."""
     name = name.strip()
     return "env." + name[4:] if name.lower().startswith("env.") else name.lower()

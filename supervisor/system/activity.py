@@ -7,7 +7,7 @@ from msgspec import Struct
 from . import procfs
 
 # Well above what a loop uses that sleeps and looks for a file. A tick is 10 ms.
-_LEAST_TICKS, _LEAST_BYTES = 5, 64 * 1024
+_MIN_TICKS, _MIN_BYTES = 5, 64 * 1024
 
 
 class Activity(Struct, frozen=True):
@@ -17,7 +17,7 @@ class Activity(Struct, frozen=True):
     moved: int
 
     def shows_work_since(self, earlier: "Activity") -> bool:
-        return self.ticks - earlier.ticks >= _LEAST_TICKS or self.moved - earlier.moved >= _LEAST_BYTES
+        return self.ticks - earlier.ticks >= _MIN_TICKS or self.moved - earlier.moved >= _MIN_BYTES
 
 
 def activity_of(root: int) -> Activity:

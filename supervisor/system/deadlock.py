@@ -17,7 +17,7 @@ def endless_waits(pid: int) -> dict[str, bytes] | None:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return None
-    runs = {}
+    switches = {}
     for thread in threads:
         call = procfs.read(f"/proc/{pid}/task/{thread}/syscall").split()
         if len(call) < 5 or call[0] != _FUTEX_CALL:
@@ -25,5 +25,5 @@ def endless_waits(pid: int) -> dict[str, bytes] | None:
         operation, timeout = int(call[2], 16), int(call[4], 16)
         if timeout or not operation & _PRIVATE or operation & _COMMAND not in (_WAIT, _WAIT_BITSET):
             return None
-        runs[thread] = procfs.read(f"/proc/{pid}/task/{thread}/status").partition(b"voluntary_ctxt_switches")[2]
-    return runs
+        switches[thread] = procfs.read(f"/proc/{pid}/task/{thread}/status").partition(b"voluntary_ctxt_switches")[2]
+    return switches

@@ -61,14 +61,14 @@ def send(process: ProcessInfo, *signals: int) -> None:
 
 def kill_trees(children: Iterable[int]) -> list[ProcessInfo]:
     """SIGKILL these children of ours and their descendants. What forks meanwhile comes to us next."""
-    doomed = procfs.trees(children)
-    for process in doomed:
+    killed = procfs.trees(children)
+    for process in killed:
         if process.session == process.pid and process.parent == os.getpid():
             # An unreaped child pins its group's id, and killing a group cannot be outrun by forking.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         send(process, signal.SIGKILL)
-    return doomed
+    return killed
 
 
 def clear(is_ours: Callable[[int], bool], timeout: float) -> list[ProcessInfo]:
@@ -76,9 +76,9 @@ def clear(is_ours: Callable[[int], bool], timeout: float) -> list[ProcessInfo]:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     deadline = time.monotonic() + timeout
     while children := list(filter(is_ours, own_children())):
-        doomed = kill_trees(children)
+        killed = kill_trees(children)
         if (remaining := deadline - time.monotonic()) <= 0:
-            return doomed
+            return killed
         if not [pid for pid in children if os.waitpid(pid, os.WNOHANG)[0]]:
             signal.sigtimedwait([signal.SIGCHLD], min(remaining, 0.1))
     return []

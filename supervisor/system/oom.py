@@ -11,7 +11,7 @@ from .cgroup import own_cgroup
 
 # The kernel's log names processes by their pids in this namespace, the first one.
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
-_FRESH = 10.0
+_SAMPLE_INTERVAL = 10.0
 
 
 class OomCounter:
@@ -27,11 +27,11 @@ class OomCounter:
 
     def refresh(self) -> None:
         """Call now and then while the job is healthy."""
-        if time.monotonic() - self._sampled_at > _FRESH:
+        if time.monotonic() - self._sampled_at > _SAMPLE_INTERVAL:
             self._before, self._latest, self._sampled_at = self._latest, self._count(), time.monotonic()
 
     def killed_one_of(self, pids: Collection[int]) -> bool:
-        if (logged := _logged_victims()) is not None:
+        if (logged := _logged_kills()) is not None:
             return _count_in("/proc/vmstat") > 0 and not logged.isdisjoint(pids)
         return self._count() > self._before
 
@@ -57,7 +57,7 @@ def _counter_file() -> str:
     return next(filter(os.path.exists, candidates), "/proc/vmstat")
 
 
-def _logged_victims() -> set[int] | None:
+def _logged_kills() -> set[int] | None:
     """Those of the last ten minutes, or None where the kernel's log is closed to us or has other pids."""
     if procfs.link(os.getpid(), "ns/pid") != _FIRST_PID_NAMESPACE:
         return None
@@ -65,11 +65,11 @@ def _logged_victims() -> set[int] | None:
         log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
         return None
-    victims, oldest = set(), (time.monotonic() - 600) * 1e6
+    killed, oldest = set(), (time.monotonic() - 600) * 1e6
     with contextlib.suppress(OSError):
         while record := os.read(log, 8192):
             found = re.match(rb"[0-9]+,[0-9]+,([0-9]+),.*Killed process ([0-9]+)", record)
             if found and int(found[1]) > oldest:
-                victims.add(int(found[2]))
+                killed.add(int(found[2]))
     os.close(log)
-    return victims
+    return killed

@@ -14,13 +14,13 @@ _FOLDER = "/dev/shm"
 _SLACK = 2.0
 
 
-def made_by_torch(lives: Mapping[int, tuple[float, float]]) -> dict[str, int]:
+def made_by_torch(lifetimes: Mapping[int, tuple[float, float]]) -> dict[str, int]:
     """Name -> inode of torch's segments that bear one of these pids, from while that process was alive."""
     found = {}
     with contextlib.suppress(OSError):
-        for name in os.listdir(_FOLDER) if lives else ():
-            if (named := re.fullmatch(r"torch_([0-9]+)_[0-9]+_[0-9]+", name)) and int(named[1]) in lives:
-                began, ended = lives[int(named[1])]
+        for name in os.listdir(_FOLDER) if lifetimes else ():
+            if (named := re.fullmatch(r"torch_([0-9]+)_[0-9]+_[0-9]+", name)) and int(named[1]) in lifetimes:
+                began, ended = lifetimes[int(named[1])]
                 with contextlib.suppress(OSError):
                     status = os.lstat(f"{_FOLDER}/{name}")
                     # Containers that share /dev/shm can share pids too, so the name alone is not enough.

@@ -45,7 +45,7 @@ class Lifeline:
     """
 
     def __init__(self) -> None:
-        self.far_end, self._near_end = os.pipe()
+        self.far_end, self._write_end = os.pipe()
 
     def arm(self) -> None:
         """Call in the child, once it leads its own group."""
@@ -55,7 +55,7 @@ class Lifeline:
             fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
 
     def close(self) -> None:
-        os.close(self._near_end)
+        os.close(self._write_end)
 
 
 def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Lifeline]:

@@ -21,24 +21,24 @@ class Unwrapped(Struct, frozen=True):
 
 
 def unwrap(pid: int) -> Unwrapped:
-    family = procfs.trees([pid], descend=_is_shell)
-    if not any(map(_is_shell, family)):
-        return Unwrapped([], family, [])
-    written = {procfs.link(process.pid, f"fd/{fd}") for process in family for fd in (1, 2)}
+    tree = procfs.trees([pid], descend=_is_shell)
+    if not any(map(_is_shell, tree)):
+        return Unwrapped([], tree, [])
+    written = {procfs.link(process.pid, f"fd/{fd}") for process in tree for fd in (1, 2)}
     pipes = {target for target in written if target.startswith("pipe:")}
     # A `while read` loop is a reader too, and so is what it runs.
     reading: set[int] = set()
-    for process in family[1:]:
+    for process in tree[1:]:
         if process.parent in reading or procfs.link(process.pid, "fd/0") in pipes:
             reading.add(process.pid)
-    if not any(_is_python(process) for process in family if process.pid not in reading):
+    if not any(_is_python(process) for process in tree if process.pid not in reading):
         # In `cat data | python train.py` the reader is the work.
-        reading -= {process.pid for process in family if _is_python(process)}
-    others = [process for process in family if process.pid not in reading]
+        reading -= {process.pid for process in tree if _is_python(process)}
+    others = [process for process in tree if process.pid not in reading]
     return Unwrapped(
         shells=list(filter(_is_shell, others)),
         programs=[process for process in others if not _is_shell(process)],
-        readers=[process for process in family if process.pid in reading],
+        readers=[process for process in tree if process.pid in reading],
     )
 
 
