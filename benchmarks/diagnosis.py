@@ -107,9 +107,9 @@ def blame(bench):
 
 def healthy(bench):
     """Each pause takes 8 s. A save in mid-run has no hang timeout, since that is a limit on just such pauses."""
-    impatient = ["--hang-warning=2", "--hang-timeout=4"]
+    short_limits = ["--hang-warning=2", "--hang-timeout=4"]
     kinds = ("slow first step", "long evaluation", "long last save", "long save")
-    cases = [(kind, flags) for kind in kinds for flags in ([], impatient[:1], impatient)][:-1]
+    cases = [(kind, flags) for kind in kinds for flags in ([], short_limits[:1], short_limits)][:-1]
 
     def trial(case):
         return finish(bench, [*OURS, *case[1], "--nproc-per-node=2", FAULTY, case[0], 0, 10])[0]

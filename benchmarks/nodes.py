@@ -76,14 +76,14 @@ def frozen_node(bench):
     with two_nodes(bench, OURS, "--nnodes=2:3", "--max-restarts=1", count=3) as (launchers, first_steps):
         first_steps(3)
         time.sleep(4)
-        families = [[each := psutil.Process(launcher.pid), *each.children(recursive=True)] for launcher in launchers]
+        trees = [[each := psutil.Process(launcher.pid), *each.children(recursive=True)] for launcher in launchers]
         # The one that serves the store has the most connections.
-        victim = min(families, key=lambda family: sum(len(each.net_connections()) for each in family))
+        frozen = min(trees, key=lambda tree: sum(len(each.net_connections()) for each in tree))
         frozen_at = time.monotonic()
-        for process in victim:
+        for process in frozen:
             process.suspend()
         seconds = first_steps(2)[1] - frozen_at
-        for process in victim:
+        for process in frozen:
             process.kill()
     yield Figure("A node freezes, until the other two make a step", f"{seconds:.1f} s", "", "", "20 s", seconds <= 20)
 

@@ -16,7 +16,7 @@ from .common import OURS, TORCHRUN, Figure
 JOBS = Path(__file__).with_name("jobs")
 
 
-def live(bench, launcher, script, ranks, crashes):
+def measure_job(bench, launcher, script, ranks, crashes):
     """Returns seconds to the first step, MiB of the whole job, and seconds from each SIGKILL to the next step."""
 
     def first_steps():
@@ -71,9 +71,9 @@ def compare(bench, title, script, ranks, runs=1, targets=(None,) * 4):
     empty, ours, theirs = [], [], []
     for _ in range(runs):
         shutil.rmtree(bench.folder / "cache", ignore_errors=True)
-        empty.append(live(bench, OURS, script, ranks, crashes=1))
-        ours.append(live(bench, OURS, script, ranks, crashes=3))
-        theirs.append(live(bench, TORCHRUN, script, ranks, crashes=1))
+        empty.append(measure_job(bench, OURS, script, ranks, crashes=1))
+        ours.append(measure_job(bench, OURS, script, ranks, crashes=3))
+        theirs.append(measure_job(bench, TORCHRUN, script, ranks, crashes=1))
     launch, memory = ([median(run[field] for run in side) for side in (ours, theirs)] for field in (0, 1))
     first, later, peers = (median(seconds for run in side for seconds in run[2]) for side in (empty, ours, theirs))
     yield faster(f"{title}: SIGKILL to the next step", later, peers, targets[0])

@@ -23,7 +23,7 @@ def launch(bench):
 
 
 def idle(bench):
-    def at_rest(launcher):
+    def idle_cost(launcher):
         with bench.launch(*launcher, "--nproc-per-node=8", "--no-python", "sleep", "1000") as process:
             root = psutil.Process(process.pid)
             wait_for(lambda: sum(each.name() == "sleep" for each in root.children(recursive=True)) == 8)
@@ -33,7 +33,7 @@ def idle(bench):
             time.sleep(10)
             return sum(each.memory_info().rss for each in own) / 2**20, context_switches(own) - before
 
-    (our_memory, our_wakeups), (their_memory, their_wakeups) = at_rest(OURS), at_rest(TORCHRUN)
+    (our_memory, our_wakeups), (their_memory, their_wakeups) = idle_cost(OURS), idle_cost(TORCHRUN)
     share = our_memory / their_memory
     name = "Memory of the launcher's own processes (sum of RSS)"
     yield Figure(name, f"{our_memory:.1f} MiB", f"{their_memory:.0f} MiB", f"{share:.0%}", "under 25%", share < 0.25)
@@ -45,7 +45,7 @@ def context_switches(processes):
     return sum(sum(thread.num_ctx_switches()) for thread in threads)
 
 
-WITNESS = """
+SIGTERM_TIMER = """
 import os, signal, time
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 os.write(1, b"%s %d\\n" % (os.environ["RANK"].encode(), os.getpid()))
@@ -56,7 +56,7 @@ os.write(1, b"%r\\n" % time.monotonic())
 
 def death(bench):
     """Timed from outside: from our SIGKILL to one rank until the other one receives SIGTERM."""
-    script, rng = bench.file("witness.py", WITNESS), random.Random(0)
+    script, rng = bench.file("witness.py", SIGTERM_TIMER), random.Random(0)
 
     def delay(launcher):
         with bench.launch(*launcher, "--nproc-per-node=2", script, stdout=subprocess.PIPE) as process:
