@@ -1,4 +1,4 @@
-"""The command line. Each command parses its words and calls the layers below."""
+"""The command line. Each command parses its arguments and calls the layers below."""
 
 import importlib
 import os

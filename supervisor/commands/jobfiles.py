@@ -58,7 +58,7 @@ def systemd_unit(job_file: str, user_manager: bool) -> None:
         environment["XDG_STATE_HOME"] = os.environ["XDG_STATE_HOME"]
     used = {name for _, template in plan.templates() for name in placeholders.names_in(template)}
     for name in sorted(name[4:] for name in used if name.startswith("env.") and name[4:] not in environment):
-        # A unit can be read by everyone, and the value may be a secret.
+        # Do not copy the value: it may be a secret, and everyone can read a unit file.
         click.echo(f"rankwarden: warning: the job uses ${{env.{name}}}; give it to the unit yourself", err=True)
     user = None if user_manager or os.geteuid() == 0 else _user_name()
     command = [*own_command(), "up", os.path.abspath(job_file)]
@@ -74,7 +74,7 @@ def schema() -> None:
 
 
 def _plan_with_warnings(job_file: str) -> Plan:
-    """The job may run on another machine, so what this one lacks only draws a warning."""
+    """Anything missing on this machine is only a warning, since the job may run on another."""
     warnings = []
 
     def count_or_one(kind: str) -> int:

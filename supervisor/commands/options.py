@@ -1,4 +1,4 @@
-"""The options of `run` and `up`, made from the settings and spelt in all the ways torchrun allows."""
+"""The options of `run` and `up`. They are generated from `Settings`, and accept every spelling that torchrun does."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from ..plan.values import SWITCH
 
 
 class JobCommand(click.Command):
-    """Its callback gets each setting as written, or None; `plan.settings.read_flags` reads them."""
+    """Passes each setting to its callback as typed, or as None. `plan.settings.read_flags` parses them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,7 +53,7 @@ class JobCommand(click.Command):
     def _resolve(self, ctx: click.Context, flag: str, known: dict[str, bool]) -> str:
         if flag in known or ctx.resilient_parsing:
             return flag
-        # Among torchrun's flags alone, so that a new option of ours never changes what a prefix means.
+        # Match prefixes only against torchrun's flags, so that a new option of ours never changes what a prefix means.
         candidates = [*(name for name, key in self._keys.items() if key.torchrun), "--help"]
         matches = [name for name in candidates if name.startswith(flag)]
         if len(matches) > 1:

@@ -21,7 +21,7 @@ from .starting import count_devices, own_command, placed
 
 
 class _ForwardingCommand(JobCommand):
-    """Keeps its words as they were typed, for the supervisors."""
+    """Keeps its arguments as typed, to pass them on to each node's supervisor."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.obj = [self.name, *args]
@@ -57,7 +57,7 @@ def up(words: list[str], /, job_file: str, **flags: object) -> None:
 
 
 def _first_task_variables() -> dict[str, str]:
-    """What the first supervisor will find, so that a mistake is reported once, before srun."""
+    """The variables that srun will give the first node. With them, mistakes are reported once, before srun."""
     if not os.environ.keys() >= {"SLURM_JOB_ID", "SLURM_JOB_NUM_NODES", "SLURM_JOB_NODELIST"}:
         raise PlanError("this is no Slurm allocation; use `rankwarden slurm` in a batch script, or under salloc")
     nodes, hosts = os.environ["SLURM_JOB_NUM_NODES"], os.environ["SLURM_JOB_NODELIST"]

@@ -29,12 +29,12 @@ def start(plan: Plan) -> NoReturn:
 
 
 def placed(settings: Settings, environ: Mapping[str, str] = os.environ) -> Settings:
-    """With what Slurm knows about the nodes."""
+    """Adds to the settings what Slurm's variables say about the nodes."""
     return slurm.place(settings, environ)
 
 
 def own_command() -> list[str]:
-    """How to start this installation again."""
+    """The command that runs this same installation of rankwarden."""
     if __name__.startswith("rankwarden."):
         script = Path(sys.executable).with_name("rankwarden")
         return [str(script)] if script.exists() else [sys.executable, "-m", "rankwarden"]

@@ -28,7 +28,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def console() -> Console:
-    # For a pipe there is no width to fit, and a folded id would be of no use to grep.
+    # Do not wrap lines for a pipe: grep could not match an id that is split across lines.
     return Console(width=None if sys.stdout.isatty() else 1000)
 
 

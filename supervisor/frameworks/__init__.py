@@ -1,4 +1,4 @@
-"""One module for each framework: the variables that it needs, and the errors that mark a victim."""
+"""One module for each framework: the environment variables it needs, and its errors that mean a peer failed."""
 
 import importlib
 

@@ -13,7 +13,7 @@ from ..plan.stages import order_stages
 
 
 class Endpoint(Struct, frozen=True):
-    """Where one member of the world is to listen."""
+    """The address and port on which one member of the world listens."""
 
     role: Role
     address: str
@@ -24,7 +24,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class Seat(Struct, frozen=True, kw_only=True):
-    """One member's place in the framework's world, for one attempt."""
+    """One member's ranks and addresses in the framework's world, for one attempt."""
 
     role: Role
     attempt: int
@@ -38,9 +38,9 @@ class Seat(Struct, frozen=True, kw_only=True):
     nodes: int = 1
     master_address: str
     master_port: int
-    #: The network interface that leads to the other nodes, where the host's name does not tell.
+    #: The network interface that reaches the other nodes, if the host name cannot be used to find it.
     interface: str | None = None
-    #: By rank, if the framework's members listen.
+    #: Every member's endpoint, by rank. Empty unless `Framework.members_listen` is set.
     world: tuple[Endpoint, ...] = ()
     error_file: str
 
@@ -52,24 +52,26 @@ class Framework(Struct, frozen=True, kw_only=True):
     members_listen: bool = False
     #: An rpc role with no `ready` of its own is ready once its port accepts connections.
     servers_gate_ranks: bool = False
-    #: Its rpc roles serve from native code that never returns, so killing them is their ordinary end.
+    #: Its rpc roles run native code that never returns, so being killed is their normal way to end.
     servers_never_return: bool = False
-    #: For ranks that a launcher such as mpirun starts: the variables that may hold their number.
+    #: For ranks that a launcher such as mpirun starts: the variables that may hold their rank.
     inner_rank_variables: tuple[str, ...] = ()
-    #: Set if it catches SIGTERM natively and goes on. A script that has made none of these classes is unwound anyway.
+    #: For a framework whose native handler swallows SIGTERM: the classes through which a script hears of the signal. If
+    #: the script has no instance of one, the probe unwinds it as on any other SIGTERM.
     preemption_listeners: tuple[str, ...] = ()
-    #: The variables of one member, given what it would inherit.
+    #: Returns one member's environment variables, given those that it would inherit.
     environment: Callable[[Plan, Seat, Mapping[str, str]], dict[str, str]]
-    #: These would make a process outside the world think that it is in one, so it does not inherit them.
+    #: Not inherited by processes outside the world, which would otherwise act as members.
     member_variables: tuple[str, ...] = ()
     #: A role's `env` overrides the framework's variables, except these.
     fixed_variables: tuple[str, ...] = ()
-    #: Patterns of the errors that mark a victim: a peer has gone away, or did not come in time.
+    #: Patterns of errors that mean a peer has gone, or was too late. A process that raises one is a victim, not the
+    #: culprit.
     peer_gone: tuple[str, ...] = ()
     peer_late: tuple[str, ...] = ()
     #: Matches `file:function` of the innermost frame of a rank that is waiting in a collective.
     collective_frame: str | None = None
-    #: The same for a wait that cannot end once a peer has died, and is not worth a grace.
+    #: The same, for a wait that never ends once a peer has died. Such a rank is killed before its grace is over.
     futile_frame: str | None = None
     #: Matches the error about a dead data-loading worker; its groups are the pid and what happened.
     worker_error: str | None = None
@@ -98,7 +100,7 @@ class Framework(Struct, frozen=True, kw_only=True):
 
 
 def thread_limit(seat: Seat, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Each of several processes would otherwise start a thread for every core."""
+    """Sets OMP_NUM_THREADS to 1 by default, or each of a node's processes would start a thread for every core."""
     return {"OMP_NUM_THREADS": inherited.get("OMP_NUM_THREADS", "1")} if seat.local_world_size > 1 else {}
 
 

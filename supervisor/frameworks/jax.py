@@ -13,7 +13,7 @@ def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[st
         # JAX reads neither of these two; the script passes them to `jax.distributed.initialize`.
         "JAX_NUM_PROCESSES": str(seat.world_size),
         "JAX_PROCESS_ID": str(seat.rank),
-        # That service swallows SIGTERM, which is of use only to a script that asks it.
+        # The preemption service swallows SIGTERM, which helps only a script that polls the service.
         "JAX_ENABLE_PREEMPTION_SERVICE": inherited.get("JAX_ENABLE_PREEMPTION_SERVICE", "false"),
     }
     if seat.nodes == 1:
@@ -32,6 +32,6 @@ FRAMEWORK = Framework(
     ),
     peer_late=("DEADLINE_EXCEEDED",),
     collective_frame=r"jax/experimental/multihost_utils\.py:",
-    # Its exit hook waits minutes for every process to get there too.
+    # JAX's exit hook waits for minutes for all the other processes to reach it.
     futile_frame=r"jax/_src/distributed\.py:shutdown$",
 )

@@ -1,4 +1,4 @@
-"""Lightning. torchrun's variables are what make it take its ranks from us, and not from Slurm."""
+"""Lightning. With torchrun's variables set, it takes its ranks from them and not from Slurm."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from .base import Seat
 
 
 def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[str, str]:
-    # It prefers NODE_RANK to GROUP_RANK, and one that was inherited may be out of date once nodes have changed.
+    # Lightning prefers NODE_RANK to GROUP_RANK, and an inherited value may be stale after the nodes change.
     return torch.environment(plan, seat, inherited) | {"NODE_RANK": str(seat.node)}
 
 
@@ -18,6 +18,6 @@ FRAMEWORK = replace(
     torch.FRAMEWORK,
     environment=environment,
     member_variables=(*torch.FRAMEWORK.member_variables, "NODE_RANK"),
-    # Aim's client, when its server has gone.
+    # Raised by Aim's client when its server has gone.
     peer_gone=(*torch.FRAMEWORK.peer_gone, "Failed to connect to Aim Server", "websockets.exceptions.ConnectionClosed"),
 )

@@ -1,4 +1,4 @@
-"""No framework: the processes get rankwarden's own variables alone."""
+"""No framework: the processes get only rankwarden's own variables."""
 
 from .base import Framework
 

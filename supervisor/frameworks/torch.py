@@ -75,7 +75,8 @@ FRAMEWORK = Framework(
         r"failed to pass monitoredBarrier",
         r"DistStoreError: (Timed out|wait timeout)",
     ),
-    # Under DDP the gradients are reduced inside the backward pass. A send or a receive has just one peer.
+    # Under DDP the gradients are reduced inside the backward pass. send and recv are excluded because they involve only
+    # one peer.
     collective_frame=r"torch/(distributed/distributed_c10d|nn/parallel/distributed)\.py:(?!i?send$|i?recv$)|:_engine_run_backward$",
     worker_error=r"DataLoader worker \(pid(?:\(s\))? ([0-9]+)[0-9, ]*\) (.*?)\.? *(?m:$)",
 )

@@ -1,1 +1,1 @@
-"""Flags or a job file in, one frozen and validated Plan out."""
+"""Turns flags or a job file into one frozen, validated Plan."""

@@ -14,7 +14,7 @@ from .settings import Settings
 from .stages import order_stages
 from .values import MAX_PROCESSES, signal_number
 
-#: Tells how many devices of a kind (`gpu`, `cpu`, `auto`, ...) this node offers.
+#: Returns how many devices of a kind (`gpu`, `cpu`, `auto`, ...) this node has.
 DeviceCounter = Callable[[str], int]
 
 MAX_PORTS = 256
@@ -122,7 +122,7 @@ def _reject_unsupported(settings: Settings) -> None:
 
 
 def _is_static(settings: Settings) -> bool:
-    """Whether the user fixes the ranks' address and port, as torchrun's static back end has it."""
+    """Whether the user set the ranks' address and port, as with torchrun's static back end."""
     has_address = settings.rdzv_endpoint is not None or settings.master_port is not None
     return settings.rdzv_backend == "static" and has_address and not settings.standalone
 

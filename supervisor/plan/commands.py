@@ -1,4 +1,4 @@
-"""Readers for commands and their variables."""
+"""Readers for commands and their environment variables."""
 
 import json
 import re

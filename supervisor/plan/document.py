@@ -1,4 +1,4 @@
-"""A job file's bytes, however an editor saved them, as TOML."""
+"""Reads a job file as TOML, accepting byte order marks, UTF-16, UTF-32 and any line ending."""
 
 import codecs
 import re

@@ -1,10 +1,10 @@
-"""Errors that are the user's to mend."""
+"""Errors that the user can fix."""
 
 from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """The text is written for the user, who gets no traceback."""
+    """Shown to the user as a message, with no traceback."""
 
     exit_code = 1
 
@@ -16,7 +16,7 @@ class PlanError(UserError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or all of them."""
+    """A sentence that suggests the closest known word, or lists them all if none is close."""
     import difflib
 
     choices = list(known)

@@ -17,7 +17,7 @@ from .model import Kind, OnFailure, Plan, Readiness, Role
 from .settings import Settings
 from .tables import JOB_KEYS, VERSION, ReadyTable, RoleTable, key_name, read_table
 
-#: Fills in what a scheduler knows about the nodes.
+#: Adds to the settings what a scheduler, such as Slurm, says about the nodes.
 Placer = Callable[[Settings], Settings]
 
 MAX_ROLES = 256
@@ -27,7 +27,7 @@ _ROLE_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 def plan_file(
     path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter, place: Placer = lambda settings: settings
 ) -> Plan:
-    """`overrides` are the settings from the command line, which beat the file's."""
+    """`overrides` are the settings from the command line, which take precedence over the file's."""
     for name in overrides:
         if keys_of(Settings)[name].script_only:
             raise PlanError(f"{flag_of(name)} is about the script of `run`; a job file gives each role's command")
@@ -72,7 +72,7 @@ def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter,
 
 
 def _check_version(content: Mapping[str, object]) -> None:
-    """Before all else, since a newer file will have keys that we would call mistakes."""
+    """Runs first, because a newer file's keys would otherwise be reported as mistakes."""
     written = next((value for key, value in content.items() if key_name(key) == "version"), VERSION)
     try:
         version = v.integer(written, 1)
@@ -147,7 +147,7 @@ def _script_in(command: Sequence[str]) -> str | None:
 
 
 def _working_folder(cwd: str, folder: str) -> str:
-    """It stays relative if it starts with a placeholder, which may turn out to be absolute."""
+    """A path that starts with a placeholder is left as it is, since it may expand to an absolute path."""
     if cwd.startswith("${"):
         return cwd
     return os.path.normpath(os.path.join(placeholders.literal(folder), os.path.expanduser(cwd)))

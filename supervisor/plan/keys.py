@@ -1,4 +1,4 @@
-"""Declare a setting once, as an annotated field; flags, job files and the schema all read that."""
+"""Each setting is declared once, as an annotated field. Flags, job file keys and the schema are derived from it."""
 
 import functools
 from collections.abc import Mapping
@@ -12,12 +12,12 @@ class Key(Struct, frozen=True):
     reader: Reader
     help: str
     short_flag: str | None = None
-    #: The name of a torchrun flag, which takes prefixes and a PET_ variable.
+    #: It is a torchrun flag, so it can be abbreviated or set by a PET_ variable.
     torchrun: bool = False
     #: It describes the script of `run`, so it has no meaning for a job file.
     script_only: bool = False
     flag_only: bool = False
-    #: A second spelling of another key.
+    #: The key that this one is another name for.
     alias_of: str | None = None
 
 

@@ -50,17 +50,17 @@ class Role(Struct, frozen=True, kw_only=True):
     stop_signal: int | None = None
     shield: bool = False
     on_failure: OnFailure = OnFailure.RESTART_GROUP
-    #: The file that the command's interpreter is to run, where we know it.
+    #: The script that the command runs, if known.
     script: str | None = None
 
     @property
     def in_group(self) -> bool:
-        """The group restarts as one; sinks stay up across its restarts."""
+        """The group's roles restart together; sinks stay up across those restarts."""
         return self.kind is not Kind.SINK
 
 
 class Meeting(Struct, frozen=True):
-    """Where the members of the framework's world find each other."""
+    """The address and run id that the framework's processes use to connect to each other."""
 
     run_id: str
     address: str
@@ -69,7 +69,7 @@ class Meeting(Struct, frozen=True):
 
 
 class Rendezvous(Struct, frozen=True, kw_only=True):
-    """Where the nodes of a job find each other, and on what terms."""
+    """The store through which a job's nodes connect, with the node counts and timeouts for joining."""
 
     #: `tcp` or `etcd`.
     store: str
@@ -77,12 +77,12 @@ class Rendezvous(Struct, frozen=True, kw_only=True):
     port: int
     fewest: int
     most: int
-    #: Whether this node serves the TCPStore; None if whichever node at that address comes first does.
+    #: Whether this node serves the TCPStore. With None, the first node to start at that address serves it.
     is_host: bool | None = None
     join_timeout: float = 600.0
-    #: The same, once the job has run and has lost nodes.
+    #: The join timeout for a job that has run and then lost nodes.
     rejoin_timeout: float = 600.0
-    #: Once the fewest nodes have come, how long to wait for more.
+    #: How long to wait for more nodes once `fewest` have joined.
     last_call: float = 30.0
     #: For the store's own client: TLS files and the like.
     options: Mapping[str, str] = {}
@@ -105,7 +105,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     stop_signals: frozenset[int]
     #: The job file's folder; None for `run`.
     folder: str | None = None
-    #: What the user should know about their input, though the job can run.
+    #: Warnings about the user's input that do not stop the job from running.
     notes: tuple[str, ...] = ()
 
     def role(self, name: str) -> Role:
@@ -113,18 +113,18 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def size(self) -> int:
-        """The processes that are launched on this node."""
+        """The number of processes launched on this node."""
         return sum(role.count for role in self.roles)
 
     def counts(self, first_node: bool = True) -> dict[str, int]:
-        """Each role's processes on the first node, or on any other."""
+        """Each role's process count on the first node, or on any other node."""
         here = [role for role in self.roles if first_node or not role.first_node_only]
         ranks = sum(role.count for role in here if role.kind is Kind.RANK)
         counts = {role.name: role.per_rank * ranks if role.per_rank else role.count for role in here}
         return {role.name: counts.get(role.name, 0) for role in self.roles}
 
     def templates(self) -> Iterator[tuple[str, str]]:
-        """Each text that may hold placeholders, after the key that it stands under."""
+        """Yields (key, text) for each text that may hold placeholders."""
         for role in self.roles:
             ready = role.ready.target if role.ready else ()
             texts: dict[str, Iterable[str]] = {

@@ -39,7 +39,7 @@ def check(template: str, known: Sequence[str]) -> None:
 
 
 def _normalized(name: str) -> str:
-    """Letter case matters only in the name of a variable."""
+    """Lower-cases the name, except for the variable's name after `env.`."""
     name = name.strip()
     return "env." + name[4:] if name.lower().startswith("env.") else name.lower()
 
@@ -50,7 +50,7 @@ def literal(text: str) -> str:
 
 
 def from_torchrun(argument: str) -> str:
-    """The template for an argument under torchrun's rules, which know only the local rank."""
+    """The template for an argument under torchrun's rules, which expand only `local_rank`."""
     # No argument can hold a NUL, so it is safe as a marker.
     marked = string.Template(argument).safe_substitute(local_rank="\0")
     return literal(marked).replace("\0", "${local_rank}")

@@ -10,13 +10,13 @@ from .errors import PlanError, suggestion
 
 
 class Preflight(Struct, frozen=True, kw_only=True):
-    #: Free bytes.
+    #: Free bytes needed in /dev/shm.
     shm: int | None = None
-    #: Free bytes by folder; "" is the run folder.
+    #: Free bytes needed, by folder; "" is the run folder.
     disk: Mapping[str, int] = {}
     #: True for at least one active port, a number for that many, or names such as `mlx5_0` and `mlx5_0:1`.
     infiniband: int | tuple[str, ...] | None = None
-    #: How many must be visible, and free of other programs.
+    #: How many must be visible and not in use by other programs.
     gpus: int | None = None
     commands: tuple[tuple[str, ...], ...] = ()
     timeout: float = 60.0

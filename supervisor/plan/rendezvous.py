@@ -9,7 +9,7 @@ from .model import Rendezvous
 from .settings import Settings
 
 MAX_NODES = 4096
-#: Below this, a busy machine would be taken for a lost one. It is also etcd's shortest lease.
+#: With a shorter timeout, a busy node would be declared lost. It is also etcd's shortest lease.
 MIN_NODE_TIMEOUT = 2.0
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
@@ -34,7 +34,7 @@ _IGNORED_KEYS = (
 
 
 def rendezvous_of(settings: Settings) -> tuple[Rendezvous | None, list[str]]:
-    """None for a job on one node. Also returns what the user should know about their flags."""
+    """Returns the Rendezvous, or None for a job on one node, and warnings about the flags."""
     fewest, most = settings.nnodes or (1, 1)
     if most == 1:
         return None, []

@@ -149,7 +149,7 @@ _NO_FALLBACK = ("logs_specs", "numa_binding")
 
 
 def read_flags(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, Any]:
-    """The settings that the command line gives, and beneath it torchrun's variables."""
+    """The settings given on the command line, with torchrun's environment variables as fallbacks."""
     keys = keys_of(Settings)
     given: list[tuple[str, str, object]] = []
     for name, key in keys.items():

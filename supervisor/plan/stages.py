@@ -1,4 +1,4 @@
-"""One ordering of the roles, from which both start order and stop order follow."""
+"""Sorts the roles into stages. Stages start in this order and stop in reverse."""
 
 import graphlib
 import itertools

@@ -1,4 +1,4 @@
-"""The tables of a job file, and how one is read and described."""
+"""The tables of a job file: their keys, how they are read, and their JSON Schema."""
 
 import re
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ def table_schema(keys: Mapping[str, Key], **more: object) -> dict[str, Any]:
 
 _CHECKS = [name for name in keys_of(ReadyTable) if name != "timeout"]
 _READY_SCHEMA = table_schema(keys_of(ReadyTable), oneOf=[{"required": [check]} for check in _CHECKS])
-#: A table within a table is passed on as it is, to be read under its own name.
+#: A nested table is returned unread. It is read later, so that errors show its full path.
 _READY = v.Reader(lambda table: table, "", _READY_SCHEMA)
 
 
@@ -121,7 +121,7 @@ def key_name(written: str) -> str:
 
 
 def read_table(table: object, keys: Mapping[str, Key], where: str) -> dict[str, Any]:
-    """The table's values under their proper names. `where` is its path, ending in a dot, for errors."""
+    """The table's values by normalized key. `where` is the table's path for errors, ending in a dot."""
     if not isinstance(table, dict):
         raise PlanError(f"{where[:-1]}: {v.expected('a table with keys such as ' + ', '.join([*keys][:3]), table)}")
     found: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Readers for single values. Each takes a flag's text or a job file's typed value alike."""
+"""Readers for single values. Each accepts both a flag's text and a job file's typed value."""
 
 import math
 import re
@@ -38,7 +38,7 @@ def text(value: object) -> str:
 
 
 def word(value: object) -> str:
-    """A fixed word, whatever its letter case, padding or choice of `_` and `-`."""
+    """Normalizes a keyword: lower case, no surrounding spaces, and `-` for `_`."""
     return text(value).strip().lower().replace("_", "-")
 
 
@@ -176,7 +176,7 @@ def pairs(value: object) -> dict[str, str]:
 
 
 class StreamChoice(Struct, frozen=True):
-    """torchrun's choice of streams: bit 1 is stdout and bit 2 stderr, so a bit is its descriptor."""
+    """torchrun's mask of streams: 1 is stdout and 2 is stderr, the same as their file descriptors."""
 
     for_all: int = 0
     by_local_rank: Mapping[int, int] = {}
