@@ -6,12 +6,12 @@ from msgspec import Struct
 
 from . import procfs
 
-# Well above what a loop uses that sleeps and looks for a file. A tick is 10 ms.
+# Well above what a loop uses that only sleeps and polls for a file. A tick is 10 ms.
 _MIN_TICKS, _MIN_BYTES = 5, 64 * 1024
 
 
 class Activity(Struct, frozen=True):
-    """Totals, including those of children that have been waited for."""
+    """Total CPU ticks and bytes read or written, including those of reaped children."""
 
     ticks: int
     moved: int

@@ -1,4 +1,4 @@
-"""A cgroup v2 subtree for the job, where we are allowed one."""
+"""A cgroup v2 subtree for the job, if we have permission to make one."""
 
 import contextlib
 import os
@@ -7,8 +7,8 @@ import subprocess
 
 from . import procfs
 
-# It outlives guardian and supervisor if both are killed at once, and is the one thing that can
-# then reach a detached grandchild. A shell, because it costs a tenth of a Python.
+# Kills and removes the cgroup if the guardian and the supervisor are killed together, when nothing else could reach a
+# detached grandchild. It is a shell script because that costs a tenth of a Python process.
 _CLEANER = """\
 trap '' HUP INT QUIT TERM USR1 USR2
 read -r _
@@ -20,7 +20,7 @@ for _ in 1 2 3 4 5 6 7 8 9 10; do find "$1" -depth -type d -delete && exit; slee
 class Cgroup:
     def __init__(self, path: str) -> None:
         self.path = path
-        # The janitor acts when the last holder of this pipe has gone. A fork shares it.
+        # The cleaner runs once every copy of its stdin pipe is closed. Our forks hold a copy too.
         self._cleaner = subprocess.Popen(
             ["/bin/sh", "-c", _CLEANER, "cgroup-janitor", path],
             stdin=subprocess.PIPE,
@@ -37,7 +37,7 @@ class Cgroup:
 
     @classmethod
     def create(cls, name: str) -> "Cgroup | None":
-        """A child of our own cgroup, or None if we may not make one or the kernel cannot kill it."""
+        """Makes a child of our own cgroup. Returns None without permission, or if the kernel lacks `cgroup.kill`."""
         if (parent := own_cgroup()) is None:
             return None
         path = os.path.join(parent, name)

@@ -1,4 +1,4 @@
-"""Proof that a process will never run again: each of its threads waits, with no timeout, for another of them."""
+"""Detects a deadlocked process: each of its threads waits, with no timeout, for another of its threads."""
 
 import os
 
@@ -12,7 +12,10 @@ _COMMAND = 127
 
 
 def endless_waits(pid: int) -> dict[str, bytes] | None:
-    """How often each thread has run, if all are in such waits. Two equal answers in a row are the proof."""
+    """Each thread's context switch counts if all wait on a private futex with no timeout, and otherwise None.
+
+    Two equal results in a row prove a deadlock.
+    """
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:

@@ -33,7 +33,7 @@ def count_devices(kind: str, environ: Mapping[str, str], python: str) -> int:
     elif any(map(os.path.exists, _OTHER_ACCELERATORS)):
         count = _ask_torch(kind, python)
     else:
-        # With no driver to ask, an explicit list is all that there is to go by.
+        # With no driver to query, only CUDA_VISIBLE_DEVICES can give a count.
         count = len(_listed(environ.get("CUDA_VISIBLE_DEVICES", ""))) if kind == "gpu" else 0
     if count or kind == "auto":
         return count or cpus
@@ -59,7 +59,7 @@ def installed_gpus() -> list[Gpu]:
 
 
 def users_of(gpu: Gpu) -> list[int]:
-    """The pids that compute on it, as the driver numbers them."""
+    """The pids that compute on this GPU, as the driver reports them."""
     import pynvml
 
     try:
@@ -74,7 +74,7 @@ def users_of(gpu: Gpu) -> list[int]:
 
 
 def visible_gpus(installed: Sequence[Gpu], cuda_visible_devices: str | None) -> list[Gpu]:
-    """The GPUs that CUDA will show: it stops at the first bad entry, and shows none after a repeat."""
+    """The GPUs that CUDA will show: it stops at the first invalid entry, and shows none if one is repeated."""
     if cuda_visible_devices is None:
         return list(installed)
     visible = []

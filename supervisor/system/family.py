@@ -1,8 +1,7 @@
-"""Which processes are the job's, and how to signal them without ever hitting a stranger.
+"""Finds the job's processes, and signals them without ever signalling an unrelated one.
 
-A process is ours because the kernel says that it descends from us. As a subreaper we adopt every
-orphan, so the whole job is always the trees under our own children. A tag only tells which part of
-the job an orphan came from.
+A process belongs to the job only if the kernel says that it descends from us. As a subreaper we adopt every orphan,
+so the job is always the trees under our own children. A tag only tells which unit an orphan came from.
 """
 
 import contextlib
@@ -15,8 +14,8 @@ from collections.abc import Callable, Iterable
 from . import linux, procfs
 from .procfs import ProcessInfo
 
-# Linux has kept this limit but not enforced it since 2.4.25. That makes it a label which every
-# descendant inherits, whatever it does to its session, environment or name.
+# Linux has not enforced this limit since 2.4.25, but every descendant still inherits it. So it can hold a tag that
+# survives any change of session, environment or name.
 _RLIMIT_LOCKS = 10  # `inside/warm/after_fork.py` sets it too, and cannot import this.
 _TAGGED = 1 << 62
 
@@ -44,7 +43,7 @@ def own_children() -> list[int]:
 
 
 def send(process: ProcessInfo, *signals: int) -> None:
-    """Signal a descendant, unless its pid has since passed to another process."""
+    """Signal a descendant, unless its pid has since been reused."""
     pidfd = linux.open_pidfd(process.pid)
     try:
         if (now := procfs.info_of(process.pid)) and now.identity == process.identity:
@@ -60,11 +59,15 @@ def send(process: ProcessInfo, *signals: int) -> None:
 
 
 def kill_trees(children: Iterable[int]) -> list[ProcessInfo]:
-    """SIGKILL these children of ours and their descendants. What forks meanwhile comes to us next."""
+    """SIGKILL these children of ours and their descendants.
+
+    A process that is forked meanwhile becomes our child, and the next call kills it.
+    """
     killed = procfs.trees(children)
     for process in killed:
         if process.session == process.pid and process.parent == os.getpid():
-            # An unreaped child pins its group's id, and killing a group cannot be outrun by forking.
+            # The group's id cannot be reused while our child is unreaped, and killpg also reaches members that are
+            # being forked.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         send(process, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Whether this node is fit for a job. Each check returns what is wrong, or None."""
+"""Preflight checks of this node. Each returns what is wrong, or None."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ INFINIBAND = Path("/sys/class/infiniband")
 
 def lacks_space(folder: str, wanted: int) -> str | None:
     try:
-        # A folder that the job will make is on the file system of the nearest that exists.
+        # The folder may not exist yet, so measure its nearest existing parent.
         free = shutil.disk_usage(next(each for each in (Path(folder), *Path(folder).parents) if each.exists())).free
     except OSError as error:
         return f"cannot tell the free space in {folder}: {error.strerror}"

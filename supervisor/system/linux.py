@@ -27,7 +27,7 @@ def signal_on_parent_death(signum: int) -> None:
 
 
 def open_pidfd(pid: int) -> int | None:
-    """A descriptor for the process, or None where it is gone or the kernel or a sandbox has none."""
+    """A pidfd for the process, or None if it has gone or the kernel or a sandbox does not allow pidfds."""
     try:
         return os.pidfd_open(pid)
     except (OSError, AttributeError):
@@ -35,35 +35,35 @@ def open_pidfd(pid: int) -> int | None:
 
 
 def raise_file_limit() -> tuple[int, int]:
-    """Allow ourselves every descriptor that we may have. Returns the limits as they were."""
+    """Raise the soft limit on open files to the hard limit. Returns the previous limits."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return soft, hard
 
 
 def fill_standard_descriptors() -> None:
-    """Open /dev/null for any of 0, 1 and 2 that is closed, so that no file of ours lands there."""
+    """Open /dev/null on any of descriptors 0, 1 and 2 that is closed, so that none of our files gets that number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 def die_by(signum: int) -> None:
-    """End this process by a signal. It returns in PID 1, which the kernel shields from that."""
+    """End this process by a signal. Returns only in PID 1, for which the kernel ignores the signal."""
     signal.signal(signum, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
     signal.raise_signal(signum)
 
 
 def give_back_memory() -> None:
-    """Free what old attempts have left in cycles, and return the gaps to the kernel where the C library can."""
+    """Collect reference cycles left by earlier attempts, and return free heap to the kernel if libc can."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def scratch_file() -> int:
-    """A descriptor of a file with no name. conda's Python is built without memfd_create."""
+    """Opens an anonymous file. The fallback is for conda's Python, which is built without memfd_create."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("rankwarden")
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:

@@ -14,7 +14,7 @@ def is_loopback(address: str) -> bool:
 
 
 def interface_towards(addresses: Iterable[str]) -> str | None:
-    """The interface that leads to the first of these that is a number. No name is looked up, and nothing is sent."""
+    """The interface that routes to the first numeric address among these. Uses no DNS and sends nothing."""
     import psutil
 
     for address in addresses:

@@ -1,4 +1,4 @@
-"""Evidence that the kernel has killed a process for want of memory."""
+"""Detects that the kernel's OOM killer has killed a process."""
 
 import contextlib
 import os
@@ -9,13 +9,13 @@ from collections.abc import Collection
 from . import procfs
 from .cgroup import own_cgroup
 
-# The kernel's log names processes by their pids in this namespace, the first one.
+# The initial PID namespace. The kernel's log uses its pids.
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _SAMPLE_INTERVAL = 10.0
 
 
 class OomCounter:
-    """Tells whether there has been such a kill lately. An old one, of some other process, must not count."""
+    """Tells whether there was a recent OOM kill. An earlier kill of some other process must not count."""
 
     def __init__(self) -> None:
         self._counter_file = _counter_file()
@@ -26,7 +26,7 @@ class OomCounter:
         self._sampled_at = time.monotonic()
 
     def refresh(self) -> None:
-        """Call now and then while the job is healthy."""
+        """Call periodically while the job is healthy, so that older kills stop counting."""
         if time.monotonic() - self._sampled_at > _SAMPLE_INTERVAL:
             self._before, self._latest, self._sampled_at = self._latest, self._count(), time.monotonic()
 
@@ -45,7 +45,7 @@ def _count_in(path: str) -> int:
 
 
 def _counter_file() -> str:
-    """That of the nearest memory cgroup around us, or else the whole machine's."""
+    """The file with the `oom_kill` count of our nearest memory cgroup, or else of the whole machine."""
     v1 = re.search(
         r"^[0-9]+:(?:\w+,)*memory(?:,\w+)*:(.*)$", os.fsdecode(procfs.read("/proc/self/cgroup")), re.MULTILINE
     )
@@ -58,7 +58,7 @@ def _counter_file() -> str:
 
 
 def _logged_kills() -> set[int] | None:
-    """Those of the last ten minutes, or None where the kernel's log is closed to us or has other pids."""
+    """Pids OOM-killed in the last ten minutes. None if the kernel's log is unreadable or uses other pids than ours."""
     if procfs.link(os.getpid(), "ns/pid") != _FIRST_PID_NAMESPACE:
         return None
     try:

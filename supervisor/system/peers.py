@@ -24,7 +24,7 @@ def peer_of(connection: socket.socket) -> Peer:
 
 @contextlib.contextmanager
 def short_address(path: Path) -> Iterator[str]:
-    """A socket's address has room for 108 bytes, so we go by way of a descriptor for its folder."""
+    """Socket addresses are limited to 108 bytes, so this one reaches the folder through /proc/self/fd."""
     folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"

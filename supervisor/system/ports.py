@@ -8,10 +8,10 @@ from . import procfs
 
 
 class Port:
-    """A port that no other rankwarden on this network will choose until it is released.
+    """A port that no other rankwarden in this network namespace will choose until it is released.
 
-    We do not bind it, since the job may bind without SO_REUSEADDR. It comes from below the range
-    that the kernel hands out by itself, so only a program that asks for this very number takes it.
+    We do not bind it, since the job may bind without SO_REUSEADDR. It is below the kernel's ephemeral range, so
+    only a program that asks for this exact number can take it.
     """
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ def _candidates() -> list[int]:
 
 
 def is_taken(port: int) -> bool:
-    """Whether a server that listens on all addresses, as torch's store does, would be refused."""
+    """Whether binding the port on all addresses, as torch's store does, would fail."""
     for family, address in ((socket.AF_INET, ""), (socket.AF_INET6, "::")):
         try:
             with socket.socket(family) as probe:

@@ -1,4 +1,4 @@
-"""Looking at processes. Nothing here proves ownership; see `family.py` for that."""
+"""Reads process information from /proc. To tell whether a process is the job's, see `family.py`."""
 
 import os
 from collections import defaultdict
@@ -23,7 +23,7 @@ class ProcessInfo(Struct, frozen=True):
 
 
 def read(path: str) -> bytes:
-    """A file of /proc, or nothing if its process has gone or is closed to us."""
+    """The contents of a /proc file, or b"" if its process has gone or we may not read it."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -41,10 +41,10 @@ def info_of(pid: int) -> ProcessInfo | None:
 
 
 def child_lister() -> Callable[[int], list[int]]:
-    """A way to list a process's children, good for one look at a tree."""
+    """Returns a function that lists a process's children. It may use a snapshot, so get a new one for each walk."""
     if os.path.exists("/proc/thread-self/children"):
         return _listed_children
-    # Some kernels lack those files, and then one pass over all processes serves the whole look.
+    # Some kernels lack the `children` files. Then scan all processes once for the whole walk.
     by_parent = defaultdict(list)
     for seen in filter(None, (info_of(int(name)) for name in os.listdir("/proc") if name.isdigit())):
         by_parent[seen.parent].append(seen.pid)
@@ -67,7 +67,7 @@ def trees(roots: Iterable[int], descend: Callable[[ProcessInfo], bool] = lambda 
         if descend(parent):
             children_of = children_of or child_lister()
             children = filter(None, map(info_of, children_of(parent.pid)))
-            # A pid may have been reused between the listing and the look.
+            # A pid may have been reused between listing it and reading its stat file.
             found.extend(child for child in children if child.parent == parent.pid)
     return found
 

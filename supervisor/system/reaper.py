@@ -1,4 +1,4 @@
-"""The one owner of all waiting in the supervisor."""
+"""Reaps the supervisor's children. No other code in the supervisor may wait for a child."""
 
 import os
 import select
@@ -9,8 +9,8 @@ from . import linux
 class Reaper:
     """Readable when a watched child has exited. Call `reap` then, and on SIGCHLD.
 
-    SIGCHLD alone finds every exit. The pidfds add the order in which children died, which is
-    evidence when several are found dead at once.
+    SIGCHLD alone finds every exit. The pidfds add the order of the exits, which helps to find the culprit when
+    several are reaped at once.
     """
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Reaper:
             self._exits.register(pidfd, select.EPOLLIN | select.EPOLLONESHOT)
 
     def reap(self) -> list[tuple[int, int]]:
-        """Each dead child, adopted ones too, with its exit code or minus its signal."""
+        """(pid, status) of each dead child, including adopted ones. A negative status is a signal."""
         in_order = [self._wait(self._pid_of[pidfd]) for pidfd, _ in self._exits.poll(0)]
         return [*filter(None, in_order), *iter(lambda: self._wait(-1), None)]
 

@@ -10,12 +10,12 @@ import stat
 from collections.abc import Mapping, Sequence
 
 _FOLDER = "/dev/shm"
-# File times come from a coarser clock, and we hear of a process a moment after it starts.
+# Seconds of tolerance: file times use a coarser clock, and we learn of a process shortly after it starts.
 _SLACK = 2.0
 
 
 def made_by_torch(lifetimes: Mapping[int, tuple[float, float]]) -> dict[str, int]:
-    """Name -> inode of torch's segments that bear one of these pids, from while that process was alive."""
+    """Name -> inode of torch's segments that are named after one of these pids and date from its lifetime."""
     found = {}
     with contextlib.suppress(OSError):
         for name in os.listdir(_FOLDER) if lifetimes else ():
@@ -33,11 +33,11 @@ def _is_in_use(path: str) -> bool:
     """The kernel grants a write lease only on a file that nobody else has open or mapped."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        # Breaking a lease sends its holder a signal, and the usual one would kill us.
+        # Breaking a lease signals its holder. The default, SIGIO, would kill us; SIGURG is ignored.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
     except OSError:
-        return True  # Also where there are no leases, since then we cannot know.
+        return True  # Also if leases are unsupported, since then we cannot tell.
     finally:
         os.close(descriptor)
     return False
@@ -50,9 +50,9 @@ def names() -> set[str]:
 
 
 def remove(segments: Mapping[str, int], keep: Sequence[str]) -> list[str]:
-    """Unlink those that are still the very files that we were told of.
+    """Unlink the segments that still have the given inode and match no `keep` pattern. Returns their names.
 
-    The sticky bit is set by a process that has unregistered a segment and could not tell us.
+    Files with the sticky bit are kept: a process sets it when it has unregistered a segment and cannot tell us.
     """
     patterns = [pattern.removeprefix(_FOLDER).lstrip("/") for pattern in keep]
     removed = []

@@ -13,12 +13,12 @@ _RECORD = struct.Struct("=I4xi116x")
 
 class Received(NamedTuple):
     signum: int
-    #: From the kernel, as Ctrl-C is, and not from another process.
+    #: Sent by the kernel, as for Ctrl-C, and not by another process.
     from_terminal: bool
 
 
 class SignalQueue:
-    """Readable whenever one of the signals is pending. Make it before any thread; a fork keeps it."""
+    """Readable whenever one of the signals is pending. Create it before any thread starts. It works after a fork."""
 
     def __init__(self, signals: Collection[int]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
@@ -26,7 +26,7 @@ class SignalQueue:
         mask = ctypes.create_string_buffer(128)
         for signum in signals:
             libc.sigaddset(mask, int(signum))
-            # Children would inherit an ignored signal, as a shell's `&` leaves SIGINT.
+            # Children would inherit an ignored signal, such as SIGINT after a shell's `&`.
             signal.signal(signum, signal.SIG_DFL)
         self._descriptor: int = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
         if self._descriptor < 0:

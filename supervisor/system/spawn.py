@@ -1,4 +1,4 @@
-"""Starting one process of the job, cut off from our signals and tied to our life."""
+"""Starts one process of the job, so that it gets none of our signals and is killed when we die."""
 
 import contextlib
 import errno
@@ -23,9 +23,9 @@ class Launch(Struct, frozen=True, kw_only=True):
     #: Descriptors to pass on.
     inherits: tuple[int, ...] = ()
     cpus: frozenset[int] | None = None
-    #: Deaf to SIGTERM.
+    #: Start it with SIGTERM ignored and blocked.
     shielded: bool = False
-    #: It must not inherit this one as ignored, as it would SIGHUP under nohup.
+    #: Reset to its default action if we ignore it, as we do SIGHUP under nohup.
     stop_signal: int | None = None
     #: The limit on open files as the user set it, before we raised our own.
     file_limit: tuple[int, int]
@@ -40,8 +40,8 @@ class SpawnError(Exception):
 class Lifeline:
     """A pipe whose closing makes the kernel SIGKILL a whole process group.
 
-    We hold the only write end, so it closes however we die, and no process has to survive to do the
-    killing. A parent-death signal would reach the one process only, not its DataLoader workers.
+    We hold the only write end, so it closes however we die, and no process has to survive to send the signal. A
+    parent-death signal would reach only the child itself, not its DataLoader workers.
     """
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Life
         if launch.stop_signal and signal.getsignal(launch.stop_signal) is signal.SIG_IGN:
             signal.signal(launch.stop_signal, signal.SIG_DFL)
         if launch.shielded:
-            # Ignoring is undone by a handler, and blocking by some runtimes, so we do both.
+            # Both ignore and block it: installing a handler undoes the first, and some runtimes undo the second.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * launch.shielded)
 
@@ -99,7 +99,7 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Life
         raise explain(error, launch) from None
     finally:
         os.close(lifeline.far_end)
-    # Otherwise Popen would reap the child behind the reaper's back.
+    # Stops Popen from reaping the child, which only `Reaper` may do.
     child.returncode = 0
     return child.pid, lifeline
 

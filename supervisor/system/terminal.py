@@ -1,4 +1,4 @@
-"""Pseudo-terminals, so that a process whose output ends on a terminal can tell."""
+"""Pseudo-terminals, so that a process sees a terminal when its output is shown on one."""
 
 import fcntl
 import os
@@ -28,7 +28,7 @@ def open_pty() -> tuple[int, int]:
 
 
 class TerminalModes:
-    """The modes of the terminal on stdin. A rank killed at a prompt leaves its echo switched off."""
+    """Saves and restores the modes of the terminal on stdin. A rank killed at a prompt can leave echo off."""
 
     def __init__(self) -> None:
         self._saved = termios.tcgetattr(0) if self._in_foreground() else None

@@ -1,4 +1,4 @@
-"""Seeing through a shell that stands between us and a rank's real program."""
+"""Finds a rank's real program when its command is a shell that starts that program."""
 
 import os
 import re
@@ -14,9 +14,9 @@ _SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "ksh93", "mksh",
 
 class Unwrapped(Struct, frozen=True):
     shells: list[ProcessInfo]
-    #: The work itself. For a rank that is no shell, just the rank.
+    #: The real programs. If the rank is not a shell, just the rank.
     programs: list[ProcessInfo]
-    #: What reads the programs' output, such as `tee`. It ends by itself at the end of its input.
+    #: Processes that read the programs' output, such as `tee`. They exit when their input ends.
     readers: list[ProcessInfo]
 
 
@@ -32,7 +32,7 @@ def unwrap(pid: int) -> Unwrapped:
         if process.parent in reading or procfs.link(process.pid, "fd/0") in pipes:
             reading.add(process.pid)
     if not any(_is_python(process) for process in tree if process.pid not in reading):
-        # In `cat data | python train.py` the reader is the work.
+        # In `cat data | python train.py`, the process that reads the pipe is the real program.
         reading -= {process.pid for process in tree if _is_python(process)}
     others = [process for process in tree if process.pid not in reading]
     return Unwrapped(
@@ -43,7 +43,10 @@ def unwrap(pid: int) -> Unwrapped:
 
 
 def has_own_trap(shell: ProcessInfo, signum: int) -> bool:
-    """With a trap on EXIT, bash catches every fatal signal, but only to run that trap and die."""
+    """Whether the shell's script traps this signal.
+
+    With a trap on EXIT, bash catches every fatal signal, even SIGILL, but only to run that trap and die.
+    """
     return procfs.catches(shell.pid, signum) and not procfs.catches(shell.pid, signal.SIGILL)
 
 
@@ -53,7 +56,7 @@ def _executable(process: ProcessInfo) -> str:
 
 def _is_shell(process: ProcessInfo) -> bool:
     executable = _executable(process)
-    # Every BusyBox tool is one file, so there the name has to tell.
+    # All BusyBox tools share one executable, so use the process name there.
     return process.name in _SHELLS or process.name.endswith(".sh") if executable == "busybox" else executable in _SHELLS
 
 

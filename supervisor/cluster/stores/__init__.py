@@ -1,5 +1,5 @@
-"""The stores, and the helper process that holds one.
+"""The stores through which nodes exchange messages, and the helper process that connects to one.
 
-This runs in the job's Python, which has torch, so it imports nothing else of rankwarden. To a store,
-a message is only text.
+This package runs in the job's Python, which has torch, so it imports nothing else from rankwarden. It treats
+messages as opaque text.
 """

@@ -1,4 +1,4 @@
-"""What the protocol needs of a store."""
+"""The interface that each store implements."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from typing import Any
 LEADER = "leader"
 #: Takes an event's name and its values:
 #:
-#:     connected ADDRESS IS_HOST   this node is a member; the address is its own, on the way to the store
+#:     connected ADDRESS IS_HOST   this node is a member; ADDRESS is its own, on the route to the store
 #:     board TEXT                  the latest board; earlier ones may be skipped
 #:     mail TEXT...                messages for this node, or for the leader if it leads
 #:     lead BOARD PRESENT          this node now leads; the last board or None, and the ids of the members
 #:     gone ID                     for the leader: a member has left, or has expired
 #:     waiting REASON              the store cannot be reached yet
-#:     reached                     it can, though connecting may take some time yet
-#:     broken REASON               the connection is of no more use; a new one may be
+#:     reached                     the store can be reached, though connecting may still take a while
+#:     broken REASON               the connection has failed; a new one may work
 Emit = Callable[..., None]
 
 
 class StoreUnusable(Exception):
-    """The store is gone or is the wrong one, and trying again will not help."""
+    """The store is gone or is the wrong one, so retrying will not help."""
 
 
 class Store:
@@ -32,16 +32,16 @@ class Store:
         self.config = config
         self.id: str = config["id"]
         self.emit = emit
-        #: Requests made so far, renewals aside.
+        #: Requests made so far, not counting renewals.
         self.operations = 0
         self.closed = threading.Event()
 
     def open(self) -> None:
-        """Become a member. With `resume` in the config this id is one already, unless it has expired."""
+        """Become a member. With `resume` in the config, this id is already a member unless it has expired."""
         raise NotImplementedError
 
     def renew(self) -> bool:
-        """False if this node has been given up for lost."""
+        """Renew this node's membership. Returns False if it has already expired."""
         raise NotImplementedError
 
     def send(self, to: str, text: str) -> None:
@@ -65,7 +65,7 @@ class Store:
         threading.Thread(target=guarded, daemon=True).start()
 
     def own_address(self) -> str:
-        """Raises OSError unless something listens at the endpoint."""
+        """This node's address on the route to the store. Raises OSError if nothing listens at the endpoint."""
         with socket.create_connection((self.config["host"], self.config["port"]), timeout=2.0) as probe:
             return str(probe.getsockname()[0])
 

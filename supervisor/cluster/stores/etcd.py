@@ -15,7 +15,7 @@ from typing import Any
 from .base import LEADER, Emit, Store, StoreUnusable, short_message
 
 _RETRY_PAUSE = 0.2
-#: In node timeouts. The board has to outlast a leader, and any node that is trying to rejoin.
+#: In node timeouts. The board must outlive a lost leader, and last while other nodes try to rejoin.
 _BOARD_TTL = 10
 
 
@@ -32,7 +32,7 @@ class EtcdStore(Store):
         super().__init__(config, emit)
         prefix = config["options"].get("etcd_prefix", "/rankwarden").rstrip("/")
         self._root = f"{prefix}/{urllib.parse.quote(config['run_id'], safe='')}/"
-        # Made from the id, so that a new helper can take it up.
+        # Derived from the node's id, so that a restarted helper can keep using the same lease.
         self._lease = int(self.id, 16)
         self._board_lease: int | None = None
         self._present: set[str] = set()
@@ -93,7 +93,7 @@ class EtcdStore(Store):
             timeout=max(1.0, config["timeout"] / 4),
             api_path="/v3/",
         )
-        # A proxy that is set for downloads is not the way to the store.
+        # Ignore proxy variables: they are meant for downloads, not for the store.
         client.session.trust_env = False
         return client
 
@@ -111,7 +111,10 @@ class EtcdStore(Store):
         return client.post(client.get_url(path), json=body)
 
     def _call_with_retries(self, client: Any, path: str, body: Mapping[str, object]) -> Any:
-        """etcd may be electing or restarting. The supervisor ends this process when it has waited long enough."""
+        """Retries until it works or the lease is gone, since etcd may be electing a leader or restarting.
+
+        There is no timeout here: the supervisor kills this process when it has waited long enough.
+        """
         while not self.closed.is_set():
             try:
                 return self._call(client, path, body)
@@ -123,7 +126,7 @@ class EtcdStore(Store):
 
     def _refresh(self, lease: int) -> bool:
         reply = self._lease_client.post(self._lease_client.get_url("/lease/keepalive"), json={"ID": lease})
-        # An error has no result, and is not to be taken for an expiry.
+        # An error reply has no "result", so it raises here and is not mistaken for an expired lease.
         return int(reply["result"].get("TTL", 0)) > 0
 
     def _join(self) -> None:
@@ -134,7 +137,7 @@ class EtcdStore(Store):
         self._call(self._writer, "/kv/put", self._put(f"leaders/members/{self.id}", "", self._lease))
 
     def _follow(self, folder: str, on_changes: Callable[[Any, dict[str, str | None], bool], None]) -> None:
-        """Calls `take` with the whole folder, then with its changes; None is a deleted key."""
+        """Calls `on_changes` with the whole folder, then with each change. A deleted key has the value None."""
 
         def follow() -> None:
             client = self._connect()
@@ -156,7 +159,8 @@ class EtcdStore(Store):
         yield {name(entry): _decoded(entry.get("value", "")) for entry in entries}, True
         request = {"create_request": {**self._range(folder), "start_revision": int(listing["header"]["revision"]) + 1}}
         self.operations += 1
-        # The library's own watch hides a broken connection. One that is quiet for long is renewed, in case it is dead.
+        # The library's own watch hides a broken connection, so it is not used. The read timeout reopens a watch that
+        # has long been silent, in case its connection is dead.
         timeouts = (client.timeout, 4 * self.config["timeout"])
         with client.session.post(client.get_url("/watch"), json=request, stream=True, timeout=timeouts) as stream:
             for line in filter(None, stream.iter_lines(chunk_size=None)):
@@ -191,7 +195,7 @@ class EtcdStore(Store):
         members = self._call_with_retries(client, "/kv/range", self._range("leaders/members/")).get("kvs", ())
         self._present = {_decoded(entry["key"]).rpartition("/")[2] for entry in members}
         self.emit("lead", _decoded(boards[0].get("value", "")) if boards else None, sorted(self._present))
-        # Mail and departures in one watch, so that a node's last report comes before the news that it has gone.
+        # Watch messages and members together, so that a node's last report arrives before its `gone` event.
         self._follow("leaders/", self._on_leaders)
 
     def _on_leaders(self, client: Any, changes: dict[str, str | None], is_full_listing: bool) -> None:
@@ -212,7 +216,7 @@ class EtcdStore(Store):
         names = [name for name in messages if messages[name]]
         if names:
             self.emit("mail", *(messages[name] for name in names))
-        # A transaction may hold 128 requests.
+        # etcd allows at most 128 requests in a transaction.
         for start in range(0, len(names), 100):
             deletions = [{"request_delete_range": {"key": self._key(name)}} for name in names[start : start + 100]]
             self._call_with_retries(client, "/kv/txn", {"success": deletions})

@@ -1,4 +1,7 @@
-"""The process that holds a node's store. It and the supervisor exchange JSON lists, one to a line, on a socket."""
+"""The process that connects a node to its store.
+
+It exchanges JSON lists with the supervisor over a socket, one list on each line.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ _MAX_RENEWALS = 8
 
 
 def main() -> None:
-    # Signals that are sent to every process of the job must not take away what the nodes need to stop in order.
+    # Survive signals sent to every process of the job: the nodes need the store to stop in order.
     for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_IGN)
     connection, send_lock = socket.socket(fileno=int(sys.argv[1])), threading.Lock()
@@ -44,7 +47,7 @@ def main() -> None:
             if request[0] != "renew":
                 writes.put(request)
             elif renewing.acquire(blocking=False):
-                # A thread each, so that neither a long message nor a stuck renewal holds up the next.
+                # Each renewal gets a thread, so that neither a long message nor a stuck renewal delays the next one.
                 store.in_background(functools.partial(_renew, store, request[1], renewing))
     except StoreUnusable as error:
         emit("refused", str(error))
@@ -73,7 +76,7 @@ def _write(store: Store, writes: queue.SimpleQueue[list[str]]) -> None:
 
 
 def _own_name_is_reachable() -> bool:
-    """Gloo offers its peers whatever the host's name resolves to."""
+    """Whether the host name resolves to an address other than loopback. Gloo gives that address to its peers."""
     try:
         address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
     except OSError:

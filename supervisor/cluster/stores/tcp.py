@@ -1,6 +1,7 @@
 """PyTorch's TCPStore. The node that serves it leads, and watches the others' heartbeats.
 
-The store has no watch, only a wait for a key to exist. So news is announced by making a `bell` key.
+TCPStore cannot watch a key for changes; it can only wait for a key to exist. So a writer notifies readers by
+creating a `bell` key that they wait for.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from typing import Any
 
 from .base import LEADER, Emit, Store, StoreUnusable, short_message
 
-#: Silence is the supervisor's to judge. Torch counts in 32-bit milliseconds.
+#: The supervisor applies the real timeouts. This is near the most that fits torch's 32-bit milliseconds.
 _LONG_TIMEOUT = timedelta(days=20)
-#: A heartbeat counter that is this far below zero belongs to a node that has left or expired.
+#: A node that has left or expired has its heartbeat counter moved this far below zero.
 _GONE = -(2**40)
 _BELLS_KEPT = 4096
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -62,7 +63,8 @@ class TcpStore(Store):
         try:
             client = self._heartbeat_clients.pop()
         except IndexError:
-            # After an outage, TCP may not retry on the old connection for as long again.
+            # Every connection is busy, so open a new one. After an outage, TCP's backoff can delay an old one for as
+            # long as the outage lasted.
             self.own_address()
             client = self._connect()
         is_member = client.add(f"rankwarden/beat/{self.id}", 1) > 0
@@ -86,7 +88,7 @@ class TcpStore(Store):
         self.closed.set()
         self._writer.add(f"rankwarden/beat/{self.id}", _GONE)
         self._notify(LEADER, f"-{self.id}")
-        # Only an answer shows that the store has taken all that went before it.
+        # Writes are not acknowledged, so wait for a reply to know that the store has received them.
         self._writer.check(["rankwarden/owner"])
 
     def _counted_call(self, operation: Any, *arguments: object) -> Any:
@@ -100,14 +102,14 @@ class TcpStore(Store):
                 config["host"], config["port"], is_master=True, timeout=_LONG_TIMEOUT, wait_for_workers=False
             )
         except RuntimeError as error:
-            # Another node on this machine may have been quicker.
+            # Another node on this machine may already serve it.
             if config["is_host"]:
                 raise StoreUnusable(f"cannot serve it here: {short_message(error)}") from None
         else:
             self._server.set("rankwarden/owner", config["run_id"])
 
     def _await_server(self, must_be_there: bool) -> str:
-        """Torch's own client would wait too, but in long pauses, and without saying why."""
+        """Waits for the server to listen. torch's client would too, but it retries slowly and gives no reason."""
         pause = _FIRST_PAUSE
         while True:
             try:
@@ -119,7 +121,7 @@ class TcpStore(Store):
             time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
 
     def _connect(self) -> Any:
-        # A connection for each thread, since one that is waiting is of no use to the others.
+        # Each thread needs its own connection, since a wait blocks the whole connection.
         return self._torch.TCPStore(self.config["host"], self.config["port"], is_master=False, timeout=_LONG_TIMEOUT)
 
     def _notify(self, to: str, word: str) -> None:
@@ -151,11 +153,11 @@ class TcpStore(Store):
             self._counted_call(store.delete_key, f"rankwarden/bell-of/{name}")
             listed = self._counted_call(store.get, box)
             words = listed[taken:].decode(errors="replace").split()
-            # If more has come meanwhile, the list is left to grow until next time.
+            # Empty the list unless more was appended meanwhile. In that case, remember how much has been read.
             taken = len(listed) if self._counted_call(store.compare_set, box, listed, b"") else 0
             self._arrivals += [word[1:] for word in words if word[0] == "+"]
             keys = [word for word in words if word[0] not in "+-"]
-            # Asking for a key that is not there would block for good.
+            # Getting a missing key would block forever.
             if keys and not self._counted_call(store.check, keys):
                 keys = [key for key in keys if self._counted_call(store.check, [key])]
             if keys:
@@ -181,7 +183,7 @@ class TcpStore(Store):
             counters = store.multi_get([f"rankwarden/beat/{node}" for node in last]) if last else []
             checked_at = time.monotonic()
             for node, counter in zip(list(last), counters):
-                # If we were suspended, the others may have been too.
+                # After a long gap in our own checks, restart the timeout: the others may have been suspended too.
                 if counter != last[node][0] or checked_at - before > timeout / 3:
                     last[node] = counter, checked_at
                 elif now - last[node][1] >= timeout and self._expire(store, node, counter):
@@ -189,7 +191,7 @@ class TcpStore(Store):
                     self.emit("gone", node)
 
     def _expire(self, store: Any, node: str, counter: bytes) -> bool:
-        """In one step, so that a renewal comes either in time or with a refusal."""
+        """Marks the node as gone atomically, so that a concurrent renewal either prevents this or fails."""
         return bool(store.compare_set(f"rankwarden/beat/{node}", counter, str(_GONE)).startswith(b"-"))
 
 
