@@ -21,14 +21,14 @@ class FolderInUse(PlanError):
 
 
 def jobs_folder() -> Path:
-    """Holds, under each job's id, its run folder or a link to the one that the user named."""
+    """The list of jobs. Each entry is named by a job's id, and is its run folder or a link to its --run-dir."""
     import platformdirs
 
     return platformdirs.user_state_path("rankwarden") / "jobs"
 
 
 def spare_jobs_folder() -> Path:
-    """Stands in where the home folder cannot be written, as in many containers."""
+    """Used instead of `jobs_folder` if the home folder is not writable, as in many containers."""
     return Path(os.environ.get("TMPDIR") or "/tmp") / f"rankwarden-{os.geteuid()}"
 
 
@@ -69,7 +69,7 @@ class RunFolder:
         return False
 
     def write_result(self, result: Mapping[str, object]) -> None:
-        """Atomically, and into space set aside at the start, so that a full disk cannot refuse it."""
+        """Writes atomically, into space reserved at the start, so that it works on a full disk."""
         self.path.mkdir(parents=True, exist_ok=True)
         with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:
             draft.write(json.dumps(result, indent=2).encode() + b"\n")
@@ -105,7 +105,7 @@ class RunFolder:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             try:
-                # This succeeds if the holder was only looking, and then the wait is a short one.
+                # If a shared lock works, the holder is only `is_in_use()`, so wait.
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise FolderInUse(f"--run-dir: a running job is using {self.path}") from None

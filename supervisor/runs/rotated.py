@@ -1,8 +1,8 @@
-"""Reading one log from its oldest file on, while it is being written and rotated.
+"""Reads one log from its oldest file on, while it is being written and rotated.
 
-A rotation renames the files one at a time, oldest first, so a file's age only ever goes up, and one
-name is missing meanwhile. The file in hand stays open: it can be finished after its deletion, and
-no other can take its inode.
+A file's age is the number at the end of its name; the newest file has age 0. A rotation renames the files one at a
+time, oldest first, so an age only goes up, and one name is missing meanwhile. The current file stays open, so that
+it can still be read after its deletion and its inode cannot be reused.
 """
 
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 _MAX_BACKUPS = 1000
-#: A look fails only if a rotation runs through it. After this many, the next read goes on.
+#: Finding the next file fails only if a rotation happens meanwhile. After this many tries, leave it to the next read.
 _MAX_TRIES = 100
 
 
@@ -23,9 +23,9 @@ class RotatedLog:
 
     def read(self) -> Iterator[bytes]:
         """What has been added since the last call."""
-        # Bounded, so that a writer that is faster than we are does not keep us from the other logs.
+        # Bounded, so that a writer that is faster than we are cannot stop us from reading other logs.
         for _ in range(_MAX_BACKUPS + 2):
-            # Found first: once a file has a successor, it is complete.
+            # Find the next file before reading this one: if there is one, this one is complete.
             following = self._open_next()
             file, self._file = self._file, following or self._file
             try:
@@ -45,7 +45,7 @@ class RotatedLog:
             self._file = None
 
     def _open_next(self) -> BinaryIO | None:
-        """The oldest file that is newer than the one in hand."""
+        """Opens the oldest file that is newer than the current one."""
         for _ in range(_MAX_TRIES):
             current = self._current_age()
             if current == 0:
@@ -57,7 +57,8 @@ class RotatedLog:
                 file = open(self._name(age), "rb", buffering=0)  # noqa: SIM115
             except FileNotFoundError:
                 continue
-            # An older file would show up between the two, unless the one in hand has moved on as well.
+            # Check that no rotation made us skip a file. A skipped file would now be between the two, unless the
+            # current one was renamed too.
             is_next = not any(map(self._status, range(age + 1, current or age + 3)))
             if is_next and (self._is_at(self._file, current) if current else self._is_at(file, age)):
                 return file
@@ -65,7 +66,7 @@ class RotatedLog:
         return None
 
     def _current_age(self) -> int | None:
-        """None if there is no file in hand, or it is no longer part of the log."""
+        """None if no file is open, or the open one is no longer part of the log."""
         if self._file is None or os.fstat(self._file.fileno()).st_nlink == 0:
             return None
         return next((age for age in range(_MAX_BACKUPS + 1) if self._is_at(self._file, age)), None)

@@ -1,1 +1,1 @@
-"""The way from a process's stdout and stderr to the console and the log files."""
+"""Copies each process's stdout and stderr to the console and the log files."""

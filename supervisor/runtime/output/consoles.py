@@ -1,4 +1,4 @@
-"""The two consoles, stdout and stderr, which are one if they lead to the same place."""
+"""Our stdout and stderr. They share one console if they are the same file or terminal."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from .outlet import Outlet
 from .screen import Screen
 from .writer import BACKLOG
 
-# Enough for the last screen and the lines before it.
+# Enough for the final summary and the lines before it.
 _KEPT_WHEN_HURRIED = 32 * 1024
 
 
@@ -41,7 +41,7 @@ class Consoles:
                 console.size = terminal.size_of(console.outlet.descriptor)
 
     def make_room(self) -> None:
-        """During a stop, a rank that prints must not wait for the console while its grace runs."""
+        """Buffer more during a stop, so that a rank does not spend its grace blocked on a slow console."""
         for console in self._distinct:
             console.outlet.writer.set_limit(4 * BACKLOG)
 

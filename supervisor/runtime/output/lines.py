@@ -1,4 +1,4 @@
-"""A console that is no terminal: whole lines from many processes, never mixed."""
+"""A console that is not a terminal. It shows whole lines, so that processes do not mix within a line."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ class LineConsole:
         self.outlet = outlet
         self.channels = 0
         self.interactive = os.isatty(0) and not outlet.is_file
-        #: Whose unfinished line the console ends in.
+        #: The channel whose unfinished line was written last, if any.
         self.open_line: object = None
 
     def say(self, text: bytes) -> None:
@@ -28,7 +28,7 @@ class LineConsole:
 
 
 class LineChannel:
-    """One stream's way to the console. `feed` and `close` return what belongs in its log."""
+    """Connects one stream to the console. `feed` and `close` return the bytes for the stream's log."""
 
     def __init__(self, console: LineConsole, label: bytes) -> None:
         self._console = console
@@ -56,7 +56,7 @@ class LineChannel:
         return b""
 
     def _release_if_due(self) -> None:
-        """Show an unfinished line if it is a progress bar or a prompt, or nobody could cut into it."""
+        """Show an unfinished line if it is a progress bar or a prompt, or no other stream could interrupt it."""
         self._timer = None
         held = self._held
         prompt = held.endswith(b"(Pdb) ") or (self._console.interactive and held.endswith(_PROMPT_ENDS))
@@ -74,7 +74,7 @@ class LineChannel:
             text = labelled(self._label, text)[len(self._label) :]
         else:
             if self._mid_line and not (text := text.removeprefix(b"\n")):
-                # Whoever cut in has ended our line already.
+                # The output that interrupted our line has already written this newline.
                 self._mid_line = False
                 return
             text = (b"\n" if console.open_line else b"") + labelled(self._label, text)

@@ -1,4 +1,4 @@
-"""Files that are written on the disk's thread."""
+"""Log files, written on a background thread."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from .writer import Writer
 
 
 class Disk:
-    """The one writer of logs and journal. Its first trouble is reported, and it keeps trying."""
+    """The writer that all logs and the journal share. It reports only its first error, and keeps writing."""
 
     def __init__(self, on_trouble: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -26,9 +26,9 @@ class Disk:
 
 
 class LogFile:
-    """Made at its first write. With a `max_size`, older output moves to `.1`, `.2` and so on.
+    """A file that is created at its first write. With a `max_size`, older output moves to `.1`, `.2` and so on.
 
-    If a `watched` one is deleted under us, that is reported.
+    With `watched`, an error is reported if the file is deleted while it is open.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class LogFile:
                 self._append(descriptor, b"\n")
             self._may_end_mid_line = False
             while self._max_size is not None and len(data) > (room := max(0, self._max_size - self._size)):
-                # Rotate between lines, unless one line is more than a whole file.
+                # Rotate between lines, unless one line is longer than a whole file.
                 cut = data.rfind(b"\n", 0, room) + 1 or (0 if self._size else room)
                 self._append(descriptor, data[:cut])
                 data = data[cut:]

@@ -1,4 +1,4 @@
-"""Our own stdout or stderr, as a destination for bytes."""
+"""Writes to the supervisor's own stdout or stderr."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ class Outlet:
                 select.select([], [self.descriptor], [])
                 continue
             except OSError as error:
-                # Later writes are still tried: a disk can get room again.
+                # Later writes are still tried, since a full disk may be cleared.
                 if not self._failed:
                     self._failed = True
                     self._loop.call_soon_threadsafe(self._on_close, error)
@@ -53,7 +53,7 @@ class Outlet:
             rest = rest[sent:]
 
     def _write_size(self, available: int) -> int:
-        """No more than will soon be taken, or a slow reader would look like a stalled one."""
+        """Limits a write to what will soon be read. In one long write, a slow reader would look stalled."""
         if not self._reader_may_be_slow or available <= _PAGE:
             return available
         room = fcntl.fcntl(self.descriptor, fcntl.F_GETPIPE_SZ) - self._unread() if self._is_pipe else 0

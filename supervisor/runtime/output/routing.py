@@ -40,7 +40,7 @@ class Router:
         }
 
     def error_file(self, unit: UnitId, attempt: int, local_rank: int) -> str:
-        """Where `@record` is to write. Its folder exists on return, if the disk allows."""
+        """The path for torch's `@record` to write to. Creates its folder if possible."""
         if self._settings.log_dir == os.devnull:
             return ""
         folder = self._torchrun_rank_folder(attempt, local_rank) or self._folder.logs_of(unit, attempt)
@@ -89,7 +89,7 @@ class Router:
         return self._torchrun_folder / f"attempt_{attempt}" / str(local_rank) if self._torchrun_folder else None
 
     def _torchrun_log(self, path: Path) -> LogFile:
-        """A file that the user asked for by a torchrun flag: whole, and there even if empty."""
+        """A log that a torchrun flag asks for. It is never rotated, and is created even if it stays empty."""
         log = LogFile(self._disk, path, mode=0o666)
         log.put()
         return log

@@ -13,7 +13,7 @@ _MAX_FRAMES = 8
 
 
 class Rows:
-    """A row is kept as the bytes that drew it, so playing them again needs no terminal emulation."""
+    """Keeps each row as the bytes that drew it, so that redrawing needs no terminal emulation."""
 
     def __init__(self) -> None:
         self.rows = [b""]
@@ -49,7 +49,7 @@ class Rows:
         self.rows[self._cursor] = _without_hidden_frames(row) if b"\r" in text else row
 
     def _move_up(self, steps: int) -> None:
-        # Rows above ours have scrolled away among other processes' lines, so it gets new ones.
+        # Earlier rows have scrolled away among other processes' lines, so add empty rows to move up into.
         missing = min(max(0, steps - self._cursor), _MAX_ROWS - len(self.rows))
         self.rows[:0] = [b""] * missing
         self._cursor = max(0, self._cursor + missing - steps)

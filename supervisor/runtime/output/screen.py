@@ -1,4 +1,4 @@
-"""A terminal: finished lines scroll by, and each unfinished one keeps a row of its own below them."""
+"""A console that is a terminal. Finished lines scroll up, and each unfinished line has its own row below them."""
 
 import asyncio
 import re
@@ -10,9 +10,10 @@ from .rows import CURSOR_UP, Rows, width
 _REDRAW_DELAY = 0.03
 # With wrapping off a row takes one line however long it is, so we know how many lines to erase.
 _WRAP_OFF, _WRAP_ON = b"\x1b[?7l", b"\x1b[?7h"
-# A read can end inside an escape or a UTF-8 character, and what we write after it would break either.
+# A read can end inside an escape sequence or a UTF-8 character. That part is held back, or our next write would corrupt
+# it.
 _CUT_OFF = re.compile(rb"(\x1b(\[[0-9]{0,3})?|[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
-# A label follows a return to column 0, and the erasing that usually comes with one.
+# Where the label is drawn again: after a carriage return and any erase-line sequences that follow it.
 _LINE_START = re.compile(rb"\r(?:\x1b\[2K)*(?!\n)")
 _LONGEST_DRAWN = 8192
 
@@ -38,7 +39,7 @@ class Screen:
         in_place = self._at_cursor is channel and len(rows.rows) == 1 and not CURSOR_UP.search(data)
         end_of_row, newline, rest = data.partition(b"\n")
         finished = b""
-        # Where we can, we add to the row as it stands, which keeps what the terminal has echoed there.
+        # If possible, append to the row without redrawing it, which keeps any input that the terminal echoed there.
         if in_place and not newline:
             self.outlet.offer(_WRAP_OFF + channel.relabelled(data) + _WRAP_ON)
             return self.scroll(channel, rows.feed(data), changed=False)
@@ -84,7 +85,7 @@ class Screen:
 
 
 class ScreenChannel:
-    """One stream's way to the screen. Its log gets what stays on the screen, not each frame of a bar."""
+    """Connects one stream to the screen. Its log gets the final text of each row, not every progress bar update."""
 
     def __init__(self, screen: Screen, label: bytes) -> None:
         self.rows = Rows()

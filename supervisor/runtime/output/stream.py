@@ -1,4 +1,4 @@
-"""One process's stdout or stderr: read it, and hand it to whoever wants it."""
+"""Reads one process's stdout or stderr, and passes it to the console, the logs and any listeners."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ class Stream:
         self.listeners: list[Callable[[bytes], None]] = []
         #: The last output.
         self.tail = b""
-        #: A slow destination is holding the process back.
+        #: Reading has stopped until a slow destination catches up, so the process may block.
         self.paused = False
         self._loop = asyncio.get_running_loop()
         self._logs = logs
@@ -59,7 +59,7 @@ class Stream:
             terminal.resize(self._descriptor, max(20, columns - self._label_width), lines)
 
     def drain(self) -> None:
-        """Take what has been written so far, however slow the destinations are."""
+        """Read what has been written so far, even if the destinations are congested."""
         for _ in range(_MAX_FINAL_READS):
             if not self._read():
                 break

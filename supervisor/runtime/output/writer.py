@@ -1,4 +1,4 @@
-"""Blocking writes on a thread of their own, so that no reader or disk can hold up supervision."""
+"""Does blocking writes on their own thread, so that a slow reader or disk cannot block the supervisor."""
 
 import asyncio
 import collections
@@ -7,17 +7,17 @@ import time
 from collections.abc import Callable
 
 BACKLOG = 4 * 2**20
-#: A destination that has a full backlog and takes nothing for this long has stalled.
+#: A destination has stalled if its backlog is full and it accepts nothing for this many seconds.
 STALL = 5.0
-# What a queued write costs beside its bytes, so that tiny writes are bounded too.
+# Bytes counted for each queued write on top of its data, so that many tiny writes also reach the limit.
 _OVERHEAD = 200
 
 
 class Writer:
     """Does writes in order. While it is `congested`, its callers should stop reading their sources.
 
-    That slows the job to the pace of a slow destination, as a plain pipe would. A stalled one must
-    not freeze the job, so then it is not congested, and `offer` drops what it is given.
+    That slows the job to the speed of a slow destination, as a plain pipe would. A stalled destination must not
+    freeze the job, so it does not count as congested, and `offer` drops the data.
     """
 
     def __init__(self, on_loss: Callable[[int], None], reader_progress: Callable[[], object] = lambda: None) -> None:
@@ -72,7 +72,7 @@ class Writer:
         self._report_loss()
 
     async def flush(self) -> bool:
-        """Wait for as long as the destination keeps taking data. Returns whether it took all."""
+        """Wait until all is written or the destination stalls. Returns whether all was written."""
         self._report_loss()
         while self._backlog and not self._stalled:
             woken = asyncio.Event()
@@ -81,7 +81,7 @@ class Writer:
         return not self._backlog
 
     def discard(self, keep_last: int) -> None:
-        """Drop what is queued, but for the newest writes that fit in `keep_last` bytes."""
+        """Drop what is queued, except the newest writes that fit in `keep_last` bytes."""
         with self._has_work:
             kept = sum(len(data) for _, data in self._queue)
             while self._queue and kept > keep_last:
