@@ -1,4 +1,4 @@
-"""`make bench`: every figure beside torchrun's from the same run. Exits 1 if a target is missed."""
+"""`make bench`: measures rankwarden and torchrun in the same run. Exits 1 if a target is missed."""
 
 import sys
 

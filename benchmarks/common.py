@@ -1,4 +1,4 @@
-"""Running rankwarden and its peer side by side, and reporting figures against their targets."""
+"""Runs rankwarden and a baseline, usually torchrun, and reports figures against their targets."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ class Figure:
 
 
 class Bench:
-    """A scratch folder, which also takes the launchers' state and temporary files."""
+    """A scratch folder, which also holds the launchers' state and temporary files."""
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -46,7 +46,7 @@ class Bench:
 
     @contextlib.contextmanager
     def launch(self, *argv, env=(), **options):
-        """On the way out, whatever is left of the job is ended."""
+        """Starts a job, and ends whatever is left of it when the block exits."""
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "stdin": subprocess.DEVNULL} | options
         with subprocess.Popen(list(map(str, argv)), env=self.env | dict(env), cwd=self.folder, **options) as process:
             try:
@@ -69,7 +69,7 @@ class Bench:
 
 
 def end_orphans():
-    """We are a subreaper, so what a launcher leaves behind becomes ours."""
+    """This process is a subreaper, so whatever a launcher leaves behind becomes its child."""
     while orphans := psutil.Process().children():
         for orphan in orphans:
             orphan.kill()

@@ -1,4 +1,4 @@
-"""Naming the right culprit, sparing healthy jobs, and what the probe costs."""
+"""How often the right culprit is named, whether healthy jobs get killed, and what the probe costs."""
 
 import contextlib
 import json
@@ -47,7 +47,7 @@ def finish(bench, argv, env=()):
 
 
 def several_at_once(trial, cases):
-    """Trials spend much of their time waiting, and a loaded machine is the harder test."""
+    """Runs trials in parallel: they mostly wait, and a loaded machine makes a harder test."""
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(trial, cases))
     end_orphans()
@@ -83,7 +83,7 @@ def blame(bench):
 
         def ours(case):
             number, kind, size, rank, step = case
-            # Half of the hangs are ended by our limit, and half by the collective's own.
+            # Half of the hangs are ended by --hang-timeout, and half by the collective's own timeout.
             flags = [f"--run-dir=run{number}", "--grace=4", *["--hang-timeout=4"] * (number // len(kinds) % 2)]
             _, stderr = finish(bench, [*OURS, *flags, f"--nproc-per-node={size}", FAULTY, kind, rank, step], env)
             culprit = json.loads((bench.folder / f"run{number}/result.json").read_text())["culprit"] or {}
@@ -106,7 +106,7 @@ def blame(bench):
 
 
 def healthy(bench):
-    """Each pause takes 8 s. A save in mid-run has no hang timeout, since that is a limit on just such pauses."""
+    """Each pause takes 8 s. The mid-run save gets no hang timeout, which is meant to end exactly such a pause."""
     short_limits = ["--hang-warning=2", "--hang-timeout=4"]
     kinds = ("slow first step", "long evaluation", "long last save", "long save")
     cases = [(kind, flags) for kind in kinds for flags in ([], short_limits[:1], short_limits)][:-1]
@@ -165,7 +165,7 @@ print(statistics.median(start() for _ in range(30)))
 
 
 def probe_cost(bench):
-    """The peer is rankwarden with --no-probe. The step holds the GIL throughout, which is the worst case."""
+    """The baseline is rankwarden with --no-probe. The step holds the GIL throughout, which is the worst case."""
 
     def compare(script):
         def once(*flags):

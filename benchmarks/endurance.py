@@ -1,4 +1,4 @@
-"""Long lives: work done in spite of failures, and what a thousand restarts leave in the supervisor."""
+"""Long runs: steps completed despite failures, and the supervisor's resource use after a thousand restarts."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ SECONDS, KILL_EVERY, RANKS = 300, 15, 4
 
 def goodput(bench):
     def saved_steps(launcher, disturbed):
-        """From the launch. A step that is done again after a restart counts once."""
+        """Steps saved since the launch. A step that is repeated after a restart counts once."""
         rng, began, log = random.Random(0), time.monotonic(), bench.folder / "saved"
         for stale in [*bench.folder.glob("pid*"), *bench.folder.glob("checkpoint*")]:
             stale.unlink()

@@ -1,4 +1,4 @@
-"""Several nodes: recovery beside torchrun, and the protocol at scale."""
+"""Several nodes: recovery time compared with torchrun, and the protocol with many nodes."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ from nodes import etcd_server
 
 @contextlib.contextmanager
 def two_nodes(bench, launcher, *flags, count=2):
-    """Yields the processes, and a function that waits for every rank's first step: their pids, and when."""
+    """Yields the launchers, and a function that waits for all ranks' first step and returns their pids and the time."""
     port, (reading, writing) = Port(), os.pipe()
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port.number}", "--local-addr=127.0.0.1"]
     command = [*launcher, *meeting, *flags, JOBS / "ddp.py"]
@@ -77,7 +77,7 @@ def frozen_node(bench):
         first_steps(3)
         time.sleep(4)
         trees = [[each := psutil.Process(launcher.pid), *each.children(recursive=True)] for launcher in launchers]
-        # The one that serves the store has the most connections.
+        # Do not freeze the node that serves the store, which has the most connections.
         frozen = min(trees, key=lambda tree: sum(len(each.net_connections()) for each in tree))
         frozen_at = time.monotonic()
         for process in frozen:
@@ -89,7 +89,7 @@ def frozen_node(bench):
 
 
 class SimulatedNode:
-    """The real protocol over a real store, for a node whose ranks start and stop in no time."""
+    """Runs the real protocol over a real store, for a node whose ranks start and stop instantly."""
 
     def __init__(self, plan, number, config, events):
         self.id, self.round, self.outgoing = f"1{number:014x}", 0, queue.SimpleQueue()
@@ -134,7 +134,7 @@ class SimulatedNode:
 
 
 def simulate(store, port, count):
-    """Prints seconds to agree on a restart, then store operations for that: the most of any node, and the leader's."""
+    """Prints the seconds to agree on a restart, then its store operations: the most of any node, and the leader's."""
     linux.raise_file_limit()
     where = {"rdzv_backend": "c10d", "rdzv_endpoint": ("127.0.0.1", port)}
     plan = make_plan(

@@ -45,7 +45,7 @@ def measure_job(bench, launcher, script, ranks, crashes):
 
 
 def wait_until_settled(root, ranks):
-    """Until the launcher's own processes are at rest, as they are for all but the first seconds of a real job."""
+    """Waits until the launcher's own processes are idle, as they are after the first seconds of a real job."""
     used, before = 0, -1
     while abs(used - before) > 0.1:
         time.sleep(2)
@@ -96,7 +96,7 @@ def restart(bench):
 
 
 def one_rank_for_each_core(bench):
-    """As people run. A restart is timed in a job's very first run too, when nothing has been learnt beforehand."""
+    """The usual setup. Also times a restart in a job's first run, when nothing is known about its imports."""
     ranks = len(os.sched_getaffinity(0))
     title = f"{ranks} ranks on {ranks} cores"
     yield from compare(bench, title, "ddp.py", ranks, runs=3, targets=(20, None, 1.3, None))
@@ -114,7 +114,7 @@ def trainers(bench):
 
 
 def pools(bench):
-    """The peer is rankwarden with the workers started torch's own way."""
+    """The baseline is rankwarden with torch starting the workers itself."""
 
     def alternating(length, other, runs):
         def epoch(method):

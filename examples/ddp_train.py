@@ -37,7 +37,7 @@ def make_dataset():
 
 
 def batches(first_step, steps):
-    """A step's samples depend on its number alone, so a resumed run sees what an unbroken one would."""
+    """A step's samples depend only on its number, so a resumed run gets the same data as an uninterrupted one."""
     for step in range(first_step, steps):
         order = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(step))
         yield order[dist.get_rank() :: dist.get_world_size()][:BATCH].tolist()
@@ -86,7 +86,7 @@ def train(arguments):
         if dist.get_rank() == 0 and step % 10 == 0:
             print(f"step {step} loss {loss.item():.4f}")
 
-        # The ranks must leave at the same step, so they vote.
+        # All ranks must stop at the same step, so they stop once any of them has had SIGTERM.
         votes = stop.clone()
         dist.all_reduce(votes)
         if votes.item() or step % arguments.save_every == 0 or step == arguments.steps:

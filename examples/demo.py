@@ -1,4 +1,4 @@
-"""`make demo`: train once undisturbed and once through a crash, and compare the weights."""
+"""`make demo`: train once without a crash and once with one, and compare the weights."""
 
 import shlex
 import subprocess

@@ -1,4 +1,4 @@
-"""A gloo job in which one rank does one thing at one step. Usage: faulty.py KIND RANK STEP"""
+"""A gloo job in which one rank fails or pauses at one step. Usage: faulty.py KIND RANK STEP"""
 
 import atexit
 import ctypes
@@ -81,7 +81,7 @@ optimizer = torch.optim.SGD([torch.zeros(1)], lr=1) if KIND in HEALTHY else None
 dist.barrier()
 for step, _ in enumerate(torch.utils.data.DataLoader(Numbers(), num_workers=2)):
     if step == STEP and KIND not in HEALTHY:
-        # Without a limit on collectives, torchrun would never end a hang.
+        # Without a timeout on collectives, torchrun would never end a hang.
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=6))
     if (KIND, step) == ("slow first step", 0):
         time.sleep(PAUSE)

@@ -1,4 +1,4 @@
-"""PaddlePaddle's parameter-server mode. Servers and trainers run this file, and the variables tell them apart."""
+"""PaddlePaddle's parameter-server mode. Servers and trainers both run this file; TRAINING_ROLE says which."""
 
 import os
 
@@ -8,7 +8,7 @@ import paddle
 from paddle.distributed import fleet
 
 options = common.options()
-# Paddle leaves descriptions of its programs in the working folder.
+# Paddle writes descriptions of its programs to the working folder.
 os.chdir(options.folder)
 paddle.enable_static()
 fleet.init()

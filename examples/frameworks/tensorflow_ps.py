@@ -1,4 +1,4 @@
-"""ParameterServerStrategy. Every role runs this file, and TF_CONFIG tells it which it is."""
+"""ParameterServerStrategy. Every role runs this file; TF_CONFIG gives each process its task."""
 
 import common
 import tensorflow as tf
@@ -26,7 +26,7 @@ def descend(inputs, targets):
 
 for step in range(1, options.steps + 1):
     loss = coordinator.schedule(descend, args=tuple(map(tf.constant, common.batch(step)))).fetch()
-    # The steps run inside a graph, where nothing else can count them.
+    # The steps run inside a graph, where rankwarden cannot see them, so report them.
     rankwarden.heartbeat(step)
     common.report(step, loss, options.step_time)
 coordinator.join()
