@@ -1,4 +1,4 @@
-"""Starting real jobs from tests, watching them, and proving that they leave nothing."""
+"""Starts real jobs from tests, watches them, and checks that they leave no process behind."""
 
 import contextlib
 import fcntl
@@ -113,7 +113,7 @@ def descendants():
 
 
 def as_ordinary_user():
-    """A command prefix. It may still read everything, since Python may be installed in root's home."""
+    """A command prefix that runs as `nobody`, still able to read all files, since Python may be in root's home."""
     if os.geteuid() != 0:
         return []
     nobody = pwd.getpwnam("nobody")
@@ -178,7 +178,7 @@ class Job:
         return self.run_dir / "logs" / role / f"attempt_{attempt}" / str(rank) / f"{stream}.log"
 
     def signal_every_process(self, signum):
-        """As Slurm's linuxproc and systemd's control-group mode do; the guardian hears last."""
+        """As Slurm's linuxproc and systemd's control-group mode do. The guardian is signalled last."""
         for process in [*reversed(psutil.Process(self.pid).children(recursive=True)), psutil.Process(self.pid)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(signum)
@@ -333,7 +333,7 @@ def role(name, code, **keys):
 
 
 def orderly(name, first="", **keys):
-    """A role that notes when it starts and stops, and is ready once it can."""
+    """A role that notes its start and its stop. It is ready once its SIGTERM handler is installed."""
     code = f"""
         on_term(lambda: note("stop {name}"))
         note("start {name}")

@@ -66,7 +66,7 @@ class Nodes:
         return [self.start(node, *words, nnodes=nnodes or count, **options) for node in range(count)]
 
     def start_in_turn(self, count, *words, **options):
-        """So that the first node leads, whatever the store."""
+        """Starts node 0 before the others, so that it leads with either store."""
         first = self.start(0, *words, **options)
         first.await_event("nodes_awaited")
         return [first, *(self.start(node, *words, **options) for node in range(1, count))]
@@ -77,7 +77,7 @@ def processes_of(job):
 
 
 def freeze(job):
-    """As a hung machine: no process runs, and no connection is closed."""
+    """Simulates a hung machine: no process runs, and no connection is closed."""
     frozen = processes_of(job)
     for process in frozen:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -106,7 +106,7 @@ def finish_alike(jobs):
 
 
 class Network:
-    """Namespaces on one bridge, each held open by a process of ours."""
+    """Network namespaces on one bridge, each kept alive by a process of ours."""
 
     def __init__(self, stack, count):
         self._holders = []

@@ -1,4 +1,4 @@
-"""A job and its faults, drawn from a seed."""
+"""A random job and its faults, generated from a seed."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""`make chaos`: `soak.py RUNS FIRST_SEED`. A seed repeats its job and its faults."""
+"""`make chaos`: `soak.py RUNS FIRST_SEED`. The same seed gives the same job and faults."""
 
 import os
 import subprocess
@@ -23,7 +23,7 @@ def passes(seed):
 if __name__ == "__main__":
     runs, first = map(int, sys.argv[1:3])
     began = time.monotonic()
-    # A run spends much of its time waiting, and a loaded machine is the harder test.
+    # More runs than cores: runs mostly wait, and a loaded machine makes a harder test.
     with ThreadPoolExecutor(3 * len(os.sched_getaffinity(0))) as pool:
         passed = sum(pool.map(passes, range(first, first + runs)))
     print(f"{passed} of {runs} chaos runs kept every promise, in {time.monotonic() - began:.0f} s")

@@ -50,7 +50,7 @@ class Trial:
         return all(job.process.poll() is not None for job in self.jobs)
 
     def await_rest(self):
-        """Until the job is over, or all of it is running in one attempt."""
+        """Waits until the job is over, or the whole group is running in one attempt."""
         wanted = self.scenario.nodes * sum(count for _, kind, count, _ in self.scenario.roles if kind != "sink")
 
         def at_rest():
@@ -90,7 +90,7 @@ class Trial:
         return [entry for entry in JournalReader(job.run_dir / "events.jsonl").read_json() if entry["event"] in names]
 
     def strike(self, fault, pick):
-        """Returns whether there was anything to strike."""
+        """Injects the fault. Returns False if it had no target."""
         job, workers = self.jobs[pick % len(self.jobs)], self.workers()
         worker = workers[pick % len(workers)] if workers else None
         if job.process.poll() is not None:
@@ -147,7 +147,7 @@ class Trial:
             each["pid"] for each in self.events(self.jobs[0], "store_helper_started") if alive(each["pid"])
         ]:
             send([psutil.Process(helpers[-1])], signal.SIGKILL)
-            # One that dies before it serves is simply started again.
+            # A helper that dies before it serves the store is just restarted, so that does not count as a fault.
             return bool(self.events(self.jobs[0], "nodes_agreed")) or self.first_node_gives_up(helpers[-1])
         else:
             return False
@@ -175,7 +175,7 @@ class Trial:
             (self.folder / "done").touch()
         wait_for(self.is_over, "the job to end")
         self.etcd.close()
-        # After SIGKILL to the guardian, the supervisor is still clearing up.
+        # After SIGKILL to the guardian, the supervisor may still be killing the job's processes.
         wait_for(lambda: not descendants(), "every process to be gone", 10 if set(self.done) & set(FATAL) else 0)
 
     def check(self):
@@ -185,7 +185,7 @@ class Trial:
                 "the supervisor hit a bug"
             )
         if not all(self.events(job, "job_started") for job in self.jobs):
-            # A signal came while Python was still starting, which is as if that node had never been there.
+            # A signal killed a node while Python was still starting, so no process of the job may have started.
             assert not self.ledger("start") and any(fault.startswith(("SIG", "kill the")) for fault in done)
             return
         assert not self.ledger("overlap"), "two attempts overlapped"
@@ -197,7 +197,7 @@ class Trial:
             )
 
         if done >= set(FATAL):
-            return  # With both killed, nobody may have been left to write a result.
+            return  # With guardian and supervisor both killed, there may be no result.
         results = [job.result for job in self.jobs]
         failures = sum(fault in FAILURES for fault in self.done)
         allowed = {"stopped"} if done & set(STOPS) else set() if broken else {"completed"}
@@ -205,7 +205,7 @@ class Trial:
         allowed |= {"stopped"} if "kill the guardian" in done else set()
         ran = any(result["attempts"] for result in results)
         if scenario.store and done & set(STOPS) and not ran:
-            # A node that is stopped while waiting only takes itself away, and the others wait in vain.
+            # A node that is stopped before the job starts leaves alone, and the others time out waiting for it.
             allowed.add("failed")
         for job, result in zip(self.jobs, results, strict=True):
             assert result["outcome"] in allowed, f"{result['outcome']} is not among {allowed}"
@@ -221,7 +221,7 @@ class Trial:
 
 if __name__ == "__main__":
     linux.become_subreaper()
-    # Started in the background or under nohup, we would pass these on as ignored.
+    # In the background or under nohup these signals are ignored, and the job would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for signum in (signal.SIGQUIT, signal.SIGHUP):
         signal.signal(signum, signal.SIG_DFL)

@@ -1,7 +1,7 @@
-"""Every process of a chaos job. It keeps a ledger, and checks the promises that can be seen from inside.
+"""The script of every process in a chaos job. It logs what it does, and any overlap or wrong stop order it sees.
 
-Each living process holds a shared lock on a file for its kind and on one for its attempt, so any
-process can ask the kernel who else is alive.
+Each process holds a shared lock on one file for its kind and one for its attempt, so any process can test the locks
+to see which others are alive.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ def is_alive(name):
 
 
 def leave_child(lifetime, deaf):
-    """It detaches as a daemon does."""
+    """Starts a child that detaches as a daemon does."""
     if os.fork() == 0:
         os.setsid()
         if os.fork() == 0:
@@ -76,7 +76,7 @@ while not (kind == "rank" and os.path.exists(f"{folder}/done")):
     elif received.si_signo == FLOOD:
         subprocess.run("yes flood | head -c 8000000", shell=True, restore_signals=True)
     elif received.si_signo in STOPS and (received.si_pid == supervisor or kind == "rank"):
-        # The other kinds behave as if shielded from a signal that is sent to everyone.
+        # Only ranks act on a signal that is sent to every process. The other kinds behave as if shielded.
         later = KINDS[KINDS.index(kind) + 1 :] if received.si_pid == supervisor else ()
         write("stopping", before=[[each, n] for each in later for n in map(str, range(4)) if is_alive(f"{each}.{n}")])
         time.sleep({"slow": 0.1, "stubborn": 1000}.get(manner, 0))

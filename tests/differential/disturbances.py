@@ -1,4 +1,4 @@
-"""Things that scripts do between their imports. Each would show in the made-up `timm.models` if it loaded too early."""
+"""Things that scripts do between imports. The fake `timm.models` would miss each one if it were loaded too early."""
 
 import textwrap
 

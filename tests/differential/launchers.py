@@ -1,4 +1,4 @@
-"""Running one script under torchrun and under rankwarden, and collecting all that has to agree."""
+"""Runs one script under torchrun and under rankwarden, and collects everything that must be equal."""
 
 import difflib
 import gzip
@@ -41,7 +41,7 @@ class Ending:
 
 
 class Comparison:
-    """torchrun runs beside rankwarden's first run. The second finds what the first has learnt."""
+    """Runs torchrun and rankwarden at once, then rankwarden again with what its first run cached about imports."""
 
     def __init__(self, lab, source, flags=(), env=(), restart=True, files=(), target=("job.py",)):
         self._lab, self._env = lab, dict(env)
@@ -110,7 +110,7 @@ def assert_same(ours, theirs):
 
 
 def _contents(path):
-    """Archives hold the time. A torn one is an error here."""
+    """Unpacks archives, since their bytes include timestamps. A truncated archive raises."""
     if path.suffix == ".gz":
         return gzip.decompress(path.read_bytes())
     if path.suffix == ".zip":

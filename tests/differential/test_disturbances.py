@@ -27,7 +27,7 @@ def test_one_disturbance(lab, name):
 
 @pytest.mark.parametrize("name", HARMFUL)
 def test_a_disturbance_that_the_first_attempt_did_not_show_starts_the_attempt_again(lab, name):
-    """The peer is a cold start, which the test above holds against torchrun."""
+    """Compares with a cold start, which the test above compares with torchrun."""
     code = f"if os.environ['TORCHELASTIC_RESTART_COUNT'] == '1':\n{textwrap.indent(ALL[name], '    ')}"
     code = code.replace("= os.environ['RANK']", "= 'resumed'")
     comparison = Comparison(lab, f"{BEGINNING}import timm\n{HERE}{code}\n{ENDING}")

@@ -3,5 +3,5 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def keep_bytecode(lab):
-    """The environments are installed without it, and compiling a framework at each import takes many seconds."""
+    """The environments are installed without bytecode, and compiling a framework at each import takes many seconds."""
     lab.env.pop("PYTHONDONTWRITEBYTECODE", None)

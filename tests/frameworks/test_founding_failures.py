@@ -1,4 +1,4 @@
-"""The five failures that the project exists for, each beside a control that shows the fault with the cure off.
+"""The five failures that the project was built to fix. Each is also run with the fix off, to show the fault.
 
 The gRPC half of the first is in `process/warm/test_pools.py`, since it needs no environment of its own.
 """
@@ -76,7 +76,7 @@ RPC_IN_FLIGHT = """
 
 @pytest.mark.parametrize("cured", [True, False])
 def test_f2_a_script_that_ends_with_rpc_calls_in_flight(lab, cured):
-    """The abort is a race, so the control has several tries at it."""
+    """The abort is a race, so the run with the fix off is tried several times."""
     script = lab.script(RPC_IN_FLIGHT)
     jobs = (
         lab.run("--probe" if cured else "--no-probe", "--nproc-per-node=2", script) for _ in range(3 if cured else 10)
@@ -86,7 +86,7 @@ def test_f2_a_script_that_ends_with_rpc_calls_in_flight(lab, cured):
 
 @pytest.mark.parametrize("cured", [True, False])
 def test_f3_a_parameter_server_that_is_late(lab, cured):
-    """The server is held back until the trainers have started, or until the gate has plainly kept them out."""
+    """The server is delayed until the trainers have started, or until it is clear that they are waiting for it."""
 
     def change(text):
         late = f'["sh", "-c", "echo held; until [ -e {lab / "go"} ]; do sleep 0.1; done; exec python paddle_ps.py"]'
@@ -113,7 +113,7 @@ def test_f4_a_horovod_rank_that_stops_early(lab, cured):
 
 @pytest.mark.parametrize("cured", [True, False])
 def test_f5_tensorflows_servers_die_one_after_the_other(lab, cured):
-    """Left to itself the chief then crashes or hangs, and gets the blame."""
+    """With the fix off, the chief then crashes or hangs, and is named as the culprit."""
 
     def change(text):
         return text if cured else text.replace('kind = "rpc"', 'kind = "rpc"\non_failure = "ignore"')

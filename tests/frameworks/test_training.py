@@ -32,7 +32,7 @@ def test_a_clean_training_completes_and_its_loss_falls(lab, config):
 @pytest.mark.parametrize("config", JOBS)
 def test_a_killed_process_is_the_culprit_and_the_restarted_job_stops_on_sigterm(lab, config):
     environment, role, rank = JOBS[config]
-    # No survivor may need its grace: the test would time out.
+    # With this grace, the test times out unless every surviving process stops promptly.
     job = start(lab, environment, config, "--grace=1h", env=ENDLESS)
     await_steps(job, 15)
     pid = kill(lab, job, role, rank)
@@ -78,7 +78,7 @@ def test_horovod_ranks_have_their_own_stacks_and_each_cleans_up(lab):
     await_steps(job, 5)
     stacks = lab.rankwarden("stacks", "--no-native", job.run_dir).stdout
     assert "horovod_train.py" in stacks and any(word in stacks for word in ("rank 1", "ranks 0, 1"))
-    # MPICH catches USR1 in each rank. Nothing there catches USR2, though mpirun would pass it on.
+    # MPICH catches USR1 in each rank. No rank catches USR2, although mpirun catches it to pass it on.
     job.signal(signal.SIGUSR1).await_event("signal_forwarded")
     job.signal(signal.SIGUSR2).await_event("signal_unwanted")
     await_steps(job, len(steps(job)) + 5)

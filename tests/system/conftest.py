@@ -11,7 +11,7 @@ from sandbox import Systemd
 
 @pytest.fixture(params=["c10d", "etcd"])
 def meet(request, lab):
-    """Gives a function that makes the store, on a given address, and returns the job's Nodes."""
+    """Yields a function that sets up the store on a given address and returns the job's Nodes."""
     with contextlib.ExitStack() as stack:
 
         def meet(host="127.0.0.1", prefix=()):

@@ -109,7 +109,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(lab):
     jobs = Nodes(lab, "c10d", port.number).start_all(2, "--node-timeout=3", "--max-restarts=1", lab.script(LIVES))
     ranks(lab, 0, 2)
     frozen = [process for job in jobs for process in freeze(job)]
-    # The length of the suspension is the fault itself, and no wait for something else.
+    # This fixed wait is the fault under test: the length of the suspension.
     time.sleep(5)
     send(frozen, signal.SIGCONT)
     assert lab.rankwarden("status", jobs[1].run_dir).returncode == 0
@@ -169,7 +169,7 @@ def test_a_short_outage_costs_nothing(lab, network, meet):
     nodes, script = meet("10.78.0.1", prefix=network.inside(0)), lab.script(LIVES)
     jobs = [nodes.start(node, script, nnodes=2, prefix=network.inside(node)) for node in range(2)]
     ranks(lab, 0, 2)
-    # The times are the fault itself, and then the span in which it could do harm.
+    # Fixed waits: first the outage itself, then the time in which it could still make the job fail.
     for connected, seconds in ((False, 7.5), (True, 5)):
         network.plug(1, connected)
         time.sleep(seconds)

@@ -31,7 +31,7 @@ TRAINER = (
     + """
     import socket
     def save():
-        # Slurm may send it twice, beside ours.
+        # Slurm may send SIGTERM twice, in addition to the supervisor's.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(0.3 * RANK)
         with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as sink:

@@ -14,7 +14,7 @@ def result(lab):
 
 
 def test_start_waits_for_readiness_and_stop_keeps_the_order_past_systemds_timeouts(lab, systemd):
-    # Both waits here outlast systemd's own timeouts, which is the point of them.
+    # Both waits are deliberately longer than systemd's own timeouts.
     sink = "on_term(lambda: note('stop sink')); time.sleep(4); note('sink ready'); print('up'); idle()"
     rank = "on_term(lambda: (time.sleep(3), note('stop rank'))); note('rank ready'); print('up'); idle()"
     roles = [role("sink", sink, kind="sink", ready={"log": "up"}), role("rank", rank, ready={"log": "up"})]

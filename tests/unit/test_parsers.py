@@ -115,7 +115,7 @@ def test_a_probe_message_is_read_or_refused(kind, fields):
 @settings(max_examples=300)
 @given(st.data())
 def test_a_torn_journal_still_gives_every_report(tmp_path_factory, data):
-    """As a crash or a full disk leaves it: with any stretch missing, or in its place zeros or noise."""
+    """Damages the journal as a crash or a full disk would: any part is missing, or replaced by zeros or noise."""
     text = JOURNAL.read_bytes()
     start = data.draw(st.integers(0, len(text)))
     end = data.draw(st.integers(start, len(text)))

@@ -1,4 +1,4 @@
-"""What users stored with version 1 keeps opening. The files in `fixtures/v1` are never edited."""
+"""Files written for version 1 can still be read. The files in `fixtures/v1` are never edited."""
 
 import json
 from pathlib import Path

@@ -1,5 +1,5 @@
 # preloaded: timm.models
-"""A library's exit hook keeps its place among the script's."""
+"""A library's exit hook runs in the same order relative to the script's own hooks."""
 
 import atexit
 

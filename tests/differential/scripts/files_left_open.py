@@ -1,5 +1,5 @@
 # preloaded: torch
-"""Files that only the interpreter's end closes, held by the script and by a library."""
+"""Files that the script and a library leave open until the interpreter exits."""
 
 import gzip
 import os

@@ -7,7 +7,7 @@ import torch  # noqa: F401
 
 
 def unused():
-    """Any function makes a cycle through the script's globals."""
+    """Defining any function puts the script's globals in a reference cycle."""
 
 
 predictions = gzip.open("out/predictions.gz", "wt")

@@ -1,5 +1,5 @@
 # preloaded: timm.models
-"""A library that two children import each for itself, and then the script."""
+"""Two forked children each import a library, and then the script does."""
 
 import os
 

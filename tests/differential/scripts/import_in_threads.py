@@ -1,5 +1,5 @@
 # preloaded: timm.models
-"""In the second attempt, eight threads race for a library."""
+"""In the second attempt, eight threads import one library at once."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""The second attempt never imports what the first did, and must show nothing of it."""
+"""The second attempt skips an import that the first made, and must see none of its effects."""
 
 import atexit
 import logging

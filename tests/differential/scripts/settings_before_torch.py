@@ -1,6 +1,6 @@
 # env: OMP_NUM_THREADS=1
 # preloaded: torch
-"""Native code reads a variable that the script sets, and the compiler is loaded only after a look for it."""
+"""The script sets a variable that native code reads, and checks that `torch._dynamo` is not loaded before its use."""
 
 import os
 import sys

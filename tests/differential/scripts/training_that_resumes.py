@@ -1,6 +1,6 @@
 # flags: --nproc-per-node 2
 # preloaded: torch._dynamo
-"""The second attempt takes another way to its optimizer than the first did."""
+"""The second attempt runs different code and imports before it creates its optimizer."""
 
 import argparse
 import logging

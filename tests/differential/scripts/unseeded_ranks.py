@@ -1,7 +1,7 @@
 # flags: --nproc-per-node 2
 # restart: no
 # preloaded: torch
-"""All that is seeded from the system at an import differs between ranks, be the import at the top or later."""
+"""Every generator that an import seeds from the system differs between ranks, wherever the import is."""
 
 import multiprocessing
 import random

@@ -1,4 +1,4 @@
-"""What the command line accepts, and what it says about the rest."""
+"""What the command line accepts, and its errors for what it rejects."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A stop lets the checkpoint finish."""
+"""Signals to the supervisor, and stops that leave time for a checkpoint."""
 
 import os
 import signal
@@ -87,7 +87,7 @@ def test_a_repeated_sigterm_changes_nothing(lab):
     lab.await_marks("up0")
     job.signal(signal.SIGTERM)
     lab.await_marks("saving0")
-    # Signals are taken in order, so once the warning is there the SIGTERM has been seen too.
+    # Signals are handled in order, so once the warning appears, SIGTERM has been handled too.
     job.signal(signal.SIGTERM).signal(signal.SIGUSR2).await_event("signal_unwanted")
     (lab / "go").touch()
     job.wait()

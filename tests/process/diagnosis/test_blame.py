@@ -1,4 +1,4 @@
-"""The last screen names the cause."""
+"""The final summary names the process that caused a failure, and why."""
 
 import os
 import re
@@ -192,6 +192,6 @@ def test_a_rank_that_only_works_longer_than_its_peers_is_left_alone(lab):
         for _ in range(5):
             step()
         if RANK == 0:
-            time.sleep(7)  # Past the hang timeout, and past the time given to a deserted collective.
+            time.sleep(7)  # Longer than the hang timeout, and than the wait allowed after a peer has exited.
     """)
     assert lab.run("--nproc-per-node", 2, "--hang-timeout", 2, script).status == 0

@@ -1,4 +1,4 @@
-"""Every byte arrives, in whole lines, whatever the console does."""
+"""Output is relayed completely and in whole lines, whatever the console does."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What the probe says arrives, and nothing is deleted where it might not have."""
+"""The probe's messages reach the supervisor, and no segment is deleted if a message may have been lost."""
 
 import os
 import signal

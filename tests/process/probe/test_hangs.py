@@ -1,4 +1,4 @@
-"""Progress, stillness and stacks. The fixed waits here are the stillness under test."""
+"""Progress, hangs and stacks. The fixed waits here are the pauses under test."""
 
 import json
 import os

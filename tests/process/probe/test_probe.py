@@ -1,4 +1,4 @@
-"""A script cannot tell that it is probed, except that it ends better."""
+"""The probe does not change how a script behaves, except to make it exit cleanly."""
 
 import os
 import signal
@@ -121,7 +121,7 @@ def other_python(version):
 
 @pytest.mark.parametrize("version", ["2.7", "3.6", "3.9", "3.13"])
 def test_other_interpreters_under_a_shell(lab, version):
-    """From 3.9 the probe runs, with no rankwarden installed there. Older ones are left in peace."""
+    """The probe runs on Python 3.9 and later, even with rankwarden not installed there. Older ones run without it."""
     if not (python := other_python(version)):
         pytest.skip(f"no Python {version} beside this one")
     modern = version in ("3.9", "3.13")

@@ -1,4 +1,4 @@
-"""SIGTERM to a script with no handler: it waits for a checkpoint, and for nothing else."""
+"""SIGTERM to a script with no handler is delayed while a checkpoint is being saved, and at no other time."""
 
 import signal
 import textwrap

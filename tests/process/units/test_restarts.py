@@ -1,4 +1,4 @@
-"""The group lives and dies together."""
+"""When one process fails, the whole group stops and restarts."""
 
 import json
 import signal

@@ -13,7 +13,7 @@ STOP = ["stop rank", "stop pool", "stop ps", "stop sink"]
 
 
 def four_kinds(rank_does=""):
-    """In no helpful order."""
+    """One role of each kind, deliberately not listed in start order."""
     return [
         orderly("pool", kind="pool"),
         orderly("rank", rank_does),

@@ -80,7 +80,7 @@ def loader_script(lab, on_item, loop, dataset="Numbers()", options="num_workers=
 
 
 def on_stop(action):
-    # After a SIGTERM to everyone the rank gets ours too, and must not enter its loader a second time.
+    # After a SIGTERM to every process, the supervisor sends the rank a second one. The handler must run only once.
     once = f"(signal.signal(signal.SIGTERM, lambda *_: None), {action})"
     return f"batches = iter(loader); next(batches); on_term(lambda: {once}); mark('up'); idle()"
 

@@ -1,4 +1,4 @@
-"""A warm rank equals a cold one, or it starts cold and says why."""
+"""A warm rank behaves as a cold one does, or the job starts cold and says why."""
 
 import gzip
 import json
@@ -125,7 +125,7 @@ SETS_LEVEL = """
 
 @pytest.fixture
 def built_on_another(library):
-    """It cannot simply be imported again, since it may have left something in the library below it."""
+    """A library that imports another. It cannot just be imported again, since it may have changed that one."""
     library("", "einops")
     library("import os, einops; LEVEL = os.environ.get('LEVEL')", "timm")
 
