@@ -16,7 +16,7 @@ from ..plan.settings import read_flags
 from ..runtime.startup import availability
 from ..runtime.startup.layout import RankLayout
 from .options import JobCommand
-from .starting import count_devices, own_command, placed, start
+from .starting import count_devices, own_command, start, with_nodes
 
 job_file = click.argument("job_file", metavar="JOB.toml", type=click.Path(readable=False))
 
@@ -28,7 +28,7 @@ def up(job_file: str, **flags: object) -> None:
 
     Options override the file.
     """
-    plan = plan_file(job_file, read_flags(flags, os.environ), count_devices, placed)
+    plan = plan_file(job_file, read_flags(flags, os.environ), count_devices, with_nodes)
     try:
         start(plan)
     except PlanError as error:
@@ -49,7 +49,7 @@ def check(job_file: str) -> None:
 @click.option("--user", "user_manager", is_flag=True, help="For `systemctl --user`, and not the system manager.")
 def systemd_unit(job_file: str, user_manager: bool) -> None:
     """Print a systemd unit for this job and this installation."""
-    from ..hosts.systemd_unit import unit_file
+    from ..hosts.systemd.unit_file import unit_file
 
     plan = _plan_with_warnings(job_file)
     folders = [os.path.dirname(sys.executable), *os.environ.get("PATH", os.defpath).split(":")]

@@ -10,7 +10,7 @@ from ..plan.build import plan_script
 from ..plan.model import Plan
 from ..plan.settings import Settings, read_flags
 from .options import JobCommand
-from .starting import count_devices, placed, start
+from .starting import count_devices, start, with_nodes
 
 
 @click.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
@@ -22,7 +22,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: object) -> None:
     Everything after SCRIPT is passed to it. torchrun's options may be shortened, spelt with
     underscores, or set by their PET_ variables.
     """
-    start(plan_of(script, arguments, flags, placed))
+    start(plan_of(script, arguments, flags, with_nodes))
 
 
 def plan_of(

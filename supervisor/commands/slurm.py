@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from ..hosts.slurm_batch import run_step
+from ..hosts.slurm.batch import run_step
 from ..plan.errors import PlanError
 from ..plan.jobfile import plan_file
 from ..plan.model import Plan
@@ -17,7 +17,7 @@ from ..system.ports import Port
 from .jobfiles import job_file
 from .options import JobCommand
 from .run import plan_of
-from .starting import count_devices, own_command, placed
+from .starting import count_devices, own_command, with_nodes
 
 
 class _ForwardingCommand(JobCommand):
@@ -42,7 +42,7 @@ def slurm() -> None:
 @click.pass_obj
 def run(words: list[str], /, script: str, arguments: tuple[str, ...], **flags: object) -> None:
     """As `rankwarden run`, on every node of the allocation."""
-    _launch(plan_of(script, arguments, flags, lambda settings: placed(settings, _first_task_variables())), words)
+    _launch(plan_of(script, arguments, flags, lambda settings: with_nodes(settings, _first_task_variables())), words)
 
 
 @slurm.command(cls=_ForwardingCommand)
@@ -52,7 +52,8 @@ def up(words: list[str], /, job_file: str, **flags: object) -> None:
     """As `rankwarden up`, on every node of the allocation."""
     overrides = read_flags(flags, os.environ)
     _launch(
-        plan_file(job_file, overrides, count_devices, lambda settings: placed(settings, _first_task_variables())), words
+        plan_file(job_file, overrides, count_devices, lambda settings: with_nodes(settings, _first_task_variables())),
+        words,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from ..hosts import slurm
+from ..hosts.slurm import step
 from ..plan.model import Plan
 from ..plan.settings import Settings
 from ..runtime.guardian.guard import guard
@@ -28,9 +28,9 @@ def start(plan: Plan) -> NoReturn:
     guard(run)
 
 
-def placed(settings: Settings, environ: Mapping[str, str] = os.environ) -> Settings:
+def with_nodes(settings: Settings, environ: Mapping[str, str] = os.environ) -> Settings:
     """Adds to the settings what Slurm's variables say about the nodes."""
-    return slurm.place(settings, environ)
+    return step.place(settings, environ)
 
 
 def own_command() -> list[str]:

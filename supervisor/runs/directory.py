@@ -11,7 +11,7 @@ from ..plan.errors import UserError
 from ..report.journal_reader import read_journal
 from ..report.record import JobRecord
 from ..system.linux import host_name
-from .folder import RunFolder, is_own_folder, jobs_folder, spare_jobs_folder
+from .folder import RunFolder, fallback_jobs_folder, is_own_folder, jobs_folder
 
 
 class ControlError(UserError):
@@ -34,7 +34,7 @@ class KnownJob:
 
 def known_jobs() -> list[KnownJob]:
     """Oldest first."""
-    roots = filter(is_own_folder, (jobs_folder(), spare_jobs_folder()))
+    roots = filter(is_own_folder, (jobs_folder(), fallback_jobs_folder()))
     found = filter(None, (_registered(entry) for root in roots for entry in root.iterdir()))
     return sorted(found, key=lambda job: job.header.started)
 

@@ -27,7 +27,7 @@ def jobs_folder() -> Path:
     return platformdirs.user_state_path("rankwarden") / "jobs"
 
 
-def spare_jobs_folder() -> Path:
+def fallback_jobs_folder() -> Path:
     """Used instead of `jobs_folder` if the home folder is not writable, as in many containers."""
     return Path(os.environ.get("TMPDIR") or "/tmp") / f"rankwarden-{os.geteuid()}"
 
@@ -133,7 +133,7 @@ def open_run(name: str, run_dir: str | None) -> tuple[str, RunFolder]:
 
 
 def _usable_jobs_folder() -> Path | None:
-    for candidate in (jobs_folder(), spare_jobs_folder()):
+    for candidate in (jobs_folder(), fallback_jobs_folder()):
         with contextlib.suppress(OSError):
             candidate.mkdir(mode=0o700, parents=True, exist_ok=True)
             if is_own_folder(candidate) and os.access(candidate, os.W_OK):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.records import journal as j
 from ..core.records.journal_format import Record, event_of, fields_of
-from ..hosts import systemd
+from ..hosts.systemd import service
 from ..report import messages
 from ..report.record import JobRecord
 from ..report.summary import summary
@@ -33,11 +33,11 @@ class Journal:
         self.job = JobRecord()
         #: Each is called with every record, after it has been applied to `job`.
         self.listeners: list[Callable[[Record], None]] = []
-        self.disk = Disk(on_trouble=lambda reason: self.record(j.LogsUnwritable(reason=reason)))
+        self.disk = Disk(on_error=lambda reason: self.record(j.LogsUnwritable(reason=reason)))
         self.consoles = Consoles(self.record)
         self._file = LogFile(self.disk, run.folder.journal, watched=True)
         self._as_json = run.plan.settings.log_format == "json"
-        self._to_journald = systemd.is_journal(2)
+        self._to_journald = service.is_journal(2)
         self._log = structlog.wrap_logger(
             structlog.ReturnLogger(),
             processors=[_event_first, structlog.processors.JSONRenderer()],
@@ -57,7 +57,7 @@ class Journal:
                 self._say(summary(self.job), "error" if self.job.outcome == "failed" else "info")
 
     def _say(self, text: str, level: str) -> None:
-        self.consoles.say(systemd.with_priority(text, level) if self._to_journald else text)
+        self.consoles.say(service.with_priority(text, level) if self._to_journald else text)
 
     async def flush(self) -> None:
         await self.disk.writer.flush()

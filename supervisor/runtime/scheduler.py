@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ..core.records import events as ev
 from ..core.records import journal as j
-from ..hosts import slurm
+from ..hosts.slurm import step
 from ..system.linux import scratch_file
 from ..system.spawn import Launch, SpawnError
 from .journal import Journal
@@ -53,11 +53,11 @@ class Scheduler:
 
     async def _learn_deadline(self, signalled_at: float) -> None:
         """`scancel --signal`, and the start of a preemption's GraceTime, are not followed by SIGKILL."""
-        query = slurm.state_query(os.environ)
+        query = step.state_query(os.environ)
         state, config = await asyncio.gather(self._output_of(query), self._output_of(["scontrol", "show", "config"]))
         # With no answer, as in a container or from a busy controller, a guess could cut a checkpoint short.
         if config and (state or await self._output_of(query)).strip() not in ("RUNNING", ""):
-            wait = slurm.kill_wait_in(config)
+            wait = step.kill_wait_in(config)
             self._journal.record(j.HostDeadline(seconds=wait))
             # SIGKILL can come half a second early, and the result has still to be written.
             self._post(ev.HostDeadline(signalled_at + wait - min(3.0, 0.75 + wait / 10)))

@@ -17,7 +17,7 @@ from ..core.records.journal_format import JOURNAL_VERSION
 from ..core.records.outcome import Ending, Outcome
 from ..report.record import bare_result
 from ..runs import pruning
-from ..runs.folder import is_own_folder, jobs_folder, spare_jobs_folder
+from ..runs.folder import fallback_jobs_folder, is_own_folder, jobs_folder
 from ..system import linux
 from ..system.linux import host_name
 from ..system.signals import SignalQueue
@@ -135,7 +135,7 @@ def _survive_own_errors(journal: Journal) -> None:
 
 
 def _prune() -> None:
-    for folder in filter(is_own_folder, (jobs_folder(), spare_jobs_folder())):
+    for folder in filter(is_own_folder, (jobs_folder(), fallback_jobs_folder())):
         pruning.prune(folder)
 
 
@@ -152,7 +152,7 @@ async def _conclude(run: Run, journal: Journal, ending: Ending) -> None:
         try:
             run.folder.write_result(result)
         except OSError as error:
-            journal.disk.trouble(f"{run.folder.result}: {error.strerror}")
+            journal.disk.report_error(f"{run.folder.result}: {error.strerror}")
 
     if verdict := ending.verdict:
         journal.disk.writer.put(lambda _: pass_on_error_file(verdict.culprit, time.time()))
@@ -167,6 +167,6 @@ async def _flush_consoles(journal: Journal, stop_waiting: asyncio.Event, timeout
     interrupted.cancel()
     if not flushed.done():
         flushed.cancel()
-        journal.consoles.cut_short()
+        journal.consoles.discard_backlog()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(journal.consoles.flush(), _LAST_WRITE_TIMEOUT)

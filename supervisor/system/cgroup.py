@@ -49,7 +49,7 @@ class Cgroup:
             os.rmdir(path)
         return None
 
-    def admit(self, pid: int) -> bool:
+    def add_process(self, pid: int) -> bool:
         return self._write("cgroup.procs", str(pid))
 
     def kill(self) -> None:

@@ -55,7 +55,7 @@ def die_by(signum: int) -> None:
     signal.raise_signal(signum)
 
 
-def give_back_memory() -> None:
+def release_free_memory() -> None:
     """Collect reference cycles left by earlier attempts, and return free heap to the kernel if libc can."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

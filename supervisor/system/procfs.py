@@ -1,4 +1,4 @@
-"""Reads process information from /proc. To tell whether a process is the job's, see `family.py`."""
+"""Reads process information from /proc. To tell whether a process is the job's, see `descendants.py`."""
 
 import os
 from collections import defaultdict

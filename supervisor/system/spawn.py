@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from . import family, linux
+from . import descendants, linux
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -37,7 +37,7 @@ class SpawnError(Exception):
         self.exit_code = exit_code
 
 
-class Lifeline:
+class KillPipe:
     """A pipe whose closing makes the kernel SIGKILL a whole process group.
 
     We hold the only write end, so it closes however we die, and no process has to survive to send the signal. A
@@ -58,11 +58,11 @@ class Lifeline:
         os.close(self._write_end)
 
 
-def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Lifeline]:
-    """Start the process in a session of its own. The caller reaps it, and closes the lifeline."""
+def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, KillPipe]:
+    """Start the process in a session of its own. The caller reaps it, and closes the kill pipe."""
     parent = os.getpid()
     try:
-        lifeline = Lifeline()
+        kill_pipe = KillPipe()
     except OSError as error:
         raise explain(error, launch) from None
 
@@ -70,8 +70,8 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Life
         linux.signal_on_parent_death(signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
-        lifeline.arm()
-        family.wear_tag(tag)
+        kill_pipe.arm()
+        descendants.set_own_tag(tag)
         resource.setrlimit(resource.RLIMIT_NOFILE, launch.file_limit)
         if launch.cpus:
             os.sched_setaffinity(0, launch.cpus)
@@ -90,18 +90,18 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> tuple[int, Life
             stdin=None if launch.shares_stdin else subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            pass_fds=[lifeline.far_end, *launch.inherits],
+            pass_fds=[kill_pipe.far_end, *launch.inherits],
             start_new_session=True,
             preexec_fn=prepare_child,
         )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        lifeline.close()
+        kill_pipe.close()
         raise explain(error, launch) from None
     finally:
-        os.close(lifeline.far_end)
+        os.close(kill_pipe.far_end)
     # Stops Popen from reaping the child, which only `Reaper` may do.
     child.returncode = 0
-    return child.pid, lifeline
+    return child.pid, kill_pipe
 
 
 def explain(error: Exception, launch: Launch) -> SpawnError:

@@ -16,7 +16,7 @@ from rankwarden.cluster.codec import LONGEST_MESSAGE, BadMessage, Codec
 from rankwarden.cluster.messages import Board, Question
 from rankwarden.commands.run import run
 from rankwarden.core.records import probe_messages as messages
-from rankwarden.hosts.hostlist import hosts_in
+from rankwarden.hosts.slurm.hostlist import hosts_in
 from rankwarden.plan import commands
 from rankwarden.plan.errors import PlanError
 from rankwarden.report.account import account

@@ -15,7 +15,7 @@ from ...report.record import JobRecord
 from ...runs.directory import ControlError, KnownJob
 from ...system.linux import host_name
 from ...system.peers import peer_of, short_address
-from .server import spare_address
+from .server import fallback_address
 
 _TIMEOUT = 30.0
 
@@ -81,7 +81,7 @@ def _connected(job: KnownJob, timeout: float) -> Iterator[socket.socket]:
                 with short_address(job.folder.socket) as address:
                     connection.connect(address)
             else:
-                connection.connect(spare_address(name))
+                connection.connect(fallback_address(name))
             if peer_of(connection).uid != os.stat(job.folder.journal).st_uid:
                 raise ControlError(f"the socket of {name} is held by another user")
             yield connection

@@ -21,7 +21,7 @@ class Refusal(Exception):
     """A request that the job will not carry out. The text is for the user."""
 
 
-def spare_address(job_id: str) -> str:
+def fallback_address(job_id: str) -> str:
     """For a run folder on a file system that cannot hold a socket."""
     return f"\0rankwarden-control-{job_id}"
 
@@ -39,7 +39,7 @@ class ControlServer:
             os.fchmod(self._socket.fileno(), 0o600)
             self._socket.bind(self._address.enter_context(short_address(folder.socket)))
         except OSError:
-            self._socket.bind(spare_address(job_id))
+            self._socket.bind(fallback_address(job_id))
         self._socket.listen(128)
 
     async def start(self) -> None:

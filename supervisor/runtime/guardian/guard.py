@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from ...system import family, linux, procfs
+from ...system import descendants, linux, procfs
 from ...system.cgroup import Cgroup
 from ...system.signals import SignalQueue
 from ...system.terminal import TerminalModes
@@ -25,7 +25,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     signals = SignalQueue(signals_to_take(run.plan))
     terminal = TerminalModes()
     # After `helper & exec rankwarden ...`, or as PID 1, not all that we adopt is the job's.
-    has_other_children = os.getpid() == 1 or bool(family.own_children())
+    has_other_children = os.getpid() == 1 or bool(descendants.own_children())
     linux.become_subreaper()
     # Slurm tracks a step by its cgroup, and must go on finding every process in it.
     wants_cgroup = run.plan.settings.cgroup and "SLURM_JOB_ID" not in os.environ
@@ -37,7 +37,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
         link.close()
         _become_supervisor(run, supervisor_link, signals)
     supervisor_link.close()
-    contained = cgroup is not None and cgroup.admit(supervisor)
+    contained = cgroup is not None and cgroup.add_process(supervisor)
     link.send(cgroup=cgroup.path if cgroup and contained else None, guardian=os.getpid())
 
     status, ending = _relay(run, link, signals, supervisor, ready_pipe)
@@ -45,12 +45,12 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     def is_ours(pid: int) -> bool:
         if cgroup and pid == cgroup.cleaner_pid:
             return False
-        return not has_other_children or family.tagged_by(pid, supervisor)
+        return not has_other_children or descendants.tagged_by(pid, supervisor)
 
     if cgroup:
         cgroup.kill()
     # A supervisor that ended in order has already waited for what is stuck.
-    family.clear(is_ours, timeout=1.0 if ending else run.plan.settings.kill_timeout)
+    descendants.clear(is_ours, timeout=1.0 if ending else run.plan.settings.kill_timeout)
     if cgroup:
         cgroup.remove()
     terminal.restore()
@@ -113,7 +113,7 @@ def _relay(
 def _kill_job(supervisor: int) -> None:
     """The supervisor is frozen, and the other nodes are about to go on without this one."""
     for _ in range(_FENCE_PASSES):
-        family.kill_trees(procfs.child_lister()(supervisor))
+        descendants.kill_trees(procfs.child_lister()(supervisor))
 
 
 def _reap(supervisor: int) -> int | None:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from ...core.records import journal as j
 from ...core.records.journal_format import Record
 from ...system import terminal
+from .console_writer import ConsoleWriter
 from .lines import LineConsole
-from .outlet import Outlet
 from .screen import Screen
 from .writer import BACKLOG
 
 # Enough for the final summary and the lines before it.
-_KEPT_WHEN_HURRIED = 32 * 1024
+_KEPT_ON_DISCARD = 32 * 1024
 
 
 class Consoles:
@@ -24,36 +24,36 @@ class Consoles:
         self._distinct = [self.stderr] if same else [self.stdout, self.stderr]
 
     def _open(self, descriptor: int, name: str) -> LineConsole | Screen:
-        outlet = Outlet(
+        writer = ConsoleWriter(
             descriptor,
             on_loss=lambda lost: self._record(j.ConsoleStalled(stream=name, lost_bytes=lost)),
             on_close=lambda error: self._record(j.ConsoleClosed(stream=name, reason=error.strerror)),
         )
         capable = os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
-        return Screen(outlet) if capable else LineConsole(outlet)
+        return Screen(writer) if capable else LineConsole(writer)
 
     def say(self, text: str) -> None:
         self.stderr.say(text.encode(errors="replace") + b"\n")
 
-    def measure(self) -> None:
+    def update_sizes(self) -> None:
         for console in self._distinct:
             if isinstance(console, Screen):
-                console.size = terminal.size_of(console.outlet.descriptor)
+                console.size = terminal.size_of(console.target.descriptor)
 
-    def make_room(self) -> None:
+    def raise_backlog_limit(self) -> None:
         """Buffer more during a stop, so that a rank does not spend its grace blocked on a slow console."""
         for console in self._distinct:
-            console.outlet.writer.set_limit(4 * BACKLOG)
+            console.target.writer.set_limit(4 * BACKLOG)
 
-    def take_back_room(self) -> None:
+    def reset_backlog_limit(self) -> None:
         for console in self._distinct:
-            console.outlet.writer.set_limit(BACKLOG)
+            console.target.writer.set_limit(BACKLOG)
 
     async def flush(self) -> None:
         for console in self._distinct:
-            if not await console.outlet.writer.flush():
-                console.outlet.writer.give_up()
+            if not await console.target.writer.flush():
+                console.target.writer.give_up()
 
-    def cut_short(self) -> None:
+    def discard_backlog(self) -> None:
         for console in self._distinct:
-            console.outlet.writer.discard(keep_last=_KEPT_WHEN_HURRIED)
+            console.target.writer.discard(keep_last=_KEPT_ON_DISCARD)

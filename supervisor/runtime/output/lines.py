@@ -4,22 +4,22 @@ import asyncio
 import os
 
 from ...runs.labels import LONGEST_LINE, labelled
-from .outlet import Outlet
+from .console_writer import ConsoleWriter
 
 _TIMEOUT = 0.1
 _PROMPT_ENDS = (b": ", b"? ", b"> ", b") ", b"] ")
 
 
 class LineConsole:
-    def __init__(self, outlet: Outlet) -> None:
-        self.outlet = outlet
+    def __init__(self, target: ConsoleWriter) -> None:
+        self.target = target
         self.channels = 0
-        self.interactive = os.isatty(0) and not outlet.is_file
+        self.interactive = os.isatty(0) and not target.is_file
         #: The channel whose unfinished line was written last, if any.
         self.open_line: object = None
 
     def say(self, text: bytes) -> None:
-        self.outlet.put(b"\n" + text if self.open_line else text)
+        self.target.put(b"\n" + text if self.open_line else text)
         self.open_line = None
 
     def attach(self, label: bytes) -> "LineChannel":
@@ -80,4 +80,4 @@ class LineChannel:
             text = (b"\n" if console.open_line else b"") + labelled(self._label, text)
         self._mid_line = not text.endswith(b"\n")
         console.open_line = self if self._mid_line else None
-        console.outlet.offer(text)
+        console.target.offer(text)

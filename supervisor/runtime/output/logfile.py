@@ -13,13 +13,13 @@ from .writer import Writer
 class Disk:
     """The writer that all logs and the journal share. It reports only its first error, and keeps writing."""
 
-    def __init__(self, on_trouble: Callable[[str], None]) -> None:
+    def __init__(self, on_error: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_trouble = on_trouble
+        self._on_trouble = on_error
         self._has_reported = False
-        self.writer = Writer(on_loss=lambda lost: self.trouble(f"the disk stalled, and {lost} bytes were dropped"))
+        self.writer = Writer(on_loss=lambda lost: self.report_error(f"the disk stalled, and {lost} bytes were dropped"))
 
-    def trouble(self, reason: str) -> None:
+    def report_error(self, reason: str) -> None:
         if not self._has_reported:
             self._has_reported = True
             self._loop.call_soon_threadsafe(self._on_trouble, reason)
@@ -77,11 +77,11 @@ class LogFile:
             self._append(descriptor, data)
         except OSError as error:
             self._may_end_mid_line = self._size > 0
-            self._disk.trouble(f"{self._path}: {error.strerror}")
+            self._disk.report_error(f"{self._path}: {error.strerror}")
 
     def _open(self) -> int:
         if self._descriptor is not None and self._watched and os.fstat(self._descriptor).st_nlink == 0:
-            self._disk.trouble(f"{self._path} was deleted, perhaps by the job itself")
+            self._disk.report_error(f"{self._path} was deleted, perhaps by the job itself")
             self._watched = False
         if self._descriptor is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -48,7 +48,7 @@ class Router:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "error.json").unlink(missing_ok=True)
         except OSError as error:
-            self._disk.trouble(f"{folder}: {error.strerror}")
+            self._disk.report_error(f"{folder}: {error.strerror}")
         return str(folder / "error.json")
 
     def open(self, role: Role, unit: UnitId, attempt: int, rank: int, local_rank: int, descriptor: int) -> Stream:

@@ -4,7 +4,7 @@ import asyncio
 import re
 
 from ...system import terminal
-from .outlet import Outlet
+from .console_writer import ConsoleWriter
 from .rows import CURSOR_UP, Rows, width
 
 _REDRAW_DELAY = 0.03
@@ -19,16 +19,16 @@ _LONGEST_DRAWN = 8192
 
 
 class Screen:
-    def __init__(self, outlet: Outlet) -> None:
-        self.outlet = outlet
-        self.size = terminal.size_of(outlet.descriptor)
+    def __init__(self, target: ConsoleWriter) -> None:
+        self.target = target
+        self.size = terminal.size_of(target.descriptor)
         self._live: dict[ScreenChannel, None] = {}
         self._lines_drawn = 0
         self._at_cursor: ScreenChannel | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def say(self, text: bytes) -> None:
-        self.outlet.put(self._redrawn(text))
+        self.target.put(self._redrawn(text))
 
     def attach(self, label: bytes) -> "ScreenChannel":
         return ScreenChannel(self, label)
@@ -41,10 +41,10 @@ class Screen:
         finished = b""
         # If possible, append to the row without redrawing it, which keeps any input that the terminal echoed there.
         if in_place and not newline:
-            self.outlet.offer(_WRAP_OFF + channel.relabelled(data) + _WRAP_ON)
+            self.target.offer(_WRAP_OFF + channel.relabelled(data) + _WRAP_ON)
             return self.scroll(channel, rows.feed(data), changed=False)
         if in_place and self._lines_drawn == 1 and channel.fits(rows.rows[0] + end_of_row):
-            self.outlet.offer(channel.relabelled(end_of_row + newline))
+            self.target.offer(channel.relabelled(end_of_row + newline))
             finished, data = rows.feed(end_of_row + newline), rest
             self._lines_drawn, self._at_cursor = 0, None
         return finished + self.scroll(channel, rows.feed(data))
@@ -60,7 +60,7 @@ class Screen:
             self._live.pop(channel, None)
         if finished:
             lines = finished.removesuffix(b"\n").split(b"\n")
-            self.outlet.offer(self._redrawn(b"".join(channel.drawn(line + b"\n") for line in lines)))
+            self.target.offer(self._redrawn(b"".join(channel.drawn(line + b"\n") for line in lines)))
         elif changed:
             if self._at_cursor is channel:
                 self._at_cursor = None
@@ -68,7 +68,7 @@ class Screen:
         return finished
 
     def _redraw(self) -> None:
-        self.outlet.offer(self._redrawn(b""))
+        self.target.offer(self._redrawn(b""))
 
     def _redrawn(self, finished: bytes) -> bytes:
         if self._timer:

@@ -33,7 +33,7 @@ class Stream:
         self.paused = False
         self._loop = asyncio.get_running_loop()
         self._logs = logs
-        self._writers = [disk, console.outlet.writer] if console else [disk]
+        self._writers = [disk, console.target.writer] if console else [disk]
         self._label_width = width(label)
         self._screen = console if isinstance(console, Screen) else None
         self._descriptor: int | None

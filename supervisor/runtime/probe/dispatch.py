@@ -16,7 +16,7 @@ from ...core.records.stacks import Frame
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
-from ...system import family
+from ...system import descendants
 from ...system.oom import OomCounter
 from ..journal import Journal
 from ..peers import Peers
@@ -180,7 +180,7 @@ class ProbeDispatcher:
             member.tree.loader_workers.discard(client.process.identity)
             for requester, worker in member.pool_workers.values():
                 if requester == client.pid:
-                    family.send(worker, signal.SIGKILL)
+                    descendants.send(worker, signal.SIGKILL)
             return
         member.reports.take(client, message)
         if isinstance(message, m.Exiting) and client.is_program:

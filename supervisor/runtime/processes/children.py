@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from ...core.records.identity import UnitId
-from ...system import family, procfs, wrappers
+from ...system import descendants, procfs, wrappers
 from ...system.procfs import ProcessInfo
 from ...system.reaper import Reaper
-from ...system.spawn import Launch, Lifeline, spawn
+from ...system.spawn import KillPipe, Launch, spawn
 
 Identity = tuple[int, int]
 
@@ -37,7 +37,7 @@ class Tree:
         #: A stop signal goes to all of it at once, and not to the launched process first.
         self.whole = whole
         self.tag = 0
-        self.lifeline: Lifeline | None = None
+        self.kill_pipe: KillPipe | None = None
         self.stop_signal: int | None = None
         self.is_killed = False
         #: These have had the stop signal, or are to end without it.
@@ -69,15 +69,15 @@ class Processes:
 
     def start(self, tree: Tree, launch: Launch, stdout: int, stderr: int) -> None:
         tag = self.new_tag()
-        pid, lifeline = spawn(launch, stdout, stderr, tag)
-        self.adopt(tree, pid, tag, lifeline)
+        pid, kill_pipe = spawn(launch, stdout, stderr, tag)
+        self.adopt(tree, pid, tag, kill_pipe)
 
     def new_tag(self) -> int:
-        return family.make_tag(os.getpid(), next(self._serials))
+        return descendants.make_tag(os.getpid(), next(self._serials))
 
-    def adopt(self, tree: Tree, pid: int, tag: int, lifeline: Lifeline) -> None:
+    def adopt(self, tree: Tree, pid: int, tag: int, kill_pipe: KillPipe) -> None:
         """Make a child of ours the launched process of a tree."""
-        tree.pid, tree.tag, tree.lifeline = pid, tag, lifeline
+        tree.pid, tree.tag, tree.kill_pipe = pid, tag, kill_pipe
         self._by_tag[tag] = self._running[pid] = self._by_session[pid] = tree
         self._reaper.watch(pid)
 
@@ -149,7 +149,7 @@ class Processes:
     def kill(self, tree: Tree) -> None:
         tree.is_killed = True
         if self._mark_signalled(tree):
-            family.kill_trees([tree.pid])
+            descendants.kill_trees([tree.pid])
 
     def forward(self, tree: Tree, signum: int, only_if_caught: bool) -> bool:
         """Pass a signal to the tree's program, and say whether it was passed. With no handler it might die of it."""
@@ -161,7 +161,7 @@ class Processes:
             each for each in parts.shells[:1] if not only_if_caught or wrappers.has_own_trap(each, signum)
         ]
         for process in takers:
-            family.send(process, signum)
+            descendants.send(process, signum)
         return bool(takers)
 
     def members(self, *trees: Tree) -> list[list[ProcessInfo]]:
@@ -197,7 +197,7 @@ class Processes:
                 # As under nohup, or in a shell's background. But a server's child may be deaf on purpose.
                 signum = signal.SIGTERM
             tree.signalled.add(process.identity)
-            family.send(process, signum, signal.SIGCONT)
+            descendants.send(process, signum, signal.SIGCONT)
 
     def _sweep_soon(self) -> None:
         if self._ending and self._sweep_handle is None:
@@ -216,7 +216,7 @@ class Processes:
             if tree.status is not None and not roots:
                 emptied.append(tree)
             elif tree.is_killed:
-                family.kill_trees(roots)
+                descendants.kill_trees(roots)
             elif tree.stop_signal and (tree.whole or tree.status is not None):
                 self._stop_leftovers(tree, roots)
             if tree.status is None:
@@ -239,7 +239,7 @@ class Processes:
     def _adopted(self) -> defaultdict[Tree, list[int]]:
         """Our children that we did not start, by the tree that they came from."""
         adopted = defaultdict(list)
-        for pid in set(family.own_children()) - self._running.keys() - self._abandoned:
+        for pid in set(descendants.own_children()) - self._running.keys() - self._abandoned:
             tree = self._origin(pid)
             if tree is None and pid not in self._awaited and not any(each.unit for each in self._running.values()):
                 # It is the job's, but whose is unknown, so it goes with the last of them.
@@ -249,7 +249,7 @@ class Processes:
         return adopted
 
     def _origin(self, child: int) -> Tree | None:
-        tree = self._by_tag.get(family.tag_of(child) or 0)
+        tree = self._by_tag.get(descendants.tag_of(child) or 0)
         if tree is None and (seen := procfs.info_of(child)):
             tree = self._by_session.get(seen.session)
         return tree
@@ -259,5 +259,5 @@ class Processes:
         del self._by_tag[tree.tag]
         if self._by_session.get(tree.pid) is tree:
             del self._by_session[tree.pid]
-        if tree.lifeline:
-            tree.lifeline.close()
+        if tree.kill_pipe:
+            tree.kill_pipe.close()

@@ -5,7 +5,7 @@ import os
 import socket
 
 from ...core.health.progress import Counts
-from ...system import family
+from ...system import descendants
 from ...system.procfs import ProcessInfo
 from .children import Tree
 from .spool import Spool
@@ -40,7 +40,7 @@ class ProbeClient:
             self.connection.send(" ".join(map(str, words)).encode(), socket.MSG_NOSIGNAL)
 
     def signal(self, signum: int) -> None:
-        family.send(self.process, signum)
+        descendants.send(self.process, signum)
 
     def read_dump(self) -> str:
         """What faulthandler has written since the last call."""

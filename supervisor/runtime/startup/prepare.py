@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ... import frameworks
 from ...frameworks.base import Framework
-from ...hosts import slurm
-from ...hosts.systemd import Service
+from ...hosts.slurm import step
+from ...hosts.systemd.service import Service
 from ...plan.errors import PlanError
 from ...plan.model import Kind, Plan
 from ...plan.rendezvous import MAX_NODES
@@ -19,7 +19,7 @@ from .availability import missing_variables
 from .layout import RankLayout
 from .run import Batch, Run
 
-# Two pipes, two logs, a pidfd, a lifeline and two for its probe.
+# Two pipes, two logs, a pidfd, a kill pipe and two for its probe.
 _DESCRIPTORS_EACH = 8
 # Logs are opened when written to, and a pidfd can be done without.
 _DESCRIPTORS_AT_LEAST = 4
@@ -83,17 +83,17 @@ def _open_own_run(plan: Plan) -> tuple[str, RunFolder, int]:
 
 def _claim_secret(plan: Plan) -> str | None:
     """The job's own processes do not inherit it."""
-    secret = os.environ.pop(slurm.SECRET_VARIABLE, None)
+    secret = os.environ.pop(step.SECRET_VARIABLE, None)
     if secret or plan.rendezvous is None or "SLURM_JOB_ID" not in os.environ:
         return secret
-    return slurm.step_secret(os.environ, jobs_folder().parent)
+    return step.step_secret(os.environ, jobs_folder().parent)
 
 
 def _claim_batch() -> Batch | None:
-    os.environ.pop(slurm.PORT_VARIABLE, None)
+    os.environ.pop(step.PORT_VARIABLE, None)
     if "SLURM_STEP_ID" in os.environ:
-        os.environ[slurm.OWNER_VARIABLE] = slurm.step_name(os.environ)
-    if not (ending_file := os.environ.pop(slurm.ENDING_VARIABLE, None)):
+        os.environ[step.OWNER_VARIABLE] = step.step_name(os.environ)
+    if not (ending_file := os.environ.pop(step.ENDING_VARIABLE, None)):
         return None
     orders = os.dup(0)
     with open(os.devnull, "rb") as nothing:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ...hosts.systemd import Service
+from ...hosts.systemd.service import Service
 from ...plan.model import Plan
 from ...runs.folder import RunFolder
 

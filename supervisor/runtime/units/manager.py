@@ -14,7 +14,7 @@ from ...core.records.identity import UnitId
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...runs import pruning
-from ...system import family, linux, procfs
+from ...system import descendants, linux, procfs
 from ...system.procfs import ProcessInfo
 from ...system.spawn import Launch, SpawnError
 from ..journal import Journal
@@ -58,10 +58,10 @@ class UnitManager:
         self.probes.begin_attempt(self.launcher.layout.placement)
         for unit in self.members.keys() - self._present:
             del self.members[unit]
-        self._journal.consoles.take_back_room()
+        self._journal.consoles.reset_backlog_limit()
         self.router.begin_attempt(attempt)
         if attempt and attempt % _TRIM_MEMORY_EVERY == 0:
-            linux.give_back_memory()
+            linux.release_free_memory()
         if (too_old := attempt - self._plan.settings.log_attempts) > 0:
             # A sink may still be writing in the folder of the attempt that started it.
             group = [role.name for role in self._plan.roles if role.in_group]
@@ -174,7 +174,7 @@ class UnitManager:
         member.stop_checking()
         if self._cancel_start(member):
             return
-        self._journal.consoles.make_room()
+        self._journal.consoles.raise_backlog_limit()
         self.probes.on_terminate(member, signum)
         self._processes.terminate(member.tree, signum, member.has_raised, inner_ranks.programs_of(member))
         if member.tree.status is None and not member.has_raised:
@@ -214,12 +214,12 @@ class UnitManager:
             programs = (program for member in ranks for program in inner_ranks.programs_of(member))
             takers = [each for each in programs if not only_if_caught or procfs.catches(each.pid, signum)]
             for each in takers:
-                family.send(each, signum)
+                descendants.send(each, signum)
             return len(takers)
         return sum(self._processes.forward(member.tree, signum, only_if_caught) for member in ranks)
 
     def follow_screen_size(self) -> None:
-        self._journal.consoles.measure()
+        self._journal.consoles.update_sizes()
         for member in self.members.values():
             for stream in member.streams:
                 stream.follow_screen_size()

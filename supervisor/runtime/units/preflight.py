@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ...core.diagnosis import traces
 from ...core.records import journal as j
 from ...plan.preflight import Preflight
-from ...system import fitness
+from ...system import node_checks
 from ...system.linux import scratch_file
 from ...system.spawn import SpawnError
 from ..journal import Journal
@@ -53,12 +53,12 @@ class Preflights:
         threading.Thread(target=look, daemon=True).start()
 
     def _unrequested_checks(self, asked: Preflight) -> Iterator[str | None]:
-        if asked.shm is None and os.path.isdir("/dev/shm") and fitness.lacks_space("/dev/shm", _LITTLE):
+        if asked.shm is None and os.path.isdir("/dev/shm") and node_checks.lacks_space("/dev/shm", _LITTLE):
             yield "/dev/shm has under 100 MiB free, which DataLoader workers and NCCL may run out of"
-        if asked.infiniband is None and fitness.infiniband_ports():
-            yield fitness.lacks_infiniband(1)
+        if asked.infiniband is None and node_checks.infiniband_ports():
+            yield node_checks.lacks_infiniband(1)
         if asked.gpus is None and os.path.exists("/dev/nvidiactl"):
-            yield fitness.lacks_gpus(0, self._is_ours)
+            yield node_checks.lacks_gpus(0, self._is_ours)
 
     async def _within_the_limit(self, checks: Preflight, attempt: int) -> str | None:
         try:
@@ -80,14 +80,14 @@ class Preflights:
 
     def _built_in(self, checks: Preflight) -> Iterator[str | None]:
         if checks.shm:
-            yield fitness.lacks_space("/dev/shm", checks.shm)
+            yield node_checks.lacks_space("/dev/shm", checks.shm)
         for folder, size in checks.disk.items():
             place = os.path.join(self._run.plan.folder or "", os.path.expanduser(folder))
-            yield fitness.lacks_space(os.path.abspath(place) if folder else str(self._run.folder.path), size)
+            yield node_checks.lacks_space(os.path.abspath(place) if folder else str(self._run.folder.path), size)
         if checks.infiniband:
-            yield fitness.lacks_infiniband(checks.infiniband)
+            yield node_checks.lacks_infiniband(checks.infiniband)
         give_up_at = time.monotonic() + _GPU_TIMEOUT
-        while checks.gpus and (problem := fitness.lacks_gpus(checks.gpus, self._is_ours)):
+        while checks.gpus and (problem := node_checks.lacks_gpus(checks.gpus, self._is_ours)):
             if "in use" not in problem or time.monotonic() > give_up_at:
                 yield problem
             time.sleep(_GPU_PAUSE)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from ...system import procfs
 from ...system.linux import scratch_file
-from ...system.spawn import Lifeline
+from ...system.spawn import KillPipe
 
 
 class Fork:
@@ -17,7 +17,7 @@ class Fork:
 
     def __init__(self) -> None:
         self.pid = 0
-        self.lifeline = Lifeline()
+        self.kill_pipe = KillPipe()
         self._line, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line.setblocking(False)
         self._is_instructed = False
@@ -27,9 +27,9 @@ class Fork:
         self._is_instructed = True
         try:
             with contextlib.suppress(ConnectionError):
-                send_with_file(self._line, b".", json.dumps(request).encode(), [self.lifeline.far_end, *descriptors])
+                send_with_file(self._line, b".", json.dumps(request).encode(), [self.kill_pipe.far_end, *descriptors])
         finally:
-            os.close(self.lifeline.far_end)
+            os.close(self.kill_pipe.far_end)
 
     async def arrive(self) -> bool:
         with contextlib.suppress(OSError):
@@ -45,15 +45,15 @@ class Fork:
             alive = False
         self._line.close()
         if not alive:
-            self.lifeline.close()
+            self.kill_pipe.close()
         return alive
 
     def disown(self) -> None:
         if not self._is_instructed:
-            os.close(self.lifeline.far_end)
+            os.close(self.kill_pipe.far_end)
         self.far_end.close()
         self._line.close()
-        self.lifeline.close()
+        self.kill_pipe.close()
 
 
 def send_with_file(connection: socket.socket, kind: bytes, body: bytes, descriptors: Sequence[int] = ()) -> None:

@@ -15,8 +15,8 @@ from ...core.records import journal as j
 from ...inside.channel import PROBE_VARIABLE, WORKER_COMMAND
 from ...plan.model import OnFailure, Role
 from ...plan.settings import Settings
-from ...system import family, procfs
-from ...system.spawn import Launch, Lifeline, SpawnError, spawn
+from ...system import descendants, procfs
+from ...system.spawn import KillPipe, Launch, SpawnError, spawn
 from ..journal import Journal
 from ..output.routing import Router
 from ..processes.children import Processes
@@ -69,7 +69,7 @@ class Starter:
             # Nothing else would ever report on this process, and the job would wait for good.
             self._fall_back(Cold(f"the template cannot be used: {error!r}"), may_insist=True)
             return False
-        self._processes.adopt(member.tree, fork.pid, tag, fork.lifeline)
+        self._processes.adopt(member.tree, fork.pid, tag, fork.kill_pipe)
         return True
 
     def expect_restart(self, members: Iterable[Member]) -> None:
@@ -102,7 +102,7 @@ class Starter:
     async def _run_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
         with news, contextlib.suppress(OSError, SpawnError):
             try:
-                pid, lifeline = await self._launch_worker(member, python, line)
+                pid, kill_pipe = await self._launch_worker(member, python, line)
             finally:
                 os.close(line)
             exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -113,18 +113,18 @@ class Starter:
                     member.tree.loader_workers.add(seen.identity)
                     member.pool_workers[pid] = requester, seen
                     if requester not in member.reports.clients:
-                        family.send(seen, signal.SIGKILL)
+                        descendants.send(seen, signal.SIGKILL)
                 with contextlib.suppress(OSError):
                     news.send(b"%d" % pid, socket.MSG_NOSIGNAL)
                 status = await exited
             finally:
-                lifeline.close()
+                kill_pipe.close()
                 member.pool_workers.pop(pid, None)
             if seen:
                 member.tree.loader_workers.discard(seen.identity)
             news.send(b"%d" % status, socket.MSG_NOSIGNAL)
 
-    async def _launch_worker(self, member: Member, python: str, line: int) -> tuple[int, Lifeline]:
+    async def _launch_worker(self, member: Member, python: str, line: int) -> tuple[int, KillPipe]:
         assert member.launch
         env = {**member.launch.env, PROBE_VARIABLE: f"{member.role.kind.value}:0"}
         launch = replace(member.launch, env=env, shares_stdin=False, shielded=True, stop_signal=None, cpus=None)
@@ -141,7 +141,7 @@ class Starter:
                 title, member.attempt, member.tree.tag, [nowhere.fileno(), nowhere.fileno(), line], pool_worker=True
             )
             if fork.release():
-                return fork.pid, fork.lifeline
+                return fork.pid, fork.kill_pipe
         cold = replace(launch, argv=[python, "-u", "-c", WORKER_COMMAND.format(line)], inherits=(line,))
         return spawn(cold, subprocess.DEVNULL, subprocess.DEVNULL, member.tree.tag)
 

@@ -7,7 +7,7 @@ import pytest
 from rankwarden import frameworks
 from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.placement import Placement, Site
-from rankwarden.hosts import slurm
+from rankwarden.hosts.slurm import step
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.errors import PlanError
 from rankwarden.plan.model import Kind, Role
@@ -40,9 +40,9 @@ def test_tf_config_spans_the_nodes():
 
 
 def test_only_the_step_that_a_supervisor_owns_is_left_alone():
-    from_an_earlier_job = STEP | {"RANKWARDEN_JOB": "x", slurm.OWNER_VARIABLE: "slurm-6.0.0"}
-    placed = slurm.place(Settings(), from_an_earlier_job)
+    from_an_earlier_job = STEP | {"RANKWARDEN_JOB": "x", step.OWNER_VARIABLE: "slurm-6.0.0"}
+    placed = step.place(Settings(), from_an_earlier_job)
     assert (placed.nnodes, placed.node_rank, placed.rdzv_endpoint[0]) == ((2, 2), 1, "a08")
-    assert slurm.place(Settings(), STEP | {slurm.OWNER_VARIABLE: slurm.step_name(STEP)}) == Settings()
+    assert step.place(Settings(), STEP | {step.OWNER_VARIABLE: step.step_name(STEP)}) == Settings()
     with pytest.raises(PlanError, match="--ntasks-per-node=1"):
-        slurm.place(Settings(), STEP | {"SLURM_STEP_NUM_TASKS": "16"})
+        step.place(Settings(), STEP | {"SLURM_STEP_NUM_TASKS": "16"})

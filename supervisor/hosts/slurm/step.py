@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..plan.errors import PlanError
-from ..plan.settings import Settings
+from ...plan.errors import PlanError
+from ...plan.settings import Settings
 from .hostlist import hosts_in
 
 #: Set by `rankwarden slurm` for the supervisors that it starts: the store's port, and a file for the job's ending.

@@ -4,7 +4,7 @@ import pytest
 
 from rankwarden.plan.errors import PlanError
 from rankwarden.plan.preflight import PREFLIGHT, Preflight
-from rankwarden.system import devices, fitness
+from rankwarden.system import devices, node_checks
 
 UP, POLLING, NO_MANAGER = ("4: ACTIVE", "5: LinkUp"), ("1: DOWN", "2: Polling"), ("2: INIT", "5: LinkUp")
 
@@ -35,7 +35,7 @@ def sysfs(tmp_path):
     ],
 )
 def test_infiniband_ports(sysfs, wanted, problem):
-    found = fitness.lacks_infiniband(wanted, sysfs)
+    found = node_checks.lacks_infiniband(wanted, sysfs)
     assert problem in found if problem else found is None
 
 
@@ -44,9 +44,9 @@ def test_gpus_must_be_there_and_free_of_strangers(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(devices, "installed_gpus", lambda: gpus)
     monkeypatch.setattr(devices, "users_of", lambda gpu: {gpus[0]: [100], gpus[2]: [200]}.get(gpu, []))
-    assert fitness.lacks_gpus(2, lambda pid: pid == 100) is None
-    assert fitness.lacks_gpus(3, lambda pid: pid == 100) == "GPU 2 is in use by pid 200"
-    assert "shows 3 GPUs" in fitness.lacks_gpus(4, lambda pid: True)
+    assert node_checks.lacks_gpus(2, lambda pid: pid == 100) is None
+    assert node_checks.lacks_gpus(3, lambda pid: pid == 100) == "GPU 2 is in use by pid 200"
+    assert "shows 3 GPUs" in node_checks.lacks_gpus(4, lambda pid: True)
 
 
 def test_the_table_and_the_flag_read_alike():

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..plan.errors import PlanError
+from ...plan.errors import PlanError
 
 _HOST = re.compile(r"(?:[^\[\],\s]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\]){1,255}")
 

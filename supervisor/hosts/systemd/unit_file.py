@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from ..plan.model import Plan
+from ...plan.model import Plan
 
 # Bad input, and a program that cannot be started.
 _NEVER_RESTARTED = (2, 126, 127)

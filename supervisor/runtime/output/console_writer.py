@@ -14,7 +14,7 @@ from .writer import Writer
 _PAGE = 4096
 
 
-class Outlet:
+class ConsoleWriter:
     """The descriptor is shared with the user's shell, so it is left in blocking mode."""
 
     def __init__(self, descriptor: int, on_loss: Callable[[int], None], on_close: Callable[[OSError], None]) -> None:

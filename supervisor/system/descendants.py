@@ -28,7 +28,7 @@ def tagged_by(pid: int, supervisor_pid: int) -> bool:
     return (tag_of(pid) or 0) >> 32 == make_tag(supervisor_pid, 0) >> 32
 
 
-def wear_tag(tag: int) -> None:
+def set_own_tag(tag: int) -> None:
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 

@@ -14,9 +14,9 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..plan.errors import PlanError
-from ..plan.model import Plan
-from . import slurm
+from ...plan.errors import PlanError
+from ...plan.model import Plan
+from . import step
 
 _TIMEOUT = 60.0
 
@@ -29,9 +29,7 @@ def run_step(plan: Plan, command: Sequence[str], port: int, tie_to_us: Callable[
     signal.pthread_sigmask(signal.SIG_BLOCK, taken)
     with tempfile.TemporaryDirectory(prefix="rankwarden-") as folder:
         ending_file = Path(folder, "ending.json")
-        srun = _start_srun(
-            command, {slurm.PORT_VARIABLE: str(port), slurm.ENDING_VARIABLE: str(ending_file)}, tie_to_us
-        )
+        srun = _start_srun(command, {step.PORT_VARIABLE: str(port), step.ENDING_VARIABLE: str(ending_file)}, tie_to_us)
         told_to_stop = False
         while srun.poll() is None:
             if (signum := signal.sigwait(taken)) != signal.SIGCHLD and srun.stdin:
@@ -69,7 +67,7 @@ def _start_srun(
         tie_to_us()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
-    env = {slurm.SECRET_VARIABLE: os.urandom(32).hex(), **os.environ, **variables}
+    env = {step.SECRET_VARIABLE: os.urandom(32).hex(), **os.environ, **variables}
     try:
         # In a session of its own, it is out of reach of `scancel --full` and of the terminal.
         return subprocess.Popen(
@@ -80,13 +78,13 @@ def _start_srun(
 
 
 def _requeue(limit: int) -> None:
-    job, requeues = slurm.own_job(os.environ), int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+    job, requeues = step.own_job(os.environ), int(os.environ.get("SLURM_RESTART_COUNT") or 0)
     if requeues >= limit:
         _say(f"not requeueing job {job}: it has been requeued {requeues} times, and --max-requeues is {limit}")
         return
     try:
         # A requeue would revive a job that has just been cancelled.
-        state = _output_of(slurm.state_query(os.environ))
+        state = _output_of(step.state_query(os.environ))
         if state != "RUNNING" or signal.SIGTERM in signal.sigpending():
             _say(f"not requeueing job {job}: Slurm is already ending it")
             return

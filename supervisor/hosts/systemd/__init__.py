@@ -1,0 +1,1 @@
+"""systemd: the supervisor as a service, and unit files for it."""
