@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ...cluster.lease import Lease
+from ...cluster.lease import Lease, renewal_interval
 from ...core.records import journal as j
 from ...plan.model import Rendezvous
 from ...system.spawn import SpawnError
@@ -178,7 +178,7 @@ class Membership:
         self.check_lease()
         if self._over:
             return
-        beat = Lease(self._timeout, now).beat
+        beat = renewal_interval(self._timeout)
         if self._connected and now >= self._next_beat and not self._is_host:
             self._next_beat = now + beat * 0.9
             self._request("renew", now)
@@ -193,17 +193,17 @@ class Membership:
         if lease is None:
             self._await_store(now - self._began_at)
             return
-        if now - self._due > 2 * lease.beat:
+        if now - self._due > 2 * renewal_interval(self._timeout):
             lease.extend_once(now)
         silence = f"the store at {self._terms.endpoint} has been out of reach ({self._obstacle})"
-        if now >= lease.stop_at:
+        due = lease.due(now, self._listener.could_be_replaced, self._keep_trying_until)
+        if due.stop:
             self._cut_off(silence)
-        if now >= lease.kill_at and self._listener.could_be_replaced:
+        if due.fence:
             self._listener.on_fenced()
-        give_up_at = lease.give_up_at if self._listener.could_be_replaced else lease.expires_at
-        if now >= max(give_up_at, self._keep_trying_until):
+        if due.give_up:
             self._give_up(f"{silence}; the node that serves it is lost, or this one is cut off")
-        elif now >= lease.expires_at and self._was_member:
+        elif due.rejoin and self._was_member:
             self._rejoin()
         self._listener.on_lease(lease.guardian_kills_at if self._listener.could_be_replaced else None)
 
