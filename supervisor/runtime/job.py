@@ -53,6 +53,7 @@ class Job:
         self.peers = Peers()
         self._queue: collections.deque[ev.Event] = collections.deque()
         self._dispatching = False
+        self._forwarded_to = 0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_set_for: float | None = None
         self._signals = SignalReceiver(link, signals, self._on_signal, self._on_orphaned)
@@ -96,7 +97,9 @@ class Job:
         self.post(ev.Aborted())
 
     def forward(self, signum: int, only_if_caught: bool) -> int:
-        takers = self.units.forward(signum, only_if_caught)
+        self._forwarded_to = 0
+        self.post(ev.ForwardRequested(signum, only_if_caught))
+        takers = self._forwarded_to
         self._journal.record(j.SignalForwarded(signum, takers) if takers else j.SignalUnwanted(signum))
         return takers
 
@@ -136,11 +139,15 @@ class Job:
                 self.units.linger(unit)
             case act.Kill(unit):
                 self.units.kill(unit)
+            case act.KillProcess(process, reason):
+                self.units.kill_process(process, reason)
+            case act.Forward(unit, signum, only_if_caught):
+                self._forwarded_to += self.units.forward(unit, signum, only_if_caught)
             case act.Abandon(unit):
                 self.units.abandon(unit)
             case act.Examine(suspect):
                 self.units.probes.end_attempt(self.lifecycle.may_restart)
-                self.units.probes.on_failure(self.units.kill)
+                self.units.probes.dead_peers.start()
                 self.collector.examine(suspect, done=lambda explained: self.post(ev.Examined(explained)))
             case act.Judge():
                 self._queue.appendleft(ev.Judged(self.collector.judge(action)))

@@ -120,6 +120,12 @@ class Lifecycle:
                 stages.on_fault(unit, is_exiting)
             case ev.WindingDown(unit_id) if unit := units.get(unit_id):
                 unit.winding_down = True
+            case ev.WillNotExit(process, reason) if unit := units.get(process.unit):
+                self._stopper.kill_process(unit, process, reason)
+            case ev.WaitingForDeadPeer(unit_id) if (unit := units.get(unit_id)) and self.state is State.CLEARING:
+                self._stopper.kill(unit)
+            case ev.ForwardRequested(signum, only_if_caught):
+                self._stopper.forward(signum, only_if_caught)
             case ev.Progressed():
                 self._progressed = True
             case ev.Examined(explained) if self._failure:

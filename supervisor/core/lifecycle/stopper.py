@@ -1,12 +1,15 @@
-"""Stopping units: which signal each gets, and how long it has."""
+"""Which signal each unit gets, and how long it then has. Every action that sends a signal comes from here."""
 
 import math
 import signal
 from collections.abc import Callable
 
 from ...plan.model import Kind, Plan, Role
+from ..health import exit_rules
 from ..records import actions as act
 from ..records import journal as j
+from ..records.events import KillReason
+from ..records.identity import ProcessId
 from ..records.orders import Stop
 from .turn import Turn
 from .units import Phase, Unit, Units
@@ -61,6 +64,16 @@ class Stopper:
         elif unit.phase is not Phase.KILLED:
             self._turn.do(act.Kill(unit.id))
             self._units.move(unit, Phase.KILLED, self._turn.now + self._plan.settings.kill_timeout)
+
+    def kill_process(self, unit: Unit, process: ProcessId, reason: KillReason) -> None:
+        is_being_stopped = unit.phase in (Phase.STOPPING, Phase.KILLED)
+        if unit.phase is not Phase.BACKING_OFF and exit_rules.may_kill(reason, is_being_stopped):
+            self._turn.do(act.KillProcess(process, reason))
+
+    def forward(self, signum: int, only_if_caught: bool) -> None:
+        for unit in self._units.of([role for role in self._plan.roles if role.kind is Kind.RANK]):
+            if unit.phase is not Phase.BACKING_OFF:
+                self._turn.do(act.Forward(unit.id, signum, only_if_caught))
 
     def kill_group(self) -> None:
         for unit in self._units.of([role for role in self._plan.roles if role.in_group]):

@@ -1,8 +1,13 @@
-"""What the lifecycle asks the runtime to do."""
+"""What the lifecycle asks the runtime to do.
+
+Every signal that the supervisor sends to a process of the job carries out one of these. The one
+exception is the signal that asks a probe for its stacks.
+"""
 
 from msgspec import Struct
 
-from .identity import UnitId
+from .events import KillReason
+from .identity import ProcessId, UnitId
 from .journal_format import Record
 from .outcome import Ending
 
@@ -43,6 +48,21 @@ class Kill(Struct, frozen=True):
     unit: UnitId
 
 
+class KillProcess(Struct, frozen=True):
+    """SIGKILL one process, and leave the rest of its unit alone."""
+
+    process: ProcessId
+    reason: KillReason
+
+
+class Forward(Struct, frozen=True):
+    """Pass a signal on to a rank's program."""
+
+    unit: UnitId
+    signal: int
+    only_if_caught: bool
+
+
 class Abandon(Struct, frozen=True):
     """A unit has outlived SIGKILL. Name what is stuck, and send no more events about it."""
 
@@ -76,4 +96,18 @@ class Finish(Struct, frozen=True):
     ending: Ending
 
 
-Action = OpenAttempt | Spawn | PrepareStop | Terminate | Linger | Kill | Abandon | Examine | Judge | Announce | Finish
+Action = (
+    OpenAttempt
+    | Spawn
+    | PrepareStop
+    | Terminate
+    | Linger
+    | Kill
+    | KillProcess
+    | Forward
+    | Abandon
+    | Examine
+    | Judge
+    | Announce
+    | Finish
+)

@@ -1,8 +1,10 @@
 """What can happen to a job. The runtime queues these, and the lifecycle takes them one at a time."""
 
+import enum
+
 from msgspec import Struct
 
-from .identity import UnitId
+from .identity import ProcessId, UnitId
 from .orders import Orders
 from .outcome import Culprit, Verdict
 
@@ -45,6 +47,42 @@ class Faulted(Struct, frozen=True):
     unit: UnitId
     #: It is exiting by itself, so its status will be its own.
     is_exiting: bool = False
+
+
+class KillReason(enum.Enum):
+    #: It has SIGTERM, no handler for it, and does not return from native code.
+    CANNOT_UNWIND = enum.auto()
+    #: The same, for a framework's server, which always ends that way.
+    SERVER_ENDED = enum.auto()
+    #: A SIGTERM that we did not send reached it a whole grace ago.
+    OUTSIDE_STOP_OVERDUE = enum.auto()
+    #: Its script ended `--exit-timeout` ago.
+    EXIT_TIMED_OUT = enum.auto()
+    #: It has run all its exit hooks, and each of its threads waits for another.
+    DEADLOCKED = enum.auto()
+    #: It is a pool's DataLoader worker, and the process that asked for it has gone.
+    REQUESTER_GONE = enum.auto()
+
+
+class WillNotExit(Struct, frozen=True):
+    """One process should have ended by now, and has not."""
+
+    process: ProcessId
+    reason: KillReason
+
+
+class WaitingForDeadPeer(Struct, frozen=True):
+    """After a failure, this rank and all the others wait for a peer that is dead."""
+
+    unit: UnitId
+
+
+class ForwardRequested(Struct, frozen=True):
+    """A signal is to be passed on to the ranks, and the job goes on."""
+
+    signal: int
+    #: Leave out the ranks that have no handler, and would die of it.
+    only_if_caught: bool
 
 
 class Progressed(Struct, frozen=True):
@@ -124,6 +162,9 @@ Event = (
     | Exited
     | Emptied
     | Faulted
+    | WillNotExit
+    | WaitingForDeadPeer
+    | ForwardRequested
     | Progressed
     | WindingDown
     | Examined

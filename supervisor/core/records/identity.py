@@ -8,3 +8,12 @@ class UnitId(NamedTuple):
 
     role: str
     position: int
+
+
+class ProcessId(NamedTuple):
+    """One process in a unit."""
+
+    unit: UnitId
+    pid: int
+    #: Set if the unit is a launcher such as mpirun, and the process is one of its ranks.
+    inner_rank: int | None = None

@@ -1,5 +1,6 @@
 """What a probe can say. `inside/` sends these; `at` is the node's monotonic clock."""
 
+import enum
 import functools
 import operator
 import re
@@ -29,10 +30,40 @@ class Hello(Message):
     again: bool = False
 
 
-class Notice(Message):
-    """A bare fact, such as `ready` or `unwinding`."""
+class Fact(str, enum.Enum):
+    """Something that has become true of a process."""
 
-    what: str
+    #: It has called `rankwarden.ready()`.
+    READY = "ready"
+    #: The probe's thread runs, and takes orders.
+    LISTENING = "listening"
+    #: It has imported an ML framework.
+    FRAMEWORK = "framework"
+    JOINED_GROUP = "joined_group"
+    #: It is shutting its RPC agent down.
+    WINDING_DOWN = "winding_down"
+    FORKED_WITH_GRPC = "forked_with_grpc"
+    #: The script has its own handler for the signal that asks for stacks.
+    OWNS_STACK_SIGNAL = "owns_stack_signal"
+    #: This DataLoader worker no longer ignores SIGTERM.
+    UNSHIELDED = "unshielded"
+    #: It has called `should_stop()`.
+    COOPERATING = "cooperating"
+    #: It has called `should_stop()`, and has then had SIGTERM.
+    ASKED_TO_STOP = "asked_to_stop"
+    CHECKPOINTING = "checkpointing"
+    CHECKPOINT_OVER = "checkpoint_over"
+    # SIGTERM to a script with no handler: it has arrived; it waits for a save; it has become SystemExit.
+    SIGTERM_PENDING = "sigterm_pending"
+    HOLDING_SIGTERM = "holding_sigterm"
+    UNWINDING = "unwinding"
+    # These two come as messages of their own, and not as a Notice.
+    EXITING = "exiting"
+    FINALIZING = "finalizing"
+
+
+class Notice(Message):
+    what: Fact
 
 
 class Raised(Message):

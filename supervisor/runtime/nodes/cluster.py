@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from ...cluster.codec import BadMessage, Codec, IncompatibleNode
 from ...cluster.messages import Board, NodeEvidence, Offer, Question, Report
 from ...cluster.node import JobIsOver, Node
+from ...cluster.reporting import Reporter, awaits_the_leader, must_fence, orders_ending_last_round
 from ...core.lifecycle.machine import Lifecycle
 from ...core.records import events as ev
 from ...core.records import journal as j
-from ...core.records.orders import Halt, Orders
 from ...core.records.outcome import Cause, Culprit
 from ...core.records.placement import Placement
 from ...plan.model import Kind, Plan, Rendezvous
@@ -54,8 +54,7 @@ class Cluster:
         self._address = ""
         #: The board that the core has last been told of.
         self._obeyed: Board | None = None
-        self._holding: dict[int, int] = {}
-        self._node_evidence: tuple[int, NodeEvidence] | None = None
+        self._reporter = Reporter(self._gather_evidence)
         self._answered: set[tuple[str, int]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -102,30 +101,9 @@ class Cluster:
             self.on_stranded("it was stopped before the job began")
         if node is None or self._stranded:
             return
-        is_over = board is not None and board.halt is not None
-        is_heard = is_over or (board is not None and node.id in board.dismissed)
-        is_pressing = position.stop or (
-            board and position.round == board.round and (position.failure or position.node_fault)
-        )
-        self._expect_an_answer(bool(is_pressing and not is_heard))
-        holding = self._holding.get(position.round) if is_over else None
-        if is_over and holding is None and not self._job.units.has(Kind.RANK):
-            holding = 0
-        wants_evidence = board and board.halt is Halt.FAILURE and board.decided_round < board.round == position.round
-        if (
-            wants_evidence
-            and position.idle
-            and (self._node_evidence is None or self._node_evidence[0] != position.round)
-        ):
-            self._node_evidence = position.round, self._gather_evidence()
-        report = Report(
-            node=node.report.node,
-            position=position,
-            ports=self._job.units.launcher.ports_on_offer,
-            saw_halt=board.round if board and is_over else 0,
-            holding=holding,
-            node_evidence=self._node_evidence[1] if self._node_evidence and wants_evidence and position.idle else None,
-        )
+        self._expect_an_answer(awaits_the_leader(node.id, position, board))
+        ports, has_ranks = self._job.units.launcher.ports_on_offer, self._job.units.has(Kind.RANK)
+        report = self._reporter.report(node.report.node, position, board, ports, has_ranks)
         if report != node.report:
             node.tell(report, time.monotonic())
             self._decide()
@@ -263,7 +241,7 @@ class Cluster:
         away = {node.id, *board.lost, *board.dismissed}
         self._job.peers.others = {site.id for site in board.sites} - away
         if board.lost and not (before and before.lost):
-            self._job.units.probes.on_failure(self._job.units.kill, node_lost=True)
+            self._job.units.probes.dead_peers.start(node_lost=True)
         if orders.decision:
             orders = replace(orders, decision=replace(orders.decision, verdict=with_code(orders.decision.verdict)))
         if orders.ending and orders.ending.verdict:
@@ -273,11 +251,10 @@ class Cluster:
             if key not in self._answered:
                 self._start_task(self._answer(node, asked[key]))
         self._answered = set(asked)
-        if before and board.round > before.round:
-            # The end of the last round comes first, though both may be on one board.
-            self._job.post(ev.Ordered(Orders(decision=orders.decision, decided_round=orders.decided_round)))
+        if earlier := orders_ending_last_round(before, board, orders):
+            self._job.post(ev.Ordered(earlier))
         self._board_logger.on_board(before, board, node.id)
-        if node.id in board.lost or (before and board.round > before.round):
+        if must_fence(node.id, before, board):
             self.on_fenced()
         self._membership.check_lease()
         self._job.post(ev.Ordered(orders))
@@ -305,7 +282,7 @@ class Cluster:
         )
 
     def _hold(self, calls: int) -> None:
-        self._holding = {self._lifecycle.position.round: calls}
+        self._reporter.hold(self._lifecycle.position.round, calls)
         asyncio.get_running_loop().call_soon(self.report)
 
     def _ask(self, number: int, what: str, details: Details) -> None:

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Mapping
 
+from ...core.health.exit_rules import SaveCandidate, could_tear_a_checkpoint
 from ...core.records.identity import UnitId
-from ...core.records.stacks import Snapshot
+from ...core.records.probe_messages import Fact
 from ...frameworks.base import Framework
-from ...inside.saves import is_save
 from ...plan.model import Kind
 from ..peers import Details, Peers
 from ..processes.member import Member
@@ -90,25 +90,20 @@ class Checkpoints:
         concerned = group if client in group else {client}
         members = self._ranks() if client in group else [member]
         by_pid = {each.pid: each for each in await self._inspector.snapshots(members)}
-        peer_has_gone = any(each.tree.status is not None for each in self._ranks())
-        for each in concerned:
-            snapshot, is_known = by_pid.get(each.pid), each in self._savers or (each is client and was_saving)
-            threads = _saving_threads(snapshot) if snapshot else set()
-            # A collective that a rank has left cannot end, so a save that waits in one is lost already.
-            is_lost = peer_has_gone and snapshot and self._framework.is_in_collective(snapshot.main)
-            if each.connected and (threads - {0} or ((threads or is_known) and not is_lost)):
-                return True
-        return False
+        candidates = [
+            SaveCandidate(
+                snapshot=by_pid.get(each.pid),
+                said_so=each in self._savers or (each is client and was_saving),
+                in_collective=each.pid in by_pid and self._framework.is_in_collective(by_pid[each.pid].main),
+            )
+            for each in concerned
+            if each.connected
+        ]
+        return could_tear_a_checkpoint(candidates, any(each.tree.status is not None for each in self._ranks()))
 
     def _ranks(self) -> list[Member]:
         return [each for each in self._members.values() if each.role.kind is Kind.RANK]
 
     def _group(self) -> set[ProbeClient]:
         clients = (client for member in self._ranks() for client in member.reports.clients.values())
-        return {client for client in clients if client.is_program and "joined_group" in client.said}
-
-
-def _saving_threads(snapshot: Snapshot) -> set[int]:
-    """By position: the main thread is 0."""
-    stacks = enumerate(thread.frames for thread in snapshot.threads)
-    return {position for position, frames in stacks if any(is_save(each.file, each.function) for each in frames)}
+        return {client for client in clients if client.is_program and Fact.JOINED_GROUP in client.facts}

@@ -4,7 +4,7 @@ import asyncio
 import math
 import signal
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Protocol
 
 from ...core.records import events as ev
@@ -12,11 +12,10 @@ from ...core.records import journal as j
 from ...core.records import probe_messages as m
 from ...core.records.identity import UnitId
 from ...core.records.placement import Placement
-from ...core.records.stacks import Frame
+from ...core.records.probe_messages import Fact
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
-from ...system import descendants
 from ...system.oom import OomCounter
 from ..journal import Journal
 from ..peers import Peers
@@ -27,13 +26,12 @@ from ..processes.probe_client import ProbeClient
 from ..warm.starter import Starter
 from .agreement import StopAgreement
 from .checkpoints import Checkpoints
+from .dead_peers import DeadPeerWatch
 from .exit_watchdog import ExitWatchdog
 from .hangs import HangWatch
 from .inspector import Inspector
 from .segments import Segments
 from .server import ProbeServer
-
-_STUCK_LOOK = 0.5
 
 
 class Steering(Protocol):
@@ -64,58 +62,27 @@ class ProbeDispatcher:
         self._job = job
         self._starter = starter
         self._checkpoints = Checkpoints(members, framework, self.inspector, job.peers)
-        self._exit_watchdog = ExitWatchdog(journal, self.inspector, self._checkpoints, settings.exit_timeout)
+        self._exit_watchdog = ExitWatchdog(journal, self.inspector, self._checkpoints, settings.exit_timeout, job.post)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._framework = framework
-        self._releasing: asyncio.Task[None] | None = None
+        self.dead_peers = DeadPeerWatch(framework, members, self.inspector, job.post)
         self.hangs = HangWatch(settings, framework, members, self.inspector, journal, job.post, job.peers)
         self.agreement = StopAgreement(job.peers)
         self._group_is_stopping = False
 
     def begin_attempt(self, placement: Placement) -> None:
-        self._stop_releasing()
+        self.dead_peers.cancel()
         self._reclaim("group")
         self.oom.reset()
         self.hangs.begin(placement)
         self._checkpoints.begin_attempt(placement.node)
         self.agreement, self._group_is_stopping = StopAgreement(self._job.peers), False
 
-    def on_failure(self, kill: Callable[[UnitId], None], node_lost: bool = False) -> None:
-        """A rank that waits for a dead peer will never get to save, whatever its grace."""
-        framework = self._framework
-        if node_lost or framework.futile_frame:
-            self._stop_releasing()
-            self._releasing = asyncio.ensure_future(
-                self._release(
-                    kill,
-                    lambda stack: framework.waits_in_vain(stack) or (node_lost and framework.is_in_collective(stack)),
-                )
-            )
-
-    async def _release(self, kill: Callable[[UnitId], None], is_futile: Callable[[Sequence[Frame]], bool]) -> None:
-        waiting: set[UnitId] = set()
-        while True:
-            await asyncio.sleep(_STUCK_LOOK)
-            ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
-            if not (running := [each for each in inner_ranks.with_inner_ranks(ranks) if each.tree.status is None]):
-                return
-            snapshots, before = await self.inspector.snapshots(running), waiting
-            waiting = {each.unit for each in snapshots if each.is_program and is_futile(each.main)}
-            # One that is still saving may be what the others are waiting for, and their end could break it.
-            if all(each.unit in waiting & before for each in running):
-                for unit in {each.owner for each in running if each.tree.status is None}:
-                    kill(unit)
-                return
-
-    def _stop_releasing(self) -> None:
-        if self._releasing:
-            self._releasing.cancel()
-
     def end_attempt(self, restarting: bool) -> None:
         """The group is about to be stopped."""
         for member in self._members.values() if restarting and not self._group_is_stopping else ():
             for client in member.reports.clients.values():
-                if member.role.in_group and "listening" in client.said:
+                if member.role.in_group and Fact.LISTENING in client.facts:
                     client.order("restarting")
         if restarting and not self._group_is_stopping:
             # After the stop signals have gone out.
@@ -130,10 +97,10 @@ class ProbeDispatcher:
     def on_terminate(self, member: Member, signum: int) -> None:
         inner_ranks.note_signal(member, signum)
         for client in member.reports.clients.values() if member.is_warm else ():
-            if "listening" in client.said:
+            if Fact.LISTENING in client.facts:
                 client.order("stopping")
         for client in member.reports.clients.values() if signum == signal.SIGTERM and not member.has_raised else ():
-            if self._framework.preemption_listeners and client.is_program and "listening" in client.said:
+            if self._framework.preemption_listeners and client.is_program and Fact.LISTENING in client.facts:
                 client.order("unwind", *self._framework.preemption_listeners)
         if member.role.kind is Kind.RANK and self._group_is_stopping:
             ranks = (each for each in self._members.values() if each.role.kind is Kind.RANK)
@@ -151,8 +118,8 @@ class ProbeDispatcher:
     def _tell_of_departure(self) -> None:
         for member in self._members.values():
             for client in member.reports.clients.values():
-                if "listening" in client.said and "told_of_departure" not in client.said:
-                    client.said.add("told_of_departure")
+                if Fact.LISTENING in client.facts and not client.knows_a_peer_left:
+                    client.knows_a_peer_left = True
                     client.order("peer_gone")
 
     def _reclaim(self, owners: str) -> None:
@@ -180,7 +147,7 @@ class ProbeDispatcher:
             member.tree.loader_workers.discard(client.process.identity)
             for requester, worker in member.pool_workers.values():
                 if requester == client.pid:
-                    descendants.send(worker, signal.SIGKILL)
+                    self._job.post(ev.WillNotExit(member.id_of(worker.pid), ev.KillReason.REQUESTER_GONE))
             return
         member.reports.take(client, message)
         if isinstance(message, m.Exiting) and client.is_program:
@@ -228,42 +195,42 @@ class ProbeDispatcher:
             case m.Stacks():
                 self.inspector.take(client, message)
 
-    def _on_notice(self, member: Member, client: ProbeClient, what: str) -> None:
+    def _on_notice(self, member: Member, client: ProbeClient, what: Fact) -> None:
         is_rank = member.role.kind is Kind.RANK
         match what:
-            case "ready":
+            case Fact.READY:
                 if member.readiness:
                     member.readiness.notified()
                 client.order("noted")
-            case "framework" if is_rank:
+            case Fact.FRAMEWORK if is_rank:
                 self.hangs.on_framework()
-            case "sigterm_pending":
+            case Fact.SIGTERM_PENDING:
                 self._exit_watchdog.on_sigterm(
                     member, client, self._framework.servers_never_return and member.role.kind is Kind.RPC
                 )
-            case "unwinding" if client.is_program:
+            case Fact.UNWINDING if client.is_program:
                 self._exit_watchdog.on_unwinding(member, client)
-            case "holding_sigterm":
+            case Fact.HOLDING_SIGTERM:
                 self._exit_watchdog.on_holding(member, client)
-            case "checkpointing" | "checkpoint_over":
-                self._checkpoints.note(client, what == "checkpointing")
-            case "joined_group":
+            case Fact.CHECKPOINTING | Fact.CHECKPOINT_OVER:
+                self._checkpoints.note(client, what == Fact.CHECKPOINTING)
+            case Fact.JOINED_GROUP:
                 self._checkpoints.tell_peers()
-            case "cooperating" if is_rank:
+            case Fact.COOPERATING if is_rank:
                 self.agreement.join(client)
-            case "asked_to_stop" if not is_rank:
+            case Fact.ASKED_TO_STOP if not is_rank:
                 client.order("stop_at", 0)
-            case "asked_to_stop" if member.tree.signalled_at == math.inf:
+            case Fact.ASKED_TO_STOP if member.tree.signalled_at == math.inf:
                 # Someone else's SIGTERM. The ranks will all leave together, and that must not pass for finishing.
                 self._job.stop(signal.SIGTERM)
-            case "unshielded":
+            case Fact.UNSHIELDED:
                 member.tree.loader_workers.discard(client.process.identity)
-            case "winding_down":
+            case Fact.WINDING_DOWN:
                 self._job.post(ev.WindingDown(member.unit))
-            case "forked_with_grpc" if not self.forked_with_grpc:
+            case Fact.FORKED_WITH_GRPC if not self.forked_with_grpc:
                 self.forked_with_grpc = True
                 self._journal.record(j.ForkedWithGrpc(member.identity))
 
 
 def _cooperating(member: Member) -> list[ProbeClient]:
-    return [client for client in member.reports.clients.values() if "cooperating" in client.said]
+    return [client for client in member.reports.clients.values() if Fact.COOPERATING in client.facts]

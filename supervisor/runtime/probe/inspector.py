@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ...core.diagnosis.holdout import RankState
 from ...core.records import probe_messages as m
+from ...core.records.probe_messages import Fact
 from ...core.records.stacks import Snapshot, Thread, parse_faulthandler
 from ...frameworks.base import Framework
 from ...inside.native import ASK_SIGNAL, DUMP_SIGNAL
@@ -69,10 +70,10 @@ class Inspector:
 
     async def _ask(self, clients: Collection[ProbeClient]) -> set[ProbeClient]:
         """Returns those that have not answered."""
-        self._answers, self._awaited = {}, {each for each in clients if "finalizing" not in each.said}
+        self._answers, self._awaited = {}, {each for each in clients if Fact.FINALIZING not in each.facts}
         self._all_in.clear()
         for client in self._awaited:
-            if "listening" in client.said:
+            if Fact.LISTENING in client.facts:
                 client.order("stacks")
             else:
                 _signal_if_caught(client, ASK_SIGNAL)
@@ -80,7 +81,7 @@ class Inspector:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._all_in.wait(), _ANSWER_LIMIT)
         silent, self._awaited = self._awaited, set()
-        return silent | {each for each in clients if "finalizing" in each.said}
+        return silent | {each for each in clients if Fact.FINALIZING in each.facts}
 
 
 def rank_state_of(member: Member, snapshots: Iterable[Snapshot], framework: Framework) -> RankState:
@@ -98,7 +99,7 @@ def rank_state_of(member: Member, snapshots: Iterable[Snapshot], framework: Fram
 
 
 def _has_thread(client: ProbeClient) -> bool:
-    return "listening" in client.said and "finalizing" not in client.said
+    return Fact.LISTENING in client.facts and Fact.FINALIZING not in client.facts
 
 
 def _state(client: ProbeClient) -> str:
@@ -107,7 +108,7 @@ def _state(client: ProbeClient) -> str:
 
 
 def _signal_if_caught(client: ProbeClient, signum: int) -> None:
-    if "owns_stack_signal" not in client.said and procfs.catches(client.pid, signum):
+    if Fact.OWNS_STACK_SIGNAL not in client.facts and procfs.catches(client.pid, signum):
         client.signal(signum)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import msgspec
 
 from ...core.records import probe_messages as messages
+from ...core.records.probe_messages import Fact
 from ...inside.channel import LONGEST_MESSAGE
 from ...inside.connection import NEW_SPOOL
 from ...system import procfs
@@ -145,7 +146,7 @@ class ProbeServer:
             self._has_missed_some |= client.spool is None
         elif data == bytes([signal.SIGTERM]):
             # Written by Python's own C handler; see `inside/sigterm.py`.
-            self._deliver(client, messages.Notice(at=time.monotonic(), what="sigterm_pending"))
+            self._deliver(client, messages.Notice(at=time.monotonic(), what=Fact.SIGTERM_PENDING))
         elif message := _decode(data):
             self._read_spool(client, message.spooled)
             if isinstance(message, messages.Hello) and attached and client.dump_file is None:

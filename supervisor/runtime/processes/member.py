@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from ...core.diagnosis.holdout import RankState
 from ...core.records.evidence import CannotStart
-from ...core.records.identity import UnitId
+from ...core.records.identity import ProcessId, UnitId
 from ...core.records.journal_format import ListedProcess, ProcessName
 from ...plan.model import Role
 from ...system import procfs
@@ -60,6 +60,9 @@ class Member:
     @property
     def identity(self) -> ProcessName:
         return ProcessName(role=self.role.name, rank=self.rank, index=self.unit.position, pid=self.tree.pid or None)
+
+    def id_of(self, pid: int) -> ProcessId:
+        return ProcessId(self.owner, pid, None if self.owner == self.unit else self.rank)
 
     def details(self, family: Iterable[ProcessInfo]) -> dict[str, object]:
         others = [process for process in family if process.pid != self.tree.pid]

@@ -5,6 +5,7 @@ import os
 import socket
 
 from ...core.health.progress import Counts
+from ...core.records.probe_messages import Fact
 from ...system import descendants
 from ...system.procfs import ProcessInfo
 from .children import Tree
@@ -27,8 +28,8 @@ class ProbeClient:
         self.worker: int | None = None
         self.inner_rank: int | None = None
         self.counts = Counts()
-        #: The notices that it has sent, with `exiting` and `finalizing`.
-        self.said: set[str] = set()
+        self.facts: set[Fact] = set()
+        self.knows_a_peer_left = False
         #: The descriptors that came with the message in hand. Those that nobody takes are closed.
         self.attached: list[int] = []
         self.dump_file: int | None = None

@@ -6,6 +6,7 @@ from collections import deque
 from ...core.health.progress import Counts
 from ...core.records import probe_messages as m
 from ...core.records.evidence import Raised, Tally
+from ...core.records.probe_messages import Fact
 from ...inside.listener import TICK
 from .probe_client import ProbeClient
 
@@ -65,15 +66,15 @@ class ProbeReports:
                     self.programs.append(client.pid)
                 self.clients[client.pid] = client
             case m.Notice(what=what):
-                client.said.add(what)
-                if what == "joined_group":
+                client.facts.add(what)
+                if what == Fact.JOINED_GROUP:
                     self.groups_joined, self.left_after, self.leaving_at = self.groups_joined + 1, None, math.inf
-                elif what in ("sigterm_pending", "holding_sigterm", "unwinding") and client.is_program:
+                elif what in (Fact.SIGTERM_PENDING, Fact.HOLDING_SIGTERM, Fact.UNWINDING) and client.is_program:
                     self.sigterm_at = min(self.sigterm_at, message.at)
             case m.Raised() if client.is_program and not (self.raised and self.raised.uncaught):
                 self.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
             case m.Exiting() | m.Finalizing():
-                client.said.add("exiting" if isinstance(message, m.Exiting) else "finalizing")
+                client.facts.add(Fact.EXITING if isinstance(message, m.Exiting) else Fact.FINALIZING)
                 if client.is_program:
                     self.is_exiting, self.exit_code = True, message.code
                     self.leaving_at = min(self.leaving_at, message.at)
@@ -91,7 +92,7 @@ class ProbeReports:
     def disconnect(self, client: ProbeClient) -> None:
         if self.clients.get(client.pid) is client:
             del self.clients[client.pid]
-        self.vanished |= client.is_program and "finalizing" not in client.said
+        self.vanished |= client.is_program and Fact.FINALIZING not in client.facts
         if "Fatal Python error" in (dump := client.read_dump()):
             self.crashes[client.pid] = dump
             _trim(self.crashes)

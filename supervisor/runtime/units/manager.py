@@ -10,7 +10,8 @@ from ...core.health.progress import straggler
 from ...core.records import events as ev
 from ...core.records import journal as j
 from ...core.records.evidence import CannotStart
-from ...core.records.identity import UnitId
+from ...core.records.identity import ProcessId, UnitId
+from ...core.records.journal_format import ProcessRecord
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...runs import pruning
@@ -33,6 +34,13 @@ from .launching import AttemptPlacement, Launcher
 _REPORT_AFTER = 1.0
 _MOST_NAMED = 20
 _TRIM_MEMORY_EVERY = 50
+_KILL_RECORDS: dict[ev.KillReason, type[ProcessRecord]] = {
+    ev.KillReason.CANNOT_UNWIND: j.ProcessCannotUnwind,
+    ev.KillReason.SERVER_ENDED: j.ServerEnded,
+    ev.KillReason.OUTSIDE_STOP_OVERDUE: j.ProcessKilled,
+    ev.KillReason.EXIT_TIMED_OUT: j.ProcessExitTimedOut,
+    ev.KillReason.DEADLOCKED: j.ProcessStuckFinalizing,
+}
 
 
 class UnitManager:
@@ -199,6 +207,17 @@ class UnitManager:
                 self._journal.record(j.LeftoversKilled(member.identity, processes=named(left[:_MOST_NAMED])))
         self._processes.kill(member.tree)
 
+    def kill_process(self, process: ProcessId, reason: ev.KillReason) -> None:
+        outer = self.members[process.unit]
+        if reason is ev.KillReason.REQUESTER_GONE:
+            if process.pid in outer.pool_workers:
+                descendants.send(outer.pool_workers[process.pid][1], signal.SIGKILL)
+        elif client := outer.reports.clients.get(process.pid):
+            member = outer if process.inner_rank is None else outer.inner[process.inner_rank]
+            member.reports.was_ended = True
+            self._journal.record(_KILL_RECORDS[reason](member.identity))
+            client.signal(signal.SIGKILL)
+
     def abandon(self, unit: UnitId) -> None:
         member = self.members[unit]
         stuck = self._processes.members(member.tree)[0]
@@ -206,17 +225,17 @@ class UnitManager:
         self._processes.abandon(member.tree)
         self._close(member)
 
-    def forward(self, signum: int, only_if_caught: bool) -> int:
-        """Pass a signal to the ranks. Returns how many got it."""
-        ranks = [member for member in self.members.values() if member.role.kind is Kind.RANK and member.tree.pid]
-        if self._has_launchers:
-            # A launcher would pass it to ranks that die of it.
-            programs = (program for member in ranks for program in inner_ranks.programs_of(member))
-            takers = [each for each in programs if not only_if_caught or procfs.catches(each.pid, signum)]
-            for each in takers:
-                descendants.send(each, signum)
-            return len(takers)
-        return sum(self._processes.forward(member.tree, signum, only_if_caught) for member in ranks)
+    def forward(self, unit: UnitId, signum: int, only_if_caught: bool) -> int:
+        """Returns how many ranks got the signal."""
+        member = self.members[unit]
+        if not self._has_launchers:
+            return bool(member.tree.pid) and self._processes.forward(member.tree, signum, only_if_caught)
+        # Signal the ranks directly: mpirun would also signal, and so kill, those with no handler.
+        programs = inner_ranks.programs_of(member)
+        takers = [each for each in programs if not only_if_caught or procfs.catches(each.pid, signum)]
+        for each in takers:
+            descendants.send(each, signum)
+        return len(takers)
 
     def follow_screen_size(self) -> None:
         self._journal.consoles.update_sizes()

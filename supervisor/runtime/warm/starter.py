@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 from collections import Counter
@@ -15,7 +14,7 @@ from ...core.records import journal as j
 from ...inside.channel import PROBE_VARIABLE, WORKER_COMMAND
 from ...plan.model import OnFailure, Role
 from ...plan.settings import Settings
-from ...system import descendants, procfs
+from ...system import procfs
 from ...system.spawn import KillPipe, Launch, SpawnError, spawn
 from ..journal import Journal
 from ..output.routing import Router
@@ -102,7 +101,7 @@ class Starter:
     async def _run_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
         with news, contextlib.suppress(OSError, SpawnError):
             try:
-                pid, kill_pipe = await self._launch_worker(member, python, line)
+                pid, kill_pipe = await self._launch_worker(member, requester, python, line)
             finally:
                 os.close(line)
             exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -112,8 +111,6 @@ class Starter:
                 if seen := procfs.info_of(pid):
                     member.tree.loader_workers.add(seen.identity)
                     member.pool_workers[pid] = requester, seen
-                    if requester not in member.reports.clients:
-                        descendants.send(seen, signal.SIGKILL)
                 with contextlib.suppress(OSError):
                     news.send(b"%d" % pid, socket.MSG_NOSIGNAL)
                 status = await exited
@@ -124,7 +121,7 @@ class Starter:
                 member.tree.loader_workers.discard(seen.identity)
             news.send(b"%d" % status, socket.MSG_NOSIGNAL)
 
-    async def _launch_worker(self, member: Member, python: str, line: int) -> tuple[int, KillPipe]:
+    async def _launch_worker(self, member: Member, requester: int, python: str, line: int) -> tuple[int, KillPipe]:
         assert member.launch
         env = {**member.launch.env, PROBE_VARIABLE: f"{member.role.kind.value}:0"}
         launch = replace(member.launch, env=env, shares_stdin=False, shielded=True, stop_signal=None, cpus=None)
@@ -140,8 +137,12 @@ class Starter:
             fork = await template.fork(
                 title, member.attempt, member.tree.tag, [nowhere.fileno(), nowhere.fileno(), line], pool_worker=True
             )
-            if fork.release():
+            if requester not in member.reports.clients:
+                fork.disown()
+            elif fork.release():
                 return fork.pid, fork.kill_pipe
+        if requester not in member.reports.clients:
+            raise SpawnError("the process that asked for it has gone", 1)
         cold = replace(launch, argv=[python, "-u", "-c", WORKER_COMMAND.format(line)], inherits=(line,))
         return spawn(cold, subprocess.DEVNULL, subprocess.DEVNULL, member.tree.tag)
 
