@@ -1,25 +1,13 @@
 """Which rank the others are waiting for: a pure function of their stacks and counts."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
 
+from ..records.evidence import RankState
 from ..records.identity import UnitId
 from ..records.stacks import Snapshot
-
-_STEP_WAIT = re.compile("reduce|backward")
-
-
-class RankState(Struct, frozen=True, kw_only=True):
-    """One rank of a group that is getting nowhere."""
-
-    unit: UnitId
-    #: Its Python processes, the one that does the training first.
-    snapshots: tuple[Snapshot, ...] = ()
-    in_collective: bool = False
-    collectives: int = 0
 
 
 class Finding(Struct, frozen=True):
@@ -50,12 +38,6 @@ def find_holdout(ranks: Sequence[RankState]) -> Finding | None:
         odd = _odd_one(ranks, [rank.snapshots[0].main for rank in ranks], lowest=False)
         return _finding(odd, "all the other ranks are at one place, and it is elsewhere") if odd else None
     return None
-
-
-def awaits_a_step(rank: RankState) -> bool:
-    """It waits in a reduction. Start-up waits in barriers, broadcasts and gathers."""
-    frames = rank.snapshots[0].main if rank.snapshots else ()
-    return rank.in_collective and any(_STEP_WAIT.search(frame.function) for frame in frames)
 
 
 def _awaited_worker(rank: RankState) -> Snapshot | None:

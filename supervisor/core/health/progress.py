@@ -96,8 +96,9 @@ class ProgressClock:
         self.since = now
 
     @property
-    def has_warned(self) -> bool:
-        return self._warned
+    def may_warn(self) -> bool:
+        """There is one warning for each pause."""
+        return bool(self._least_warning) and not self._warned
 
     def note_warning(self) -> None:
         self._warned = True
@@ -112,7 +113,7 @@ class ProgressClock:
 
     @property
     def warns_at(self) -> float | None:
-        if self._warned or not self._least_warning:
+        if not self.may_warn:
             return None
         if self.counted or (self.under_way and len(self._gaps) >= _MOMENTS_FOR_A_PACE):
             # A pause that it has come back from, such as an evaluation, is not remarked on again.

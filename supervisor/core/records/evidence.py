@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ..diagnosis.holdout import RankState
 from .identity import UnitId
+from .stacks import Snapshot
 
 
 class Raised(Struct, frozen=True):
@@ -48,6 +48,16 @@ class Tally(Struct, frozen=True):
         """Whether another rank has begun a collective that this one left without."""
         alike = (peer for peer in peers if peer.groups_joined == self.groups_joined)
         return self.left_after is not None and any(peer.begun > self.left_after for peer in alike)
+
+
+class RankState(Struct, frozen=True, kw_only=True):
+    """One rank of a group that makes no progress."""
+
+    unit: UnitId
+    #: Its Python processes, the one that does the training first.
+    snapshots: tuple[Snapshot, ...] = ()
+    in_collective: bool = False
+    collectives: int = 0
 
 
 class Evidence(Struct, frozen=True, kw_only=True):

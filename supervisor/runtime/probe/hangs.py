@@ -1,4 +1,4 @@
-"""Watching the group for stillness: a warning by default, a failure with the user's limit or with proof."""
+"""Timing the group's progress, and sampling its ranks when it stands still. `core/health/hang_rules.py` decides."""
 
 import asyncio
 import math
@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Mapping
 
 import msgspec
-from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ...core.diagnosis.holdout import RankState, awaits_a_step, find_holdout
+from ...core.diagnosis.holdout import find_holdout
+from ...core.health import hang_rules
+from ...core.health.hang_rules import NodeSample
 from ...core.health.progress import Counts, ProgressClock
 from ...core.records import events as ev
 from ...core.records import journal as j
-from ...core.records.evidence import Tally
+from ...core.records.evidence import RankState
 from ...core.records.identity import UnitId
-from ...core.records.journal_format import ProcessName, fields_of, from_fields
+from ...core.records.journal_format import fields_of, from_fields
 from ...core.records.placement import Placement
 from ...core.records.probe_messages import Hello
 from ...frameworks.base import Framework
@@ -29,37 +30,13 @@ from ..processes.inner_ranks import with_inner_ranks
 from ..processes.member import Member
 from .inspector import Inspector, rank_state_of
 
-#: How long all remaining ranks must wait in a collective that a departed rank never joined.
-_DESERTED = 5.0
 #: A timer this late means that we were suspended, and the job with us.
-_OVERSLEPT = 2.0
+_SUSPENDED_IF_LATE_BY = 2.0
 _MOST_STACKS = 64
 #: How long a group that may be starting up is watched for signs of work.
-_WORK_LOOK = 0.5
-
-
-#: The first node looks first, and tells the others what it finds.
+_ACTIVITY_SAMPLE = 0.5
+#: The other nodes check later than the first, which tells them what it finds.
 _STAGGER, _STAGGER_EACH = 1.5, 0.02
-
-
-class NodeSample(Struct, frozen=True, kw_only=True):
-    """One node's ranks at one moment."""
-
-    still_for: float
-    #: Its output is not being taken, or it is already being stopped.
-    held_back: bool
-    all_exiting: bool
-    someone_is_done: bool
-    tallies: tuple[Tally, ...]
-    #: Of the ranks that have exited 0.
-    leavers: tuple[Tally, ...]
-    # The rest only if stacks were taken.
-    debugging: bool = False
-    #: It may be starting up, and a rank outside any collective is computing or moving data.
-    preparing: bool = False
-    #: With units numbered across the job.
-    rank_states: tuple[RankState, ...] = field(default=(), name="standings")
-    identities: tuple[ProcessName, ...] = ()
 
 
 class HangWatch:
@@ -94,11 +71,11 @@ class HangWatch:
         self.alarm: tuple[UnitId, float] | None = None
         self._placement = placement
         self._closed = self._progressed = self._debugging = self._someone_left = False
-        self._desertion_ruled_out_at = 0.0
+        self._early_exit_checked_at = 0.0
         self._rank_states: dict[UnitId, RankState] = {}
         self._started: set[UnitId] = set()
-        #: The ranks that were given a standing by the last alarm.
-        self._marked: list[Member] = []
+        #: The ranks that were given a `rank_state` by the last alarm.
+        self._sampled: list[Member] = []
 
     def on_start(self, member: Member) -> None:
         if member.role.kind is Kind.RANK and member.unit in self._started:
@@ -119,7 +96,7 @@ class HangWatch:
             self._start_over()
 
     def _start_over(self) -> None:
-        """A new program has a start-up of its own, and what was found out about the last one is void."""
+        """A new program has a start-up of its own, and what is known about the last one no longer applies."""
         if self._closed:
             return
         self.close()
@@ -130,9 +107,9 @@ class HangWatch:
         self._set_timer()
 
     def _withdraw_alarm(self) -> None:
-        for member in self._marked:
+        for member in self._sampled:
             member.rank_state = None
-        self.alarm, self._marked = None, []
+        self.alarm, self._sampled = None, []
 
     def on_counts(self, before: Counts, after: Counts) -> None:
         self.clock.on_counts(time.monotonic(), before, after)
@@ -167,13 +144,13 @@ class HangWatch:
 
     def _deadline(self) -> float | None:
         deadlines = [self.clock.fails_at, self.clock.warns_at]
-        if self._someone_left and self._may_be_deserted():
-            deadlines.append(max(self.clock.since, self._desertion_ruled_out_at) + _DESERTED)
+        if self._someone_left and self._may_have_left_early():
+            deadlines.append(max(self.clock.since, self._early_exit_checked_at) + hang_rules.EARLY_EXIT_WAIT)
         node, deadline = self._placement.node, min(filter(None, deadlines), default=None)
         return deadline and deadline + bool(node) * _STAGGER + node * _STAGGER_EACH
 
     def _set_timer(self) -> None:
-        """A timer that is too early is left alone: it finds that out when it fires."""
+        """A timer that is set too early is kept, and sets the next one when it fires."""
         if self._closed or self._check or (deadline := self._deadline()) is None:
             return
         if self._timer is None or deadline < self._due:
@@ -184,62 +161,47 @@ class HangWatch:
 
     def _on_timer(self) -> None:
         self._timer, now = None, time.monotonic()
-        if now - self._due > _OVERSLEPT:
+        if now - self._due > _SUSPENDED_IF_LATE_BY:
             self.clock.reset(now)
         if (deadline := self._deadline()) is not None and deadline <= now:
-            self._check = asyncio.ensure_future(self._look())
+            self._check = asyncio.ensure_future(self._run_check())
         self._set_timer()
 
-    async def _look(self) -> None:
+    async def _run_check(self) -> None:
         try:
-            await self._examine()
+            await self._check_for_a_hang()
         except Exception:
             self._closed = True
             raise
         self._check = None
         self._set_timer()
 
-    async def _examine(self) -> None:
+    async def _check_for_a_hang(self) -> None:
         clock = self.clock
         samples = await self._sample_all_nodes(stacks=False)
-        now = self._desertion_ruled_out_at = time.monotonic()
-        if not samples or any(each.held_back for each in samples) or all(each.all_exiting for each in samples):
-            clock.reset(now)
-            return
-        # Progress anywhere is progress.
-        clock.reset(max([clock.since, *(now - each.still_for for each in samples[1:])]))
-        since = clock.since
-        # Settled now, since the signal that takes a stack can jog a process that is held in native code.
-        timed_out = clock.fails_at is not None and clock.fails_at <= now
-        warns = clock.warns_at is not None and clock.warns_at <= now
-        if not (timed_out or warns or (now - since >= _DESERTED and _is_deserted(samples))):
+        now = self._early_exit_checked_at = time.monotonic()
+        clock.reset(hang_rules.last_progress(samples, clock.since, now))
+        if (suspicion := hang_rules.suspect(clock, samples, now)) is None:
             return
         samples = await self._sample_all_nodes(stacks=True)
-        now = self._desertion_ruled_out_at = time.monotonic()
-        was_debugging, self._debugging = self._debugging, any(each.debugging for each in samples)
-        waiting = [rank_state.in_collective for each in samples for rank_state in each.rank_states]
-        # A rank that only works longer than its peers is left alone.
-        outlasts = any(each.someone_is_done for each in samples) and not any(waiting)
-        if not waiting or outlasts or (clock.since != since and not timed_out) or was_debugging or self._debugging:
+        now = self._early_exit_checked_at = time.monotonic()
+        conclusion = hang_rules.conclude(suspicion, clock, samples, now, self._debugging)
+        self._debugging = any(each.debugging for each in samples)
+        if conclusion.is_explained:
             clock.reset(now)
-            return
-        deserted = now - since >= _DESERTED and all(waiting) and _is_deserted(samples)
-        if timed_out and not deserted and _is_preparing(samples):
-            timed_out, warns = False, bool(self._settings.hang_warning) and not clock.has_warned
-            clock.reset(now)
-        if timed_out or deserted or warns:
-            news = self._describe(samples, now - since, hung=timed_out or deserted, deserted=deserted)
+        if conclusion.action is not hang_rules.Action.NONE:
+            news = self._describe(samples, now - suspicion.since, conclusion.action)
             self._peers.tell("stillness", **news)
             await self._on_finding(msgspec.to_builtins(news))
 
     async def _sample_all_nodes(self, stacks: bool) -> list[NodeSample]:
-        """This node's first. Empty if some node is silent, which is for the node timeout to judge."""
+        """This node's first. Empty if some node does not answer."""
         own, answers = await asyncio.gather(self._sample(stacks), self._peers.ask("glimpse", stacks=stacks))
         others = [msgspec.convert(answer, NodeSample) for answer in answers.values() if answer]
         return [own, *others] if len(answers) >= len(self._peers.others) else []
 
     async def _on_sample_wanted(self, details: Details) -> NodeSample:
-        self._desertion_ruled_out_at = time.monotonic() + _STAGGER
+        self._early_exit_checked_at = time.monotonic() + _STAGGER
         return await self._sample(bool(details.get("stacks")))
 
     async def _sample(self, stacks: bool) -> NodeSample:
@@ -248,8 +210,8 @@ class HangWatch:
         sample = NodeSample(
             still_for=time.monotonic() - self.clock.since if running else math.inf,
             held_back=self._closed or any(stream.paused for member in running for stream in member.streams),
-            all_exiting=all(member.reports.is_exiting for member in running),
-            someone_is_done=any(each.tree.status == 0 or each.reports.is_exiting for each in ranks),
+            all_exiting=all(member.reports.script.is_exiting for member in running),
+            someone_is_done=any(each.tree.status == 0 or each.reports.script.is_exiting for each in ranks),
             tallies=tuple({each.reports.tally for each in ranks}),
             leavers=tuple({each.reports.tally for each in ranks if each.tree.status == 0}),
         )
@@ -269,22 +231,22 @@ class HangWatch:
         )
 
     async def _working(self, ranks: list[Member]) -> list[UnitId]:
-        """Those that are at work, if that could be a framework's start-up and would save the group."""
+        """Those that compute or move data. It is measured only where it could prevent a timeout during start-up."""
         clock, since = self.clock, self.clock.since
         if not (self._settings.hang_timeout and clock.has_framework and clock.may_be_starting):
             return []
         before = {each: activity_of(each.tree.pid) for each in ranks if each.tree.pid}
-        await asyncio.sleep(_WORK_LOOK)
+        await asyncio.sleep(_ACTIVITY_SAMPLE)
         return [
             each.unit
             for each, earlier in before.items()
             if clock.since != since or activity_of(each.tree.pid).shows_work_since(earlier)
         ]
 
-    def _describe(self, samples: list[NodeSample], seconds: float, hung: bool, deserted: bool) -> dict[str, object]:
+    def _describe(self, samples: list[NodeSample], seconds: float, action: hang_rules.Action) -> dict[str, object]:
         rank_states = [rank_state for each in samples for rank_state in each.rank_states]
         identities = [identity for each in samples for identity in each.identities]
-        finding = None if deserted else find_holdout(rank_states)
+        finding = None if action is hang_rules.Action.FAIL_ON_EARLY_EXIT else find_holdout(rank_states)
         shown = [each.snapshots[0] for each in rank_states if each.snapshots]
         if finding and finding.in_loader and finding.snapshot:
             shown.append(finding.snapshot)
@@ -295,10 +257,11 @@ class HangWatch:
             reason=finding.reason if finding else None,
             stacks=fold(shown, main_only=True)[:_MOST_STACKS],
         )
-        return {"entry": fields_of(record), "to_fail": (finding or rank_states[0]).unit if hung else None}
+        to_fail = None if action is hang_rules.Action.WARN else (finding or rank_states[0]).unit
+        return {"entry": fields_of(record), "to_fail": to_fail}
 
     async def _on_finding(self, news: Details) -> None:
-        """From this node's own look, or from another's."""
+        """From this node's own check, or from another node's."""
         if self._closed and not news["to_fail"]:
             return
         self._journal.record(from_fields(j.GroupHung if news["to_fail"] else j.GroupStill, news["entry"]))
@@ -306,7 +269,7 @@ class HangWatch:
         if not news["to_fail"]:
             return
         self.clock.reset(time.monotonic())
-        ranks = self._marked = [member for member in self._ranks() if member.unit in self._rank_states]
+        ranks = self._sampled = [member for member in self._ranks() if member.unit in self._rank_states]
         for member in ranks:
             member.rank_state = self._rank_states[member.unit]
         for member in ranks:
@@ -320,19 +283,7 @@ class HangWatch:
     def _ranks(self) -> list[Member]:
         return with_inner_ranks(member for member in self._members.values() if member.role.kind is Kind.RANK)
 
-    def _may_be_deserted(self) -> bool:
+    def _may_have_left_early(self) -> bool:
         tallies = {each.reports.tally for each in self._ranks()}
         leavers = {each.reports.tally for each in self._ranks() if each.tree.status == 0}
-        return any(
-            each.missed_one_of(tallies) or (self._peers.others and each.left_after is not None) for each in leavers
-        )
-
-
-def _is_preparing(samples: list[NodeSample]) -> bool:
-    rank_states = (rank_state for each in samples for rank_state in each.rank_states)
-    return any(each.preparing for each in samples) and not any(map(awaits_a_step, rank_states))
-
-
-def _is_deserted(samples: list[NodeSample]) -> bool:
-    tallies = {tally for each in samples for tally in each.tallies}
-    return any(leaver.missed_one_of(tallies) for each in samples for leaver in each.leavers)
+        return hang_rules.may_have_left_early(leavers, tallies, bool(self._peers.others))

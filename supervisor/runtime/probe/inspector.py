@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from ...core.diagnosis.holdout import RankState
 from ...core.records import probe_messages as m
+from ...core.records.evidence import RankState
 from ...core.records.probe_messages import Fact
 from ...core.records.stacks import Snapshot, Thread, parse_faulthandler
 from ...frameworks.base import Framework

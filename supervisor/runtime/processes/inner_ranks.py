@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Iterable, Sequence
 
+from ...core.diagnosis.exits import status_of_inner_rank
 from ...core.records import probe_messages as m
 from ...core.records.identity import UnitId
 from ...system import procfs
@@ -58,12 +59,8 @@ def _note_end(outer: Member, inner: Member) -> None:
     reports, tree = inner.reports, inner.tree
     others_failed = any(each.tree.status or each.has_raised for each in outer.inner.values() if each is not inner)
     tree.exited_at = time.monotonic()
-    if reports.is_exiting and not reports.was_ended:
-        unknown = 128 + signal.SIGTERM if reports.sigterm_at < math.inf else 1
-        tree.status = unknown if reports.exit_code is None else reports.exit_code
-    elif reports.crashes.get(tree.pid):
-        tree.status = -signal.SIGSEGV if "Segmentation" in reports.crashes[tree.pid] else -signal.SIGABRT
-    else:
+    tree.status = status_of_inner_rank(reports.script, reports.crashes.get(tree.pid))
+    if tree.status is None:
         tree.status = -signal.SIGKILL
         # The launcher kills the rest when one has failed.
         if others_failed or outer.tree.status is not None or tree.signalled_at < math.inf:

@@ -4,8 +4,8 @@ import asyncio
 import shlex
 from collections.abc import Collection, Iterable
 
-from ...core.diagnosis.holdout import RankState
-from ...core.records.evidence import CannotStart
+from ...core.diagnosis import exits
+from ...core.records.evidence import CannotStart, RankState
 from ...core.records.identity import ProcessId, UnitId
 from ...core.records.journal_format import ListedProcess, ProcessName
 from ...plan.model import Role
@@ -53,9 +53,7 @@ class Member:
 
     @property
     def has_raised(self) -> bool:
-        """The launched process itself has an uncaught exception. Under a shell, the shell decides what that means."""
-        reports = self.reports
-        return reports.raised is not None and reports.raised.uncaught and self.tree.pid in reports.programs
+        return exits.has_raised(self.reports.script, self.tree.pid, self.reports.programs)
 
     @property
     def identity(self) -> ProcessName:

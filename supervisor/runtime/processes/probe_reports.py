@@ -1,8 +1,9 @@
-"""What the Python processes of one member have told us."""
+"""What the Python processes of one member have reported."""
 
 import math
 from collections import deque
 
+from ...core.diagnosis.exits import ScriptEnd
 from ...core.health.progress import Counts
 from ...core.records import probe_messages as m
 from ...core.records.evidence import Raised, Tally
@@ -28,21 +29,7 @@ class ProbeReports:
         #: What faulthandler wrote as a process crashed, by pid.
         self.crashes: dict[int, str] = {}
         self.groups_joined = 0
-        self._forget_ending()
-
-    def _forget_ending(self) -> None:
-        self.raised: Raised | None = None
-        self.leaving_at = math.inf
-        self.is_exiting = False
-        #: Where the probe could tell. It serves blame, and never stands for the real status.
-        self.exit_code: int | None = None
-        self.sigterm_at = math.inf
-        #: The collectives of the whole world that it had begun when it left the group.
-        self.left_after: int | None = None
-        #: A program ended with no word, as one that is killed does.
-        self.vanished = False
-        #: We killed a program that could not end by itself.
-        self.was_ended = False
+        self.script = ScriptEnd()
 
     @property
     def step(self) -> int | None:
@@ -51,40 +38,44 @@ class ProbeReports:
 
     @property
     def tally(self) -> Tally:
-        return Tally(self.groups_joined, self.counts.world_collectives, self.left_after)
+        return Tally(self.groups_joined, self.counts.world_collectives, self.script.left_after)
 
     def take(self, client: ProbeClient, message: m.Message) -> None:
         match message:
             case m.Hello():
                 client.is_program, client.answers = message.program, message.answers
                 if message.program and message.again and client.pid in self.programs:
-                    self.vanished = False
+                    self.script.vanished = False
                 elif message.program:
                     self.programs = [pid for pid in self.programs if pid in self.clients and pid != client.pid]
                     if not self.programs:
-                        self._forget_ending()
+                        self.script = ScriptEnd()
                     self.programs.append(client.pid)
                 self.clients[client.pid] = client
             case m.Notice(what=what):
                 client.facts.add(what)
                 if what == Fact.JOINED_GROUP:
-                    self.groups_joined, self.left_after, self.leaving_at = self.groups_joined + 1, None, math.inf
+                    self.groups_joined += 1
+                    self.script.left_after, self.script.leaving_at = None, math.inf
                 elif what in (Fact.SIGTERM_PENDING, Fact.HOLDING_SIGTERM, Fact.UNWINDING) and client.is_program:
-                    self.sigterm_at = min(self.sigterm_at, message.at)
-            case m.Raised() if client.is_program and not (self.raised and self.raised.uncaught):
-                self.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
+                    self.script.sigterm_at = min(self.script.sigterm_at, message.at)
+            case m.Raised() if client.is_program and not (self.script.raised and self.script.raised.uncaught):
+                self.script.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
             case m.Exiting() | m.Finalizing():
                 client.facts.add(Fact.EXITING if isinstance(message, m.Exiting) else Fact.FINALIZING)
                 if client.is_program:
-                    self.is_exiting, self.exit_code = True, message.code
-                    self.leaving_at = min(self.leaving_at, message.at)
+                    self.script.is_exiting, self.script.exit_code = True, message.code
+                    self.script.leaving_at = min(self.script.leaving_at, message.at)
             case m.Progress(counts=counts):
                 client.counts = counts
                 if any(counts.position):
                     self.trainer, self.counts = client.pid, counts
                     self.history.append((int(message.at / TICK), counts.position))
             case m.LeftGroup():
-                self.left_after, self.leaving_at = message.collectives, min(self.leaving_at, message.at)
+                self.script.left_after, self.script.leaving_at = (
+                    message.collectives,
+                    min(self.script.leaving_at, message.at),
+                )
             case m.Worker(index=index):
                 client.worker = self.workers[client.pid] = index or 0
                 _trim(self.workers)
@@ -92,7 +83,7 @@ class ProbeReports:
     def disconnect(self, client: ProbeClient) -> None:
         if self.clients.get(client.pid) is client:
             del self.clients[client.pid]
-        self.vanished |= client.is_program and Fact.FINALIZING not in client.facts
+        self.script.vanished |= client.is_program and Fact.FINALIZING not in client.facts
         if "Fatal Python error" in (dump := client.read_dump()):
             self.crashes[client.pid] = dump
             _trim(self.crashes)

@@ -214,7 +214,7 @@ class UnitManager:
                 descendants.send(outer.pool_workers[process.pid][1], signal.SIGKILL)
         elif client := outer.reports.clients.get(process.pid):
             member = outer if process.inner_rank is None else outer.inner[process.inner_rank]
-            member.reports.was_ended = True
+            member.reports.script.was_ended = True
             self._journal.record(_KILL_RECORDS[reason](member.identity))
             client.signal(signal.SIGKILL)
 

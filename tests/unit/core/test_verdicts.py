@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwarden.core.diagnosis.blame import judge
-from rankwarden.core.diagnosis.holdout import RankState, find_holdout
+from rankwarden.core.diagnosis.holdout import find_holdout
 from rankwarden.core.health.progress import straggler
-from rankwarden.core.records.evidence import Complaint, Evidence, Raised
+from rankwarden.core.records.evidence import Complaint, Evidence, Raised, RankState
 from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.outcome import Cause
 
