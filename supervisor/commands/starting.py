@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from ..hosts.slurm import step
+from ..hosts.registry import AllHosts
 from ..plan.model import Plan
 from ..plan.settings import Settings
 from ..runtime.guardian.guard import guard
@@ -30,7 +30,7 @@ def start(plan: Plan) -> NoReturn:
 
 def with_nodes(settings: Settings, environ: Mapping[str, str] = os.environ) -> Settings:
     """Adds to the settings what Slurm's variables say about the nodes."""
-    return step.place(settings, environ)
+    return AllHosts.place(settings, environ)
 
 
 def own_command() -> list[str]:

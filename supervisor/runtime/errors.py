@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..core.records.journal import InternalError
 
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """An error ends only the block. The loop's handler records it as `internal_error`."""
+    """An error ends only the block. It is recorded as `internal_error`."""
     try:
         yield
     except Exception as error:
@@ -19,3 +20,16 @@ def guarded() -> Iterator[None]:
 
 def internal_error(error: BaseException | None) -> InternalError:
     return InternalError(repr(error), "".join(traceback.format_exception(error)) if error else "")
+
+
+def record_loop_errors(record: Callable[[InternalError], None]) -> None:
+    """Each type of error that reaches the loop is recorded once, and the job goes on."""
+    seen: set[str] = set()
+
+    def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception") or RuntimeError(context["message"])
+        if type(error).__name__ not in seen:
+            seen.add(type(error).__name__)
+            record(internal_error(error))
+
+    asyncio.get_running_loop().set_exception_handler(on_error)

@@ -1,16 +1,13 @@
-"""Feeds events to the core one at a time, and carries out its actions."""
+"""Feeds events to the core one at a time, and has the parts of the runtime carry out its actions."""
 
 import asyncio
-import collections
-import os
 import signal
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from .. import frameworks
 from ..core.lifecycle.machine import Lifecycle
 from ..core.lifecycle.table import State
 from ..core.records import actions as act
@@ -18,195 +15,179 @@ from ..core.records import events as ev
 from ..core.records import journal as j
 from ..core.records.outcome import Cause, Culprit, Ending, Verdict
 from ..system.linux import host_name
-from ..system.signals import SignalQueue
-from .control.signals import SignalReceiver
 from .diagnosis.collector import EvidenceCollector
+from .errors import guarded
+from .event_queue import EventQueue
 from .journal import Journal
-from .link import Link
+from .output.routing import Router
 from .peers import Peers
+from .probe.dispatch import ProbeDispatcher
 from .processes.children import Processes
-from .startup.run import FORWARDED, Run
+from .startup.run import Run
+from .units.launching import Launcher
 from .units.manager import UnitManager
 from .units.preflight import Preflights
+from .warm.starter import Starter
 
 if TYPE_CHECKING:
     from .nodes.cluster import Cluster
-    from .scheduler import Scheduler
+
+
+class Parts(Struct, frozen=True, kw_only=True):
+    """`supervisor.py` builds these. None of them knows the Job: they report by posting to `events`."""
+
+    run: Run
+    journal: Journal
+    events: EventQueue
+    lifecycle: Lifecycle
+    processes: Processes
+    peers: Peers
+    router: Router
+    starter: Starter
+    probes: ProbeDispatcher
+    launcher: Launcher
+    units: UnitManager
+    preflights: Preflights
+    collector: EvidenceCollector
+    #: None for a job on one node.
+    cluster: "Cluster | None"
 
 
 class Job:
-    def __init__(
-        self, run: Run, journal: Journal, link: Link, signals: SignalQueue, on_deadline: Callable[[float | None], None]
-    ) -> None:
+    def __init__(self, parts: Parts) -> None:
         self._loop = asyncio.get_running_loop()
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
-        #: Set by a new stop signal that comes when the job is already over.
+        #: Set once the job is over and the user wants no more waiting for consoles or for other nodes.
         self.stop_waiting = asyncio.Event()
-        #: Set by Ctrl-C when the job is already over, and when everything must end at once.
+        #: Set once the job is over and the user wants no `on_finish` either.
         self.interrupted = asyncio.Event()
-        self._on_deadline = on_deadline
+        self._parts = parts
         self._stop_signals: set[int] = set()
-        self._plan = run.plan
-        self._journal = journal
-        framework = frameworks.load(run.plan.settings.framework)
-        self._warning_signal = run.plan.settings.warning_signal if run.batch else None
-        self.peers = Peers()
-        self._queue: collections.deque[ev.Event] = collections.deque()
-        self._dispatching = False
+        self._is_handling = False
         self._forwarded_to = 0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_set_for: float | None = None
-        self._signals = SignalReceiver(link, signals, self._on_signal, self._on_orphaned)
-        self.processes = Processes()
-        self.processes.before_reaping.append(self._signals.take)
-        self.units = UnitManager(run, framework, journal, self.processes, self)
-        self.collector = EvidenceCollector(self.units, framework)
-        self._preflights = Preflights(run, self.units.launcher, self.processes, journal)
-        self.lifecycle = Lifecycle(run.plan)
-        # These two are imported only where they are needed, which keeps the usual start quick.
-        self.cluster: Cluster | None = None
-        self._scheduler: Scheduler | None = None
-        if run.plan.rendezvous:
-            from .nodes import cluster
-
-            self.cluster = cluster.Cluster(run, run.plan.rendezvous, self, self.lifecycle, journal, link)
-        if "SLURM_JOB_ID" in os.environ:
-            from . import scheduler
-
-            self._scheduler = scheduler.Scheduler(run, self.processes, journal, self._on_signal, self.post)
+        parts.events.on_post = self._handle_events
 
     def begin(self) -> None:
-        self._signals.take()
-        self.post(ev.Begin())
-        self._preflights.start_warning_checks()
-        if self.cluster and not self.ending.done():
-            self.cluster.start()
-            self.units.warm_up()
-
-    def stop(self, signum: int, by_command: bool = False) -> None:
-        if self.ending.done() and signum == signal.SIGINT:
-            self.interrupted.set()
-        if self.ending.done() and (signum == signal.SIGINT or signum not in self._stop_signals):
-            self.stop_waiting.set()
-        self._stop_signals.add(signum)
-        self.post(ev.StopRequested(signum, by_command, preempted=signum == self._warning_signal and not by_command))
-
-    def abort(self) -> None:
-        self.stop_waiting.set()
-        self.interrupted.set()
-        self.post(ev.Aborted())
+        parts = self._parts
+        parts.events.post(ev.Begin())
+        parts.preflights.start_warning_checks()
+        if parts.cluster and not self.ending.done():
+            parts.cluster.start()
+            parts.units.start_templates()
 
     def forward(self, signum: int, only_if_caught: bool) -> int:
+        """Ask the core to pass a signal on to the ranks. Returns how many got it."""
         self._forwarded_to = 0
-        self.post(ev.ForwardRequested(signum, only_if_caught))
-        takers = self._forwarded_to
-        self._journal.record(j.SignalForwarded(signum, takers) if takers else j.SignalUnwanted(signum))
-        return takers
+        self._parts.events.post(ev.ForwardRequested(signum, only_if_caught))
+        ranks = self._forwarded_to
+        self._parts.journal.record(j.SignalForwarded(signum, ranks) if ranks else j.SignalUnwanted(signum))
+        return ranks
 
-    def own_processes(self) -> list[dict[str, Any]]:
-        """As `status` lists those of this node."""
-        live = self.units.live_details()
-        return [each | live.get((each["role"], each["index"]), {}) for each in self._journal.job.status()["processes"]]
-
-    def post(self, event: ev.Event) -> None:
-        self._queue.append(event)
-        if self._dispatching:
+    def _handle_events(self) -> None:
+        if self._is_handling:
             return
-        self._dispatching = True
+        parts, self._is_handling = self._parts, True
         try:
-            while self._queue:
-                for action in self.lifecycle.step(self._queue.popleft(), time.monotonic()):
+            while parts.events:
+                for action in parts.lifecycle.step(self._take_event(), time.monotonic()):
                     self._carry_out(action)
-                if self.cluster and not self._queue:
-                    self.cluster.report()
+                if parts.cluster and not parts.events:
+                    parts.cluster.report()
             self._set_timer()
         except Exception as error:
-            # An action left half done could leave the job waiting for ever.
+            # An action that is left half done could make the job wait for ever, so the supervisor ends.
             if not self.ending.done():
                 self.ending.set_exception(error)
         finally:
-            self._dispatching = False
+            self._is_handling = False
+
+    def _take_event(self) -> ev.Event:
+        """A request to stop also matters after the core has finished, while the supervisor is still closing."""
+        match event := self._parts.events.take():
+            case ev.StopRequested(signum, by_command):
+                if self.ending.done() and signum == signal.SIGINT:
+                    self.interrupted.set()
+                if self.ending.done() and (signum == signal.SIGINT or signum not in self._stop_signals):
+                    self.stop_waiting.set()
+                self._stop_signals.add(signum)
+                return replace(event, preempted=signum == self._parts.run.host.warning_signal and not by_command)
+            case ev.Aborted():
+                self.stop_waiting.set()
+                self.interrupted.set()
+        return event
 
     def _carry_out(self, action: act.Action) -> None:
+        parts, units = self._parts, self._parts.units
         match action:
             case act.OpenAttempt(attempt):
                 self._open_attempt(attempt)
             case act.Spawn(unit, attempt):
-                self.units.spawn(unit, attempt)
-            case act.Terminate(unit, signum):
-                self.units.terminate(unit, signum)
-            case act.Linger(unit):
-                self.units.linger(unit)
-            case act.Kill(unit):
-                self.units.kill(unit)
-            case act.KillProcess(process, reason):
-                self.units.kill_process(process, reason)
-            case act.Forward(unit, signum, only_if_caught):
-                self._forwarded_to += self.units.forward(unit, signum, only_if_caught)
-            case act.Abandon(unit):
-                self.units.abandon(unit)
-            case act.Examine(suspect):
-                self.units.probes.end_attempt(self.lifecycle.may_restart)
-                self.units.probes.dead_peers.start()
-                self.collector.examine(suspect, done=lambda explained: self.post(ev.Examined(explained)))
-            case act.Judge():
-                self._queue.appendleft(ev.Judged(self.collector.judge(action)))
+                units.spawn(unit, attempt)
             case act.PrepareStop():
-                self.collector.close()
-                self.units.probes.end_attempt(self.lifecycle.may_restart)
+                parts.collector.close()
+                parts.probes.end_attempt(parts.lifecycle.may_restart)
+            case act.Terminate(unit, signum):
+                units.terminate(unit, signum)
+            case act.Linger(unit):
+                units.linger(unit)
+            case act.Kill(unit):
+                units.kill(unit)
+            case act.Abandon(unit):
+                units.abandon(unit)
+            # The core waits for no answer to the next two, so an error in them need not end the job.
+            case act.KillProcess(process, reason):
+                with guarded():
+                    units.kill_process(process, reason)
+            case act.Forward(unit, signum, only_if_caught):
+                with guarded():
+                    self._forwarded_to += units.forward(unit, signum, only_if_caught)
+            case act.Examine(suspect):
+                parts.probes.end_attempt(parts.lifecycle.may_restart)
+                parts.probes.dead_peers.start()
+                parts.collector.examine(suspect, done=lambda explained: parts.events.post(ev.Examined(explained)))
+            case act.Judge():
+                parts.events.put_first(ev.Judged(parts.collector.judge(action)))
             case act.Announce(record, unit):
-                self._journal.record(replace(record, process=self.units.members[unit].identity) if unit else record)
+                parts.journal.record(replace(record, process=units.members[unit].identity) if unit else record)
             case act.Finish(ending):
-                self._preflights.cancel()
-                self.units.probes.end_job()
-                self.units.starter.close()
+                parts.preflights.cancel()
+                parts.probes.end_job()
+                parts.starter.close()
                 self.ending.set_result(ending)
 
     def _open_attempt(self, attempt: int) -> None:
+        parts = self._parts
+
         def answer(refusal: str | None) -> ev.Event:
             if refusal:
                 return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
-            if self.lifecycle.state is State.OPENING:
-                self._journal.record(j.AttemptStarted(attempt=attempt, ports=dict(self.units.launcher.ports)))
+            if parts.lifecycle.state is State.OPENING:
+                parts.journal.record(j.AttemptStarted(attempt, dict(parts.launcher.ports)))
             return ev.AttemptOpened()
 
-        refusal = self.units.begin_attempt(attempt, self.cluster.agreed if self.cluster else None)
-        if (checks := self._plan.settings.preflight) and not refusal:
-            self._preflights.begin(checks, attempt, lambda problem: self.post(answer(problem)))
+        refusal = parts.units.begin_attempt(attempt, parts.cluster.agreed if parts.cluster else None)
+        if (checks := parts.run.plan.settings.preflight) and not refusal:
+            parts.preflights.begin(checks, attempt, lambda problem: parts.events.post(answer(problem)))
         else:
-            self._queue.appendleft(answer(refusal))
+            parts.events.put_first(answer(refusal))
 
     def _set_timer(self) -> None:
-        deadline = self.lifecycle.deadline
+        deadline = self._parts.lifecycle.deadline
         if deadline == self._timer_set_for:
             return
         if self._timer:
             self._timer.cancel()
         self._timer_set_for = deadline
-        self._on_deadline(deadline)
+        with guarded():
+            self._parts.run.host.on_deadline(deadline)
         if deadline is not None:
             # The loop counts in whole milliseconds, and must not wake us just before the deadline.
             self._timer = self._loop.call_later(deadline - time.monotonic() + 0.002, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer_set_for = None
-        # What has already exited must not be taken for overdue.
-        self.processes.reap()
-        self.post(ev.TimePassed())
-
-    def _on_signal(self, signum: int) -> None:
-        if signum == signal.SIGCHLD:
-            self.processes.reap()
-        elif signum in self._plan.stop_signals or signum == self._warning_signal:
-            self.stop(signum)
-            if self._scheduler and signum == signal.SIGTERM:
-                self._scheduler.on_sigterm()
-        elif signum in FORWARDED:
-            self.forward(signum, only_if_caught=True)
-        elif signum == signal.SIGWINCH:
-            self.units.follow_screen_size()
-
-    def _on_orphaned(self) -> None:
-        if not self.ending.done():
-            self._journal.record(j.GuardianLost())
-        self.abort()
+        # Reap first, so that processes that have exited do not time out.
+        self._parts.processes.reap()
+        self._parts.events.post(ev.TimePassed())

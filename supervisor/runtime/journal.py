@@ -7,8 +7,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from ..core.records import journal as j
-from ..core.records.journal_format import Record, event_of, fields_of
-from ..hosts.systemd import service
+from ..core.records.journal_format import Level, Record, event_of, fields_of
 from ..report import messages
 from ..report.record import JobRecord
 from ..report.summary import summary
@@ -37,7 +36,7 @@ class Journal:
         self.consoles = Consoles(self.record)
         self._file = LogFile(self.disk, run.folder.journal, watched=True)
         self._as_json = run.plan.settings.log_format == "json"
-        self._to_journald = service.is_journal(2)
+        self._host = run.host
         self._log = structlog.wrap_logger(
             structlog.ReturnLogger(),
             processors=[_event_first, structlog.processors.JSONRenderer()],
@@ -56,8 +55,8 @@ class Journal:
             if not self._as_json:
                 self._say(summary(self.job), "error" if self.job.outcome == "failed" else "info")
 
-    def _say(self, text: str, level: str) -> None:
-        self.consoles.say(service.with_priority(text, level) if self._to_journald else text)
+    def _say(self, text: str, level: Level) -> None:
+        self.consoles.say(self._host.format_message(text, level))
 
     async def flush(self) -> None:
         await self.disk.writer.flush()

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from msgspec import Struct
+from ..records.probe_messages import Counts
 
 Key = TypeVar("Key")
 
@@ -21,20 +21,6 @@ _MOMENTS_PAST_A_BANNER = 5
 _SAME_MOMENT = 0.1
 _USUAL_STEPS = 10
 _START_UP_WARNING = 600.0
-
-
-class Counts(Struct, frozen=True, kw_only=True):
-    steps: int = 0
-    heartbeats: int = 0
-    collectives: int = 0
-    world_collectives: int = 0
-    expects_steps: bool = False
-    #: As the script gave it to `heartbeat`.
-    step: int | None = None
-
-    @property
-    def position(self) -> tuple[int, int, int]:
-        return self.collectives, self.steps, self.heartbeats
 
 
 class ProgressClock:

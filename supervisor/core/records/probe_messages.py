@@ -8,8 +8,21 @@ import re
 import msgspec
 from msgspec import Struct
 
-from ..health.progress import Counts
 from .stacks import Thread
+
+
+class Counts(Struct, frozen=True, kw_only=True):
+    steps: int = 0
+    heartbeats: int = 0
+    collectives: int = 0
+    world_collectives: int = 0
+    expects_steps: bool = False
+    #: As the script gave it to `heartbeat`.
+    step: int | None = None
+
+    @property
+    def position(self) -> tuple[int, int, int]:
+        return self.collectives, self.steps, self.heartbeats
 
 
 def _tag(class_name: str) -> str:

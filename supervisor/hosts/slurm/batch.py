@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ...plan.errors import PlanError
 from ...plan.model import Plan
+from ..base import SECRET_VARIABLE
 from . import step
 
 _TIMEOUT = 60.0
@@ -67,7 +68,7 @@ def _start_srun(
         tie_to_us()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
-    env = {step.SECRET_VARIABLE: os.urandom(32).hex(), **os.environ, **variables}
+    env = {SECRET_VARIABLE: os.urandom(32).hex(), **os.environ, **variables}
     try:
         # In a session of its own, it is out of reach of `scancel --full` and of the terminal.
         return subprocess.Popen(

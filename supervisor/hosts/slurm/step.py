@@ -16,7 +16,6 @@ from .hostlist import hosts_in
 PORT_VARIABLE, ENDING_VARIABLE = "RANKWARDEN_SLURM_PORT", "RANKWARDEN_SLURM_ENDING"
 #: The step that a supervisor has taken for its own, as its processes see it.
 OWNER_VARIABLE = "RANKWARDEN_SLURM_STEP"
-SECRET_VARIABLE = "RANKWARDEN_SECRET"
 USUAL_KILL_WAIT = 30.0
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "fuse.glusterfs", "cifs")
 

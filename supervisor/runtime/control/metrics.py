@@ -12,8 +12,8 @@ import prometheus_client
 from ...core.records import journal as j
 from ...report.metrics import Metrics
 from ...report.wording import Entry
-from ..job import Job
 from ..journal import Journal
+from ..units.manager import UnitManager
 
 _TIMEOUT = 10.0
 _MOST_CLIENTS = 16
@@ -48,12 +48,12 @@ class _Server(ThreadingMixIn, WSGIServer):
         """Nor is a client that goes silent."""
 
 
-def serve_metrics(address: tuple[str, int], job: Job, journal: Journal) -> None:
+def serve_metrics(address: tuple[str, int], journal: Journal, units: UnitManager) -> None:
     """On threads, so that no client can hold up the loop."""
     loop = asyncio.get_running_loop()
 
     async def status() -> Entry:
-        return journal.job.status() | {"processes": job.own_processes()}
+        return journal.job.status() | {"processes": units.process_statuses()}
 
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     roles = [role["name"] for role in journal.job.roles]

@@ -1,7 +1,7 @@
 """After a failure: collecting what is known about each process. `core/diagnosis/` says what it means."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -17,9 +17,10 @@ from ...report.stacks import with_source
 from ...system.linux import host_name
 from ...system.ports import is_taken
 from ..errors import guarded
+from ..probe.dispatch import ProbeDispatcher
 from ..probe.inspector import rank_state_of
 from ..processes.member import Member
-from ..units.manager import UnitManager
+from ..units.launching import Launcher
 from .error_file import recorded_exception
 
 #: After an error that another process's failure may have caused, we poll this long for that failure.
@@ -27,11 +28,13 @@ _CAUSE_POLL_INTERVAL, _CAUSE_POLLS = 0.01, 50
 
 
 class EvidenceCollector:
-    def __init__(self, units: UnitManager, framework: Framework) -> None:
-        self._members = units.members
-        self._launcher = units.launcher
+    def __init__(
+        self, framework: Framework, members: Mapping[UnitId, Member], probes: ProbeDispatcher, launcher: Launcher
+    ) -> None:
         self._framework = framework
-        self._probes = units.probes
+        self._members = members
+        self._probes = probes
+        self._launcher = launcher
         self._examination: asyncio.Task[bool] | None = None
 
     def examine(self, suspect: UnitId | None, done: Callable[[bool], None]) -> None:

@@ -27,8 +27,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     # After `helper & exec rankwarden ...`, or as PID 1, not all that we adopt is the job's.
     has_other_children = os.getpid() == 1 or bool(descendants.own_children())
     linux.become_subreaper()
-    # Slurm tracks a step by its cgroup, and must go on finding every process in it.
-    wants_cgroup = run.plan.settings.cgroup and "SLURM_JOB_ID" not in os.environ
+    wants_cgroup = run.plan.settings.cgroup and run.host.allows_cgroup
     cgroup = Cgroup.create(f"rankwarden-{run.job_id}") if wants_cgroup else None
 
     link, supervisor_link = Link.pair()
@@ -96,9 +95,8 @@ def _relay(
                 status = found
         while message := link.receive():
             ending, fence = message.get("ending", ending), message.get("fence", fence)
-            # systemd listens to the main process alone, which is this one.
-            if "notify" in message and run.service:
-                run.service.notify(message["notify"])
+            if "relay" in message:
+                run.host.relay(message["relay"])
             if "ready" in message and ready_pipe is not None:
                 with contextlib.suppress(BrokenPipeError):
                     os.write(ready_pipe, b".")

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -20,17 +20,17 @@ from ...core.records.placement import Placement
 from ...plan.model import Kind, Plan, Rendezvous
 from ...system import network
 from ...system.linux import host_name
-from ..diagnosis.collector import with_code
+from ..diagnosis.collector import EvidenceCollector, with_code
 from ..journal import Journal
 from ..link import Link
-from ..peers import Details
+from ..peers import Details, Peers
+from ..probe.dispatch import ProbeDispatcher
+from ..processes.children import Processes
 from ..startup.run import Run
-from ..units.launching import AttemptPlacement
+from ..units.launching import AttemptPlacement, Launcher
+from ..units.manager import UnitManager
 from .board_log import BoardLogger
 from .membership import Membership
-
-if TYPE_CHECKING:
-    from ..job import Job
 
 #: So that the leader is the first to say that too few nodes have come.
 _LEADER_HEAD_START = 5.0
@@ -40,15 +40,33 @@ _LEADERS_TIMEOUTS = 3
 
 class Cluster:
     def __init__(
-        self, run: Run, terms: Rendezvous, job: "Job", lifecycle: Lifecycle, journal: Journal, link: Link
+        self,
+        run: Run,
+        lifecycle: Lifecycle,
+        link: Link,
+        processes: Processes,
+        journal: Journal,
+        peers: Peers,
+        probes: ProbeDispatcher,
+        launcher: Launcher,
+        units: UnitManager,
+        collector: EvidenceCollector,
+        post: Callable[[ev.Event], None],
     ) -> None:
+        """It only reads `lifecycle`, and changes it by posting events."""
+        assert run.plan.rendezvous
         self._run = run
-        self._terms = terms
-        self._job = job
+        self._terms = terms = run.plan.rendezvous
         self._lifecycle = lifecycle
-        self._journal = journal
         self._link = link
-        self._membership = Membership(run, terms, job.processes, journal, self)
+        self._journal = journal
+        self._peers = peers
+        self._probes = probes
+        self._launcher = launcher
+        self._units = units
+        self._collector = collector
+        self._post = post
+        self._membership = Membership(run, terms, processes, journal, self)
         self._board_logger = BoardLogger(journal, terms, run.plan.settings.node_timeout)
         self._node: Node | None = None
         self._address = ""
@@ -62,7 +80,7 @@ class Cluster:
         self._news = asyncio.Event()
         self._stranded = False
         self._fence: float | None = None
-        job.peers.post, job.peers.hold = self._ask, self._hold
+        peers.post, peers.hold = self._ask, self._hold
 
     def start(self) -> None:
         self._membership.start()
@@ -102,7 +120,7 @@ class Cluster:
         if node is None or self._stranded:
             return
         self._expect_an_answer(awaits_the_leader(node.id, position, board))
-        ports, has_ranks = self._job.units.launcher.ports_on_offer, self._job.units.has(Kind.RANK)
+        ports, has_ranks = self._launcher.ports_on_offer, self._units.has(Kind.RANK)
         report = self._reporter.report(node.report.node, position, board, ports, has_ranks)
         if report != node.report:
             node.tell(report, time.monotonic())
@@ -139,7 +157,7 @@ class Cluster:
     # From the membership
 
     def on_connected(self, address: str, is_host: bool) -> None:
-        run, launcher, self._address = self._run, self._job.units.launcher, address
+        run, launcher, self._address = self._run, self._launcher, address
         if self._node:
             self._node.reconnect(self._membership.id)
             return
@@ -152,7 +170,7 @@ class Cluster:
             address=run.plan.settings.local_addr or (self._terms.host if is_host else address),
             node_rank=_node_rank(run.plan),
             hint=run.node_hint,
-            is_vital=is_host or (run.batch is not None and run.plan.settings.node_rank == 0),
+            is_vital=is_host or run.host.is_vital,
             terms=_shared_terms(run.plan, self._terms),
             counts_if_first=run.plan.counts(),
             counts=run.plan.counts(first_node=False),
@@ -193,7 +211,7 @@ class Cluster:
         if kind == "board" and node.on_board(value, now) and not self._membership.is_cut_off:
             self._obey(node)
         elif kind == "mail" and (answer := node.on_mail(value, now)):
-            self._job.peers.take(answer.sender, answer.number, answer.content)
+            self._peers.take(answer.sender, answer.number, answer.content)
         elif kind == "lead":
             node.on_lead(value, values[1], now)
         elif kind == "gone":
@@ -201,10 +219,10 @@ class Cluster:
 
     def on_cut_off(self, why: str) -> None:
         self._journal.record(j.NodeCutOff(reason=why))
-        self._job.post(ev.CutOff(Culprit(host=host_name(), cause=Cause.NODE_LOST, message=why)))
+        self._post(ev.CutOff(Culprit(host=host_name(), cause=Cause.NODE_LOST, message=why)))
 
     def on_fenced(self) -> None:
-        self._job.post(ev.Fenced())
+        self._post(ev.Fenced())
 
     def on_back(self) -> None:
         self._journal.record(j.NodeBack())
@@ -218,7 +236,7 @@ class Cluster:
         if has_run and not self._lifecycle.is_ending:
             self._journal.record(j.NodeStranded(reason=why))
         culprit = Culprit(host=host_name(), cause=Cause.NODE_LOST if has_run else Cause.NOT_READY, message=why)
-        self._job.post(ev.Stranded(culprit))
+        self._post(ev.Stranded(culprit))
         self._news.set()
 
     def on_lease(self, guardian_kills_at: float | None) -> None:
@@ -239,9 +257,9 @@ class Cluster:
             return
         before, self._obeyed, orders = self._obeyed, board, node.orders
         away = {node.id, *board.lost, *board.dismissed}
-        self._job.peers.others = {site.id for site in board.sites} - away
+        self._peers.others = {site.id for site in board.sites} - away
         if board.lost and not (before and before.lost):
-            self._job.units.probes.dead_peers.start(node_lost=True)
+            self._probes.dead_peers.start(node_lost=True)
         if orders.decision:
             orders = replace(orders, decision=replace(orders.decision, verdict=with_code(orders.decision.verdict)))
         if orders.ending and orders.ending.verdict:
@@ -252,14 +270,14 @@ class Cluster:
                 self._start_task(self._answer(node, asked[key]))
         self._answered = set(asked)
         if earlier := orders_ending_last_round(before, board, orders):
-            self._job.post(ev.Ordered(earlier))
+            self._post(ev.Ordered(earlier))
         self._board_logger.on_board(before, board, node.id)
         if must_fence(node.id, before, board):
             self.on_fenced()
         self._membership.check_lease()
-        self._job.post(ev.Ordered(orders))
+        self._post(ev.Ordered(orders))
         if board.stop_at is not None and board.round == self._lifecycle.position.round:
-            self._job.units.probes.agreement.decide(board.stop_at)
+            self._probes.agreement.decide(board.stop_at)
 
     def _decide(self) -> None:
         if self._timer:
@@ -271,14 +289,14 @@ class Cluster:
                 self._timer = asyncio.get_running_loop().call_later(deadline - now + 0.002, self._decide)
 
     def _gather_evidence(self) -> NodeEvidence:
-        collector, failure = self._job.collector, self._lifecycle.position.failure
+        collector, failure = self._collector, self._lifecycle.position.failure
         suspect = failure.suspect if failure else None
         return NodeEvidence(
             evidence=tuple(collector.evidence(suspect)),
             still_for=collector.still_for(suspect),
             lost_port=collector.lost_port(),
             warm_start_differed=collector.warm_start_differed(),
-            forked_with_grpc=self._job.units.probes.forked_with_grpc,
+            forked_with_grpc=self._probes.forked_with_grpc,
         )
 
     def _hold(self, calls: int) -> None:
@@ -293,7 +311,7 @@ class Cluster:
             self._decide()
 
     async def _answer(self, node: Node, question: Question) -> None:
-        handler = self._job.peers.handlers.get(question.what)
+        handler = self._peers.handlers.get(question.what)
         content = await handler(question.details) if handler else None
         if question.number > 0:
             node.answer(question, msgspec.to_builtins(content))

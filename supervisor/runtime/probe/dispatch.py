@@ -4,8 +4,7 @@ import asyncio
 import math
 import signal
 import socket
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
 
 from ...core.records import events as ev
 from ...core.records import journal as j
@@ -34,13 +33,6 @@ from .segments import Segments
 from .server import ProbeServer
 
 
-class Steering(Protocol):
-    peers: Peers
-
-    def post(self, event: ev.Event) -> None: ...
-    def stop(self, signum: int) -> None: ...
-
-
 class ProbeDispatcher:
     def __init__(
         self,
@@ -49,8 +41,9 @@ class ProbeDispatcher:
         members: Mapping[UnitId, Member],
         processes: Processes,
         journal: Journal,
-        job: Steering,
+        peers: Peers,
         starter: Starter,
+        post: Callable[[ev.Event], None],
     ) -> None:
         self.server = ProbeServer(processes, self._on_message)
         self.inspector = Inspector()
@@ -59,15 +52,16 @@ class ProbeDispatcher:
         self._settings = settings
         self._members = members
         self._journal = journal
-        self._job = job
+        self._peers = peers
+        self._post = post
         self._starter = starter
-        self._checkpoints = Checkpoints(members, framework, self.inspector, job.peers)
-        self._exit_watchdog = ExitWatchdog(journal, self.inspector, self._checkpoints, settings.exit_timeout, job.post)
+        self._checkpoints = Checkpoints(members, framework, self.inspector, peers)
+        self._exit_watchdog = ExitWatchdog(journal, self.inspector, self._checkpoints, settings.exit_timeout, post)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._framework = framework
-        self.dead_peers = DeadPeerWatch(framework, members, self.inspector, job.post)
-        self.hangs = HangWatch(settings, framework, members, self.inspector, journal, job.post, job.peers)
-        self.agreement = StopAgreement(job.peers)
+        self.dead_peers = DeadPeerWatch(framework, members, self.inspector, post)
+        self.hangs = HangWatch(settings, framework, members, self.inspector, journal, post, peers)
+        self.agreement = StopAgreement(peers)
         self._group_is_stopping = False
 
     def begin_attempt(self, placement: Placement) -> None:
@@ -76,7 +70,7 @@ class ProbeDispatcher:
         self.oom.reset()
         self.hangs.begin(placement)
         self._checkpoints.begin_attempt(placement.node)
-        self.agreement, self._group_is_stopping = StopAgreement(self._job.peers), False
+        self.agreement, self._group_is_stopping = StopAgreement(self._peers), False
 
     def end_attempt(self, restarting: bool) -> None:
         """The group is about to be stopped."""
@@ -147,7 +141,7 @@ class ProbeDispatcher:
             member.tree.loader_workers.discard(client.process.identity)
             for requester, worker in member.pool_workers.values():
                 if requester == client.pid:
-                    self._job.post(ev.WillNotExit(member.id_of(worker.pid), ev.KillReason.REQUESTER_GONE))
+                    self._post(ev.WillNotExit(member.id_of(worker.pid), ev.KillReason.REQUESTER_GONE))
             return
         member.reports.take(client, message)
         if isinstance(message, m.Exiting) and client.is_program:
@@ -162,15 +156,15 @@ class ProbeDispatcher:
                 self._journal.record(j.ProcessRaised(member.identity))
             case m.Exiting() if member.has_raised and client.pid == member.tree.pid:
                 self._exit_watchdog.on_failing_exit(member, client)
-                self._job.post(ev.Faulted(member.unit, is_exiting=True))
+                self._post(ev.Faulted(member.unit, is_exiting=True))
             case m.Exiting() if rank and rank.has_raised:
-                self._job.post(ev.Faulted(member.unit))
+                self._post(ev.Faulted(member.unit))
             case m.Finalizing() if client.is_program:
                 self._exit_watchdog.on_finalizing(rank or member, client)
             case m.Progress() if member.role.kind is Kind.RANK:
                 self.oom.refresh()
-                if member.template and member.reports.step:
-                    member.template.send_reports()
+                if member.reports.step:
+                    self._starter.on_step(member)
                 self.hangs.on_counts(counts_before, client.counts)
             case m.Worker():
                 member.tree.loader_workers.add(client.process.identity)
@@ -181,13 +175,13 @@ class ProbeDispatcher:
                 self._journal.record(
                     j.WorkerReplaced(member.identity, worker=message.index, worker_pid=message.pid, how=message.how)
                 )
-            case m.Watched() if member.template and client.attached:
-                self._starter.take_report(member, member.template, client.process.identity, client.attached[0])
+            case m.Watched() if client.attached:
+                self._starter.take_report(member, client.process.identity, client.attached[0])
             case m.Mismatch(goes_on=True):
                 self._journal.record(j.WarmStartDoubted(member.identity, what=message.what, library=message.library))
             case m.Mismatch():
                 self._starter.on_mismatch(member, message.library, message.what)
-                self._job.post(ev.Faulted(member.unit))
+                self._post(ev.Faulted(member.unit))
             case m.Segment(inode=int(inode)):
                 segments.note_made(message.name, inode, message.at, member.tree)
             case m.Holding():
@@ -222,11 +216,11 @@ class ProbeDispatcher:
                 client.order("stop_at", 0)
             case Fact.ASKED_TO_STOP if member.tree.signalled_at == math.inf:
                 # Someone else's SIGTERM. The ranks will all leave together, and that must not pass for finishing.
-                self._job.stop(signal.SIGTERM)
+                self._post(ev.StopRequested(signal.SIGTERM))
             case Fact.UNSHIELDED:
                 member.tree.loader_workers.discard(client.process.identity)
             case Fact.WINDING_DOWN:
-                self._job.post(ev.WindingDown(member.unit))
+                self._post(ev.WindingDown(member.unit))
             case Fact.FORKED_WITH_GRPC if not self.forked_with_grpc:
                 self.forked_with_grpc = True
                 self._journal.record(j.ForkedWithGrpc(member.identity))

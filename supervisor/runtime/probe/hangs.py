@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from ...core.diagnosis.holdout import find_holdout
 from ...core.health import hang_rules
 from ...core.health.hang_rules import NodeSample
-from ...core.health.progress import Counts, ProgressClock
+from ...core.health.progress import ProgressClock
 from ...core.records import events as ev
 from ...core.records import journal as j
 from ...core.records.evidence import RankState
 from ...core.records.identity import UnitId
 from ...core.records.journal_format import fields_of, from_fields
 from ...core.records.placement import Placement
-from ...core.records.probe_messages import Hello
+from ...core.records.probe_messages import Counts, Hello
 from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings

@@ -1,6 +1,7 @@
 """The owner of every process that the supervisor starts or adopts."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import os
@@ -12,9 +13,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ...core.records.identity import UnitId
 from ...system import descendants, procfs, wrappers
+from ...system.linux import scratch_file
 from ...system.procfs import ProcessInfo
 from ...system.reaper import Reaper
-from ...system.spawn import KillPipe, Launch, spawn
+from ...system.spawn import KillPipe, Launch, SpawnError, spawn
 
 Identity = tuple[int, int]
 
@@ -100,6 +102,14 @@ class Processes:
         finally:
             self.kill(tree)
         return tree.status or 0
+
+    async def output_of(self, launch: Launch, timeout: float) -> str:
+        """What a helper prints within that time; nothing if it cannot be started."""
+        with open(scratch_file(), "rb") as output:
+            with contextlib.suppress(SpawnError, asyncio.TimeoutError):
+                await asyncio.wait_for(self.run(launch, stdout=output.fileno()), timeout)
+            output.seek(0)
+            return output.read().decode(errors="replace")
 
     def tree_of(self, pid: int) -> Tree | None:
         """The tree that a process is in, or None for a stranger."""

@@ -13,7 +13,6 @@ from ...system import procfs
 from ...system.procfs import ProcessInfo
 from ...system.spawn import Launch
 from ..output.stream import Stream
-from ..warm.template import Template
 from .children import Tree
 from .probe_reports import ProbeReports
 from .readiness import ReadinessCheck
@@ -30,8 +29,6 @@ class Member:
         self.streams: list[Stream] = []
         self.launch: Launch | None = None
         self.varying: Collection[str] = ()
-        #: What it was forked from, or if it started cold, what learns from its imports.
-        self.template: Template | None = None
         self.is_warm = False
         #: One of its processes has ended so as not to go on with a module that was loaded differently.
         self.warm_start_differed = False

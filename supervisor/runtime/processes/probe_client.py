@@ -4,8 +4,7 @@ import contextlib
 import os
 import socket
 
-from ...core.health.progress import Counts
-from ...core.records.probe_messages import Fact
+from ...core.records.probe_messages import Counts, Fact
 from ...system import descendants
 from ...system.procfs import ProcessInfo
 from .children import Tree

@@ -4,10 +4,9 @@ import math
 from collections import deque
 
 from ...core.diagnosis.exits import ScriptEnd
-from ...core.health.progress import Counts
 from ...core.records import probe_messages as m
 from ...core.records.evidence import Raised, Tally
-from ...core.records.probe_messages import Fact
+from ...core.records.probe_messages import Counts, Fact
 from ...inside.listener import TICK
 from .probe_client import ProbeClient
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from ... import frameworks
 from ...frameworks.base import Framework
-from ...hosts.slurm import step
-from ...hosts.systemd.service import Service
+from ...hosts.base import SECRET_VARIABLE, Host
+from ...hosts.registry import AllHosts
 from ...plan.errors import PlanError
-from ...plan.model import Kind, Plan
+from ...plan.model import Plan
 from ...plan.rendezvous import MAX_NODES
 from ...runs.folder import FolderInUse, RunFolder, jobs_folder, open_run
 from ...system import linux
 from .availability import missing_variables
 from .layout import RankLayout
-from .run import Batch, Run
+from .run import Run
 
 # Two pipes, two logs, a pidfd, a kill pipe and two for its probe.
 _DESCRIPTORS_EACH = 8
@@ -46,19 +46,19 @@ def prepare(plan: Plan) -> Run:
     cpus, notes = _numa_binding(plan, layout.local_size)
     torchrun_folder = _make_torchrun_folder(plan)
     job_id, folder, node = _open_own_run(plan)
+    host = AllHosts.claim(plan)
     return Run(
         plan=plan,
         job_id=job_id,
         folder=folder,
         shared_folder=folder.path.parent if node else folder.path,
         node_hint=node,
-        secret=_claim_secret(plan),
-        batch=_claim_batch(),
+        secret=_claim_secret(plan, host),
+        host=host,
         torchrun_folder=torchrun_folder,
         cpus=cpus,
         file_limit=file_limit,
-        service=Service.claim(),
-        notes=[*plan.notes, *notes, *_unused_variables(), *_exposed_sinks(plan), *_unbound_gpus(plan, framework)],
+        notes=[*plan.notes, *notes, *_unused_variables(), *host.warnings(), *_unbound_gpus(plan, framework)],
     )
 
 
@@ -81,24 +81,10 @@ def _open_own_run(plan: Plan) -> tuple[str, RunFolder, int]:
     raise PlanError(f"--run-dir: {MAX_NODES} nodes are using {root} already")
 
 
-def _claim_secret(plan: Plan) -> str | None:
-    """The job's own processes do not inherit it."""
-    secret = os.environ.pop(step.SECRET_VARIABLE, None)
-    if secret or plan.rendezvous is None or "SLURM_JOB_ID" not in os.environ:
-        return secret
-    return step.step_secret(os.environ, jobs_folder().parent)
-
-
-def _claim_batch() -> Batch | None:
-    os.environ.pop(step.PORT_VARIABLE, None)
-    if "SLURM_STEP_ID" in os.environ:
-        os.environ[step.OWNER_VARIABLE] = step.step_name(os.environ)
-    if not (ending_file := os.environ.pop(step.ENDING_VARIABLE, None)):
-        return None
-    orders = os.dup(0)
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-    return Batch(orders, ending_file)
+def _claim_secret(plan: Plan, host: Host) -> str | None:
+    """It leaves the environment, so that the job's own processes do not inherit it."""
+    secret = os.environ.pop(SECRET_VARIABLE, None)
+    return secret if secret or plan.rendezvous is None else host.shared_secret(jobs_folder().parent)
 
 
 def _make_torchrun_folder(plan: Plan) -> Path | None:
@@ -131,14 +117,6 @@ def _numa_binding(plan: Plan, ranks: int) -> tuple[list[frozenset[int]], list[st
 def _unused_variables() -> list[str]:
     asked = ("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT")
     return [f"{name} has no effect under rankwarden" for name in asked if os.environ.get(name, "0") not in ("", "0")]
-
-
-def _exposed_sinks(plan: Plan) -> list[str]:
-    return [
-        f"Slurm may send SIGTERM to the sink {role.name} together with the ranks; set shield = true to keep it up"
-        for role in plan.roles
-        if "SLURM_JOB_ID" in os.environ and role.kind is Kind.SINK and not role.shield
-    ]
 
 
 def _unbound_gpus(plan: Plan, framework: Framework) -> list[str]:

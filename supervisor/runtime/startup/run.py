@@ -6,16 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ...hosts.systemd.service import Service
+from ...hosts.base import Host
 from ...plan.model import Plan
 from ...runs.folder import RunFolder
-
-
-class Batch(Struct, frozen=True):
-    """The ways to and from the `rankwarden slurm` that started this supervisor."""
-
-    orders: int
-    ending_file: str
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -24,16 +17,17 @@ class Run(Struct, frozen=True, kw_only=True):
     folder: RunFolder
     #: `${run_dir}`. Nodes that were given one folder keep their own files in `node-N/` under it.
     shared_folder: Path
+    #: That N. It orders the nodes that have no --node-rank.
     node_hint: int
-    #: Signs what this node says to the others.
+    #: Signs this node's messages to the others.
     secret: str | None
-    batch: Batch | None
+    #: All that the job runs under, such as Slurm or systemd.
+    host: Host
     torchrun_folder: Path | None
     #: By local rank, under --numa-binding.
     cpus: Sequence[frozenset[int]]
     #: As the user had it. We raise ours, and the job gets this one.
     file_limit: tuple[int, int]
-    service: Service | None
     notes: Sequence[str]
 
 

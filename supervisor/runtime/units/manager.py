@@ -5,6 +5,8 @@ import contextlib
 import functools
 import signal
 import time
+from collections.abc import Callable
+from typing import Any
 
 from ...core.health.progress import straggler
 from ...core.records import events as ev
@@ -20,7 +22,7 @@ from ...system.procfs import ProcessInfo
 from ...system.spawn import Launch, SpawnError
 from ..journal import Journal
 from ..output.routing import Router
-from ..probe.dispatch import ProbeDispatcher, Steering
+from ..probe.dispatch import ProbeDispatcher
 from ..processes import inner_ranks
 from ..processes.children import Processes, Tree
 from ..processes.member import Member, named
@@ -44,30 +46,41 @@ _KILL_RECORDS: dict[ev.KillReason, type[ProcessRecord]] = {
 
 
 class UnitManager:
-    def __init__(self, run: Run, framework: Framework, journal: Journal, processes: Processes, job: Steering) -> None:
-        #: The latest life of each unit, kept after its end as evidence.
-        self.members: dict[UnitId, Member] = {}
-        self.router = Router(run.plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
-        self.starter = Starter(run.plan.settings, processes, self.router, journal)
-        self.probes = ProbeDispatcher(run.plan.settings, framework, self.members, processes, journal, job, self.starter)
-        self.launcher = Launcher(run, framework, self.probes.server.address)
+    def __init__(
+        self,
+        run: Run,
+        framework: Framework,
+        members: dict[UnitId, Member],
+        processes: Processes,
+        journal: Journal,
+        router: Router,
+        starter: Starter,
+        probes: ProbeDispatcher,
+        launcher: Launcher,
+        post: Callable[[ev.Event], None],
+    ) -> None:
+        #: The latest member of each unit. One that has ended is kept until the next attempt, as evidence.
+        self.members = members
         self._plan = run.plan
         self._folder = run.folder
         self._has_launchers = bool(framework.inner_rank_variables)
-        self._journal = journal
         self._processes = processes
-        self._post = job.post
+        self._journal = journal
+        self._router = router
+        self._starter = starter
+        self._probes = probes
+        self._launcher = launcher
+        self._post = post
         self._present: set[UnitId] = set()
-        processes.before_reaping.append(self.probes.server.drain)
 
     def begin_attempt(self, attempt: int, agreed: AttemptPlacement | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
-        refusal = self.launcher.begin_attempt(agreed)
-        self.probes.begin_attempt(self.launcher.layout.placement)
+        refusal = self._launcher.begin_attempt(agreed)
+        self._probes.begin_attempt(self._launcher.layout.placement)
         for unit in self.members.keys() - self._present:
             del self.members[unit]
         self._journal.consoles.reset_backlog_limit()
-        self.router.begin_attempt(attempt)
+        self._router.begin_attempt(attempt)
         if attempt and attempt % _TRIM_MEMORY_EVERY == 0:
             linux.release_free_memory()
         if (too_old := attempt - self._plan.settings.log_attempts) > 0:
@@ -76,12 +89,12 @@ class UnitManager:
             self._journal.disk.writer.put(lambda _: pruning.remove_attempt(self._folder, group, too_old))
         return refusal
 
-    def warm_up(self) -> None:
+    def start_templates(self) -> None:
         """Have the templates do their importing while the nodes gather."""
         for role in self._plan.roles:
             with contextlib.suppress(SpawnError):
-                launch = self.launcher.launch_of(UnitId(role.name, 0), 0, "")
-                if template := self.starter.template_for(role, launch, self.launcher.varying(role)):
+                launch = self._launcher.launch_of(UnitId(role.name, 0), 0, "")
+                if template := self._starter.template_for(role, launch, self._launcher.varying(role)):
                     template.warm_up()
 
     def has(self, kind: Kind) -> bool:
@@ -96,38 +109,39 @@ class UnitManager:
             unit=unit,
         )
         tree.on_leftovers = functools.partial(self._on_leftovers, unit)
-        member = self.members[unit] = Member(unit, role, attempt, self.launcher.layout.rank(unit), tree)
+        member = self.members[unit] = Member(unit, role, attempt, self._launcher.layout.rank(unit), tree)
         self._present.add(unit)
         try:
             launch = self._prepare(member)
-            member.template = self.starter.template_for(role, launch, member.varying)
-            if member.template:
-                member.starting = asyncio.ensure_future(self._start_warm(member, member.template, launch))
+            if template := self._starter.assign_template(member, launch):
+                member.starting = asyncio.ensure_future(self._start_warm(member, template, launch))
             else:
                 self._start_cold(member, launch)
         except SpawnError as error:
             self._not_started(member, error)
 
     def _prepare(self, member: Member) -> Launch:
-        unit, attempt, local_rank = member.unit, member.attempt, self.launcher.layout.local_rank(member.unit)
-        if self.launcher.layout.in_world(member.role):
-            member.error_file = self.router.error_file(unit, attempt, local_rank)
-        member.launch = launch = self.launcher.launch_of(unit, attempt, member.error_file)
-        member.varying = self.launcher.varying(member.role)
+        unit, attempt, local_rank = member.unit, member.attempt, self._launcher.layout.local_rank(member.unit)
+        if self._launcher.layout.in_world(member.role):
+            member.error_file = self._router.error_file(unit, attempt, local_rank)
+        member.launch = launch = self._launcher.launch_of(unit, attempt, member.error_file)
+        member.varying = self._launcher.varying(member.role)
         if ready := member.role.ready:
-            target = list(map(self.launcher.expander(unit, attempt), ready.target))
+            target = list(map(self._launcher.expander(unit, attempt), ready.target))
             on_ready = functools.partial(self._on_ready, member)
             member.readiness = ReadinessCheck(ready.check, target, launch, self._processes, on_ready)
         try:
             for descriptor in (1, 2):
-                member.streams.append(self.router.open(member.role, unit, attempt, member.rank, local_rank, descriptor))
+                member.streams.append(
+                    self._router.open(member.role, unit, attempt, member.rank, local_rank, descriptor)
+                )
         except OSError as error:
             raise SpawnError(f"cannot start {launch.argv[0]}: {error.strerror}", 126) from None
         return launch
 
     async def _start_warm(self, member: Member, template: Template, launch: Launch) -> None:
         try:
-            member.is_warm = await self.starter.start_warm(template, member, launch)
+            member.is_warm = await self._starter.start_warm(template, member, launch)
             member.starting = None
             if member.is_warm:
                 self._started(member)
@@ -141,11 +155,11 @@ class UnitManager:
         self._started(member)
 
     def _started(self, member: Member) -> None:
-        self.probes.hangs.on_start(member)
+        self._probes.hangs.on_start(member)
         for stream in member.streams:
             stream.started()
             if member.role.kind is Kind.RANK:
-                stream.listeners.append(functools.partial(self.probes.hangs.on_output, member))
+                stream.listeners.append(functools.partial(self._probes.hangs.on_output, member))
         start = "warm" if member.is_warm else "cold"
         self._journal.record(
             j.ProcessStarted(member.identity, kind=member.role.kind.value, attempt=member.attempt, start=start)
@@ -183,7 +197,7 @@ class UnitManager:
         if self._cancel_start(member):
             return
         self._journal.consoles.raise_backlog_limit()
-        self.probes.on_terminate(member, signum)
+        self._probes.on_terminate(member, signum)
         self._processes.terminate(member.tree, signum, member.has_raised, inner_ranks.programs_of(member))
         if member.tree.status is None and not member.has_raised:
             self._journal.record(j.ProcessSignalled(member.identity, signal=signum))
@@ -243,13 +257,17 @@ class UnitManager:
             for stream in member.streams:
                 stream.follow_screen_size()
 
-    def live_details(self) -> dict[tuple[str, int], dict[str, object]]:
-        """For `status`: what only the running supervisor knows about each member."""
+    def process_statuses(self) -> list[dict[str, Any]]:
+        """This node's processes as `status` lists them: from the journal, with what only the supervisor knows."""
         present = [self.members[unit] for unit in self._present if self.members[unit].tree.pid]
-        families = self._processes.members(*(member.tree for member in present))
+        trees = self._processes.members(*(member.tree for member in present))
         slow = straggler({each.unit: list(each.reports.history) for each in present if each.role.kind is Kind.RANK})
-        pairs = zip(present, families, strict=True)
-        return {member.unit: member.details(kin) | {"straggler": member.unit == slow} for member, kin in pairs}
+        live = {
+            member.unit: member.details(tree) | {"straggler": member.unit == slow}
+            for member, tree in zip(present, trees, strict=True)
+        }
+        recorded = self._journal.job.status()["processes"]
+        return [each | live.get(UnitId(each["role"], each["index"]), {}) for each in recorded]
 
     def _on_ready(self, member: Member) -> None:
         member.ready = True
@@ -259,12 +277,12 @@ class UnitManager:
     def _on_exit(self, unit: UnitId, status: int) -> None:
         member = self.members[unit]
         # It may have spoken and exited between the drain before reaping and the reaping.
-        self.probes.server.drain()
+        self._probes.server.drain()
         for stream in member.streams:
             stream.drain()
         member.stop_checking()
         self._journal.record(j.ProcessExited(member.identity, status=status, step=member.reports.step))
-        self.probes.on_exit(member)
+        self._probes.on_exit(member)
         self._post(ev.Exited(unit, status))
 
     def _on_empty(self, unit: UnitId) -> None:

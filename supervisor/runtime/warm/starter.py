@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import subprocess
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
@@ -33,6 +34,8 @@ class Starter:
         self._router = router
         self._journal = journal
         self._templates: dict[object, Template] = {}
+        #: What each member was forked from, or if it started cold, the template that is told of its imports.
+        self._template_of: weakref.WeakKeyDictionary[Member, Template] = weakref.WeakKeyDictionary()
         self._explained: set[tuple[str, bool]] = set()
         self._cold_attempt: int | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -50,6 +53,11 @@ class Starter:
         except Cold as cold:
             self._fall_back(cold, may_insist=not cold.quiet)
             return None
+        return template
+
+    def assign_template(self, member: Member, launch: Launch) -> Template | None:
+        if template := self.template_for(member.role, launch, member.varying):
+            self._template_of[member] = template
         return template
 
     async def start_warm(self, template: Template, member: Member, launch: Launch) -> bool:
@@ -72,13 +80,19 @@ class Starter:
         return True
 
     def expect_restart(self, members: Iterable[Member]) -> None:
-        counts = Counter((each.template, each.attempt) for each in members if each.role.in_group)
+        counts = Counter((self._template_of.get(each), each.attempt) for each in members if each.role.in_group)
         for (template, attempt), count in counts.items():
             if template and attempt != self._cold_attempt:
                 template.fork_ahead(count, attempt)
 
-    def take_report(self, member: Member, template: Template, process: object, descriptor: int) -> None:
+    def on_step(self, member: Member) -> None:
+        if template := self._template_of.get(member):
+            template.send_reports()
+
+    def take_report(self, member: Member, process: object, descriptor: int) -> None:
         """A process has imported a heavy library."""
+        if (template := self._template_of.get(member)) is None:
+            return
         if template.idle and not member.is_warm:
             self._fall_back(Cold(str(template.idle)), may_insist=False)
         template.take_report(process, os.pread(descriptor, min(os.fstat(descriptor).st_size, _LARGEST_REPORT), 0))
@@ -125,7 +139,7 @@ class Starter:
         assert member.launch
         env = {**member.launch.env, PROBE_VARIABLE: f"{member.role.kind.value}:0"}
         launch = replace(member.launch, env=env, shares_stdin=False, shielded=True, stop_signal=None, cpus=None)
-        template = member.template
+        template = self._template_of.get(member)
         if template is None or template.cold:
             command = PythonCommand((python, "-u", "-c", "pass"))
             preload = [*self._settings.preload, "torch"]

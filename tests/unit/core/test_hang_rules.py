@@ -4,9 +4,10 @@ import pytest
 
 from rankwarden.core.health import hang_rules
 from rankwarden.core.health.hang_rules import Action, NodeSample
-from rankwarden.core.health.progress import Counts, ProgressClock
+from rankwarden.core.health.progress import ProgressClock
 from rankwarden.core.records.evidence import RankState, Tally
 from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.probe_messages import Counts
 from rankwarden.core.records.stacks import Frame, Snapshot, Thread
 
 LEFT_EARLY = {"tallies": (Tally(1, 8),), "leavers": (Tally(1, 7, left_after=7),), "someone_is_done": True}

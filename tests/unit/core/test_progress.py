@@ -1,6 +1,7 @@
 """What starts the hang clock, and what resets it."""
 
-from rankwarden.core.health.progress import Counts, ProgressClock
+from rankwarden.core.health.progress import ProgressClock
+from rankwarden.core.records.probe_messages import Counts
 
 
 def after_collectives(moments, each, **counts):
