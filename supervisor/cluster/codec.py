@@ -28,7 +28,7 @@ class Codec:
         self._key = hashlib.sha256(json.dumps([secret, run_id]).encode()).digest() if secret else None
 
     def encode(self, message: Message) -> str:
-        # Python's own json, since evidence has infinite times, and text with broken UTF-8.
+        # Not msgspec's JSON, which cannot encode the infinite times and the broken UTF-8 in evidence.
         body = json.dumps(msgspec.to_builtins(message), separators=(",", ":"))
         text = f"{PROTOCOL_VERSION} {self._sign(body)} {body}"
         if len(text) > LONGEST_MESSAGE:
@@ -51,7 +51,7 @@ class Codec:
         return message
 
     def first_that_fits(self, forms: Iterable[Message]) -> str:
-        """`forms` are ever shorter forms of one message."""
+        """`forms` are versions of one message, longest first."""
         for form in forms:
             try:
                 return self.encode(form)

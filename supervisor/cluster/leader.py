@@ -19,7 +19,7 @@ from .verdict import verdict_of
 
 #: Every node reads every board, so arrivals are announced in batches.
 _ARRIVALS_PAUSE = 2.0
-#: Nodes that are started together get this long to turn up, before a spare is seated or the group is grown.
+#: Time for nodes that were started together to arrive, before a spare takes a place or the group grows.
 _GATHERING = 5.0
 _QUESTION_LIFE = 5.0
 _REMEMBERED = 64
@@ -46,14 +46,14 @@ class Leader:
         self._asked_at: dict[tuple[str, int], float] = {}
         self._now = self._began_at = self._halted_at = self._not_before = now
         self._listed_at = -math.inf
-        #: When each thing that we are waiting out was first seen.
+        #: When each condition that has to last for some time was first seen.
         self._since: dict[str, float] = {}
         #: When `decide` has to be called again, if no news comes first.
         self.deadline: float | None = None
 
     @property
     def is_needed(self) -> bool:
-        """Whether some other node has still to hear from us before it can end."""
+        """Whether another node still needs a board from this leader before it can end."""
         others = {*self._reports, *(site.id for site in self._board.sites)} - {self._own.id} - self._gone
         return any(node not in self._reports or not self._reports[node].position.finished for node in others)
 
@@ -78,7 +78,7 @@ class Leader:
             self._board, self._fresh_start, self._budget.used = self._fresh_start, None, 0
 
     def doubt(self, earlier_nodes: Collection[str], fresh_start: Board) -> None:
-        """The board may be what a killed run has left. It counts only once one of its nodes reports."""
+        """The board in the store may be from a killed run. It is used only once one of its nodes reports."""
         self._earlier_nodes, self._fresh_start = set(earlier_nodes), fresh_start
 
     def decide(self, now: float) -> Board | None:
@@ -117,14 +117,14 @@ class Leader:
             return f"its roles are not those on {self._own.host}"
         return None
 
-    # Who is here
+    # Membership
 
     def _members(self) -> list[Report | None]:
-        """The round's nodes that are still with us. None for one that has not reported to this leader yet."""
+        """The reports of the round's nodes that are not lost. None for one that has not reported to this leader."""
         return [self._reports.get(site.id) for site in self._board.sites if site.id not in self._gone]
 
     def _positions(self) -> list[Position]:
-        """As `_members`. One that has not begun this round is at its start."""
+        """The positions of `_members`. A node that has not begun this round gets a default one."""
         waiting = Position(round=self._board.round)
         return [each.position if each and each.position.round == waiting.round else waiting for each in self._members()]
 
@@ -137,7 +137,7 @@ class Leader:
         return [each for each in willing if not (each.position.stop or each.position.finished)]
 
     def _count_willing(self) -> int:
-        """With those that have yet to report to a new leader."""
+        """The nodes that could run a round, including those that have not reported to this leader yet."""
         return len(self._candidates()) + self._members().count(None)
 
     def _hear_stops(self) -> None:
@@ -165,7 +165,7 @@ class Leader:
         return not is_member or (is_elastic and self._count_willing() >= self._terms.fewest)
 
     def _is_open_to_a_stop(self) -> bool:
-        """A failure just before a stop is taken for its echo."""
+        """A failure just before a stop is taken to be caused by the stop's signal."""
         board = self._board
         undecided = board.halt is Halt.FAILURE and board.decided_round < board.round and not board.lost
         return board.halt is None or (undecided and self._now - self._halted_at <= STOP_RACE_WINDOW)
@@ -242,7 +242,7 @@ class Leader:
         board.may_stop = max((each.position.gone_from for each in heard), default=0) - 1 if all_heard else stages
         if all_heard and board.stop_at is None and all(each.holding is not None for each in heard):
             most_calls = max((each.holding or 0 for each in heard), default=0)
-            # With nobody waiting for it, the answer is not worth a board of its own.
+            # If no rank waits for the answer, leave it out, so that no extra board is published.
             board.stop_at = most_calls + 1 if most_calls or any(not each.position.idle for each in heard) else None
         if board.halt is not Halt.FAILURE or board.decided_round == board.round:
             return

@@ -1,4 +1,7 @@
-"""What nodes say to each other. Each node sends the leader a Report; the leader publishes one Board for all."""
+"""The messages between nodes. Each node sends the leader a Report; the leader publishes one Board for all.
+
+Nodes of different releases can meet, so a field that is renamed keeps its old `name` on the wire.
+"""
 
 from typing import Annotated, Any
 
@@ -16,7 +19,7 @@ Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
 class Offer(Struct, frozen=True, kw_only=True):
-    """A node, as it introduces itself. One that rejoins after being lost has a new id."""
+    """What a node says about itself when it joins. One that rejoins after being lost has a new id."""
 
     id: Name
     host: Name
@@ -51,7 +54,7 @@ class Report(Struct, frozen=True, kw_only=True, tag="report"):
     serial: int = 0
     sent_at: float = 0.0
     position: Position = Position()
-    #: Held free for the next round.
+    #: Ports that it keeps free for the next round.
     ports: tuple[Port, ...] = ()
     #: The latest round that it knows to be over.
     saw_halt: int = 0
@@ -61,7 +64,7 @@ class Report(Struct, frozen=True, kw_only=True, tag="report"):
 
 
 class Question(Struct, frozen=True, kw_only=True, tag="question"):
-    """For every node of the round, such as what its stacks are. The leader puts it on the board."""
+    """A request to every node of the round, such as for its stacks. The leader puts it on the board."""
 
     asker: Name
     number: int
@@ -101,7 +104,7 @@ class Board(Struct, kw_only=True, tag="board"):
     refused: dict[str, str] = {}
     may_start: int = 0
     halt: Halt | None = None
-    #: The reason for a halt that is a change.
+    #: The reason, if `halt` is CHANGE.
     change: str | None = None
     examined: bool = False
     may_stop: int = 0

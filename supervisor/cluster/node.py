@@ -26,7 +26,7 @@ class JobIsOver(Exception):
 
 class Node:
     def __init__(self, plan: Plan, terms: Rendezvous, job: str, codec: Codec, outbox: Outbox, report: Report) -> None:
-        #: None until a leader has listed this node. Before that, a board may be the remains of an earlier run.
+        #: None until a leader has listed this node. Before that, a board in the store may be from an earlier run.
         self.board: Board | None = None
         self.leader: Leader | None = None
         self.report = report
@@ -68,7 +68,7 @@ class Node:
         )
 
     def tell(self, report: Report, now: float, again: bool = False) -> None:
-        """Let the leader know how things stand here, unless it does already."""
+        """Send the report to the leader, unless it is unchanged."""
         if report == self.report and not again:
             return
         self.report, self._serial = report, self._serial + 1
@@ -89,12 +89,12 @@ class Node:
         self._outbox.send(question.asker, self._codec.first_that_fits(forms))
 
     def decide(self, now: float) -> None:
-        """Call after each batch of news, and at the leader's deadline. The leader too obeys only what is published."""
+        """Call after each batch of messages, and at `leader.deadline`. The leader too obeys only published boards."""
         if self.leader and (board := self.leader.decide(now)):
             self._outbox.publish(self._codec.encode(board))
 
     def on_board(self, text: str, now: float) -> bool:
-        """Returns whether it is news for this node."""
+        """Returns whether this node has a new board to obey."""
         board, known = self._codec.decode(text), self.board
         if not isinstance(board, Board):
             raise BadMessage("it is not a board")
@@ -137,14 +137,14 @@ class Node:
             self.leader.lose(node_id)
 
     def reconnect(self, node_id: str) -> None:
-        """Begin again with the store; under a new id, if the old one has been given up for lost."""
+        """Connect to the store again; under a new id, if the other nodes have declared the old one lost."""
         if node_id != self.id:
             self.report, self.leader = replace(self.report, node=replace(self.report.node, id=node_id)), None
         self._leader_seen = None
 
 
 def _forms_of(report: Report) -> Iterator[Report]:
-    """With many ranks, all but the first few to fail give up their text."""
+    """Shorter and shorter versions of a report: only the first ranks to fail keep their tracebacks and output."""
     yield report
     if report.node_evidence:
         evidence = sorted(report.node_evidence.evidence, key=lambda each: (each.complaint is not None, each.failed_at))

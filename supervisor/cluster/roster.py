@@ -7,13 +7,13 @@ from .messages import Report
 
 
 def choose(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> list[Report]:
-    """Nodes keep their places, and a newcomer fills a gap before anyone has to move up."""
+    """Nodes keep their places, and a new node fills a gap before any other node is renumbered."""
     by_id = {each.node.id: each for each in candidates}
     places = [by_id.pop(site.id, None) for site in earlier]
     newcomers = []
     taken = {each.node.node_rank for each in places if each}
     for each in sorted(by_id.values(), key=_order):
-        # Two nodes with one rank are a mistake, or a supervisor whose last life has not been missed yet.
+        # Two nodes with one rank are a user's mistake, or a restarted supervisor whose old id has not expired.
         if each.node.node_rank is None or each.node.node_rank not in taken:
             taken.add(each.node.node_rank)
             newcomers.append(each)

@@ -34,7 +34,7 @@ def verdict_of(board: Board, reports: Sequence[Report], clock_offsets: Mapping[s
         _, _, suspect, failure, node = min(noticed, key=lambda each: each[:2])
         host = board.sites[board.index_of(node) or 0].host
         verdict = blame.judge(evidence, suspect, host, failure.timed_out, evidence_by_node[node].still_for)
-        # A hang, a late start or a broken connection is just what a lost node looks like from the others.
+        # A lost node makes the others hang, start late or lose connections, so those are blamed on it.
         stands_alone = failure.explained and not failure.timed_out and evidence_by_node[node].still_for is None
         if node_fault is None or stands_alone:
             advice = advise(verdict.culprit, any(each.forked_with_grpc for each in evidence_by_node.values()))

@@ -1,1 +1,1 @@
-"""The lifecycle as a state machine with no I/O and no clock, and the rules around it."""
+"""Every decision about a job, with no I/O and no clock. Start at `lifecycle/table.py`."""

@@ -1,1 +1,1 @@
-"""Folds over the journal, and their forms for people and programs."""
+"""Summaries of the journal for people and programs: messages, the last screen, status, reports and metrics."""

@@ -1,4 +1,4 @@
-"""What the user is told as the job runs. A record without a message is for the journal alone."""
+"""What the user is told as the job runs. A record with no case here goes only to the journal."""
 
 import signal
 

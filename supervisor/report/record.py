@@ -63,7 +63,7 @@ class JobRecord:
         self.started = self.updated = 0.0
         self.state = "starting"
         self.ports: Mapping[str, int] = {}
-        #: The latest life of each role's each process.
+        #: The latest process of each unit, by role and index.
         self.processes: dict[tuple[str, int], dict[str, Any]] = {}
         self.attempts = 0
         self.processes_started = 0

@@ -53,7 +53,7 @@ class Attempt(Struct, kw_only=True):
     started: float
     ready: float | None = None
     first_step: float | None = None
-    #: When its trouble began, as far as the journal shows.
+    #: When its failure began, as far as the journal shows.
     failed: float | None = None
     #: When the decision to stop the group was taken.
     halted: float | None = None
@@ -85,7 +85,7 @@ class Timeline:
 
     @property
     def training(self) -> float:
-        """Seconds from each attempt's first step to its trouble or its end. With no steps seen, from being ready."""
+        """Seconds from each attempt's first step to its failure or its end. With no steps seen, from being ready."""
         total = 0.0
         for attempt in self.attempts:
             began = attempt.first_step if self.counts_steps else attempt.ready
@@ -179,7 +179,7 @@ def _follow(attempt: Attempt, record: Record, at: float) -> None:
         case j.FailureNoticed() | j.RestartRequested() | j.GroupChanging() | j.StopRequested() | j.StageStopping():
             attempt.halted = _earliest(attempt.halted, at)
         case j.ProcessRestarting() | j.ProcessGivenUp() if attempt.halted is None:
-            # The attempt has outlived any hang so far.
+            # Only that process was affected, so an earlier hang did not end the attempt.
             attempt.failed = None
         case j.PortLost() | j.AttemptRepeated():
             attempt.halted = attempt.ready = None

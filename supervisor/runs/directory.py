@@ -49,7 +49,7 @@ def _registered(entry: Path) -> KnownJob | None:
 
 
 def find(word: str | None, to_control: bool = False) -> KnownJob:
-    """The job that a name, id or folder means. With no word, the one that is running, or to read, the latest."""
+    """The job with that name, id or folder. With none, the running job, or for reading only, the latest."""
     candidates = known_jobs() if word is None else _meant_by(word)
     running = [job for job in candidates if job.is_running()]
     # The nodes of one job count as one, and the one on this host is the one to talk to.
@@ -85,7 +85,7 @@ def _meant_by(word: str) -> list[KnownJob]:
 
 
 def nodes_of(job: KnownJob) -> list[KnownJob]:
-    """It, and the other nodes of its run whose folders can be read from here."""
+    """This job, and the other nodes of its run whose folders can be read from here."""
 
     def run_of(node: KnownJob) -> object:
         return next((each.job for each in read_journal(node.folder.journal) if isinstance(each, NodesAgreed)), None)

@@ -12,7 +12,7 @@ from .labels import LONGEST_LINE, labelled
 from .rotated import RotatedLog
 
 _FOLLOW_INTERVAL = 0.1
-#: While output is coming, so that it is read before rotation deletes it.
+#: The poll interval while output is coming, so that it is read before rotation deletes it.
 _BUSY_INTERVAL = 0.01
 _NAMES = ("stdout.log", "stderr.log")
 

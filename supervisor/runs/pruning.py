@@ -16,7 +16,7 @@ KEPT_DAYS = 30
 
 
 def prune(jobs: Path) -> None:
-    """Remove finished runs beyond the newest KEPT_RUNS, and any run that is KEPT_DAYS old and over."""
+    """Remove finished runs beyond the newest KEPT_RUNS, and any run that ended more than KEPT_DAYS ago."""
     finished: list[tuple[float, Path]] = []
     oldest_kept = time.time() - KEPT_DAYS * 86400
     with contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ def _changed(path: Path, follow: bool = True) -> float | None:
 
 
 def _remove(entry: Path) -> None:
-    """Only our own files go. The job may have saved others there, and a folder behind a link is the user's."""
+    """Removes only our own files. The job may have saved others there, and a linked folder is the user's."""
     folder = RunFolder(entry)
     if folder.is_in_use():
         return

@@ -1,1 +1,1 @@
-"""The event loop that joins the core to the system."""
+"""The guardian and the supervisor: they observe processes, and carry out the core's actions. See `job.py`."""

@@ -1,4 +1,4 @@
-"""Keeping an error in reporting or relaying away from the job."""
+"""Keeping an error in reporting or in relaying output from ending the job."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The one place where events are recorded: to `events.jsonl`, to the live record, and for the user."""
+"""The one place where records are written: to `events.jsonl`, to the live state, and as messages for the user."""
 
 import asyncio
 import sys
@@ -26,7 +26,7 @@ if not _rich_was_loaded:
 
 
 class Journal:
-    """Owns the disk's writer and the consoles, since their troubles are events too."""
+    """It owns the disk's writer and the consoles, because their errors become records too."""
 
     def __init__(self, run: Run) -> None:
         self.job = JobRecord()
@@ -60,7 +60,7 @@ class Journal:
 
     async def flush(self) -> None:
         await self.disk.writer.flush()
-        # Trouble on the disk is reported through the loop, and makes one more entry.
+        # A disk error is reported through the loop, and adds one more record.
         await asyncio.sleep(0)
 
     def _publish(self, record: Record, line: str) -> None:

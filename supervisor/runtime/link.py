@@ -1,4 +1,4 @@
-"""The socket between guardian and supervisor. Each learns of the other's death from its end."""
+"""The socket between guardian and supervisor. Each learns of the other's death when it closes."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ class Link:
         except BlockingIOError:
             return None
         except ConnectionResetError:
-            # The peer left messages unread. Its own last ones are still there.
+            # The peer died with messages of ours unread. Its own last messages can still be read.
             return self.receive()
         self.is_open = bool(data)
         return json.loads(data) if data else None

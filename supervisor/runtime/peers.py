@@ -1,4 +1,4 @@
-"""Questions to the job's other nodes, and this node's answers to theirs. On one node, there is nobody to ask."""
+"""Questions to the job's other nodes, and this node's answers to theirs. On one node, `ask` returns nothing."""
 
 import asyncio
 import contextlib
@@ -14,12 +14,13 @@ _TIMEOUT = 4.0
 
 class Peers:
     def __init__(self) -> None:
-        #: What answers each kind of question.
+        #: By kind of question. The kinds are sent between nodes, so their names are fixed.
         self.handlers: dict[str, Callable[[Details], Awaitable[object]]] = {}
         #: The ids of the round's other nodes.
         self.others: Collection[str] = ()
+        #: Sends a question. `Cluster` sets this and `hold`.
         self.post: Callable[[int, str, Details], None] = lambda number, what, details: None
-        #: For `should_stop`: takes the most calls that a rank of this node has made.
+        #: For `should_stop`: called with the most calls that a rank of this node has made.
         self.hold: Callable[[int], None] = lambda calls: None
         self._numbers = itertools.count(1)
         self._open: dict[int, tuple[dict[str, Any], asyncio.Event]] = {}

@@ -1,8 +1,11 @@
 """Who caused a failure: a pure function of the evidence.
 
-In order of strength: a process that failed by itself, with an error of its own, the earliest
-first; one that turned out to be failing when we stopped it; a rank that left while the others
-needed it; the rank that the others timed out waiting for. Failing all those, the cause is unknown.
+The culprit is the first of these that exists, and otherwise the cause is unknown:
+
+1. The earliest process that failed by itself, with an error of its own.
+2. One that turned out to be failing when we stopped it.
+3. A rank that left while the others needed it.
+4. The rank that the others timed out waiting for.
 """
 
 import signal
@@ -62,7 +65,7 @@ def _weigh(evidence: Sequence[Evidence], first: Evidence) -> Blame:
     leaver = _early_exit(evidence, proven_only=True)
     own = next((each for each in failed if each.complaint is None), None)
     if own:
-        # A bare exit code, after a rank is proven to have walked out, is how some scripts take the broken collective.
+        # When a rank exits early, some scripts on the other ranks catch the error and exit with a code.
         is_bare = own.raised is None and (own.status or 0) >= 0
         return (
             leaver
@@ -127,7 +130,7 @@ def _explain(evidence: Evidence) -> Blame:
     status, raised = evidence.status or 0, evidence.raised
     if evidence.cannot_start:
         return Blame(evidence, Cause.SPAWN, evidence.cannot_start.message, evidence.cannot_start.exit_code)
-    # A process that crashes on its way out after an exception has still failed of the exception.
+    # If it crashed while exiting after an exception, the exception is still the cause.
     code = 1 if evidence.ended_by_us or (raised and status < 0) else shell_code(status) or 1
     stack = raised.traceback if raised else evidence.crash_stack
     if evidence.lost_worker:

@@ -44,7 +44,7 @@ class ProgressClock:
 
     @property
     def counted(self) -> bool:
-        """The group has started the clock by better means than output."""
+        """Steps, heartbeats or collectives have started the clock, and not only output."""
         enough = _COLLECTIVES_WITH_OPTIMIZER if self._expects_steps else _COLLECTIVES_WITHOUT_OPTIMIZER
         return self._stepped or self._collectives >= enough
 
@@ -78,7 +78,7 @@ class ProgressClock:
             self._lines = max(self._lines, lines_so_far)
 
     def reset(self, now: float) -> None:
-        """The stillness so far has a reason, such as a debugger."""
+        """Count from `now`, because the pause so far has a reason, such as a debugger."""
         self.since = now
 
     @property
@@ -102,7 +102,7 @@ class ProgressClock:
         if not self.may_warn:
             return None
         if self.counted or (self.under_way and len(self._gaps) >= _MOMENTS_FOR_A_PACE):
-            # A pause that it has come back from, such as an evaluation, is not remarked on again.
+            # A pause as long as one that ended by itself, such as an evaluation, gets no second warning.
             return self.since + max(self._least_warning, _USUAL_STEPS * self.usual_gap, 2 * self._longest_gap)
         return self.since + max(self._least_warning, _START_UP_WARNING) if self.has_framework else None
 

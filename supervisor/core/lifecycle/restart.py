@@ -11,7 +11,7 @@ STUCK = Culprit(cause=Cause.UNKNOWN, message="a process is stuck in the kernel, 
 #: A life shorter than this, with no progress in it, counts towards the back-off.
 SHORT_LIFE = 10.0
 FIRST_BACKOFF = 0.25
-#: Free retries in a row for a lost port. Past this it is not bad luck.
+#: How many times in a row an attempt that lost its port is run again without using a restart.
 PORT_RETRIES = 5
 #: Restarts in a row of one `restart-self` process, and the life after which that count starts over.
 SELF_RESTARTS = 5
@@ -65,7 +65,7 @@ class RestartBudget:
         return None
 
     def excuses(self, verdict: Verdict) -> bool:
-        """Whether the attempt is run again for free."""
+        """Whether the attempt is run again without using a restart, because another program took its port."""
         is_fatal = verdict.culprit.exit_code in self._settings.fatal_exit_codes
         self._ports_lost = self._ports_lost + 1 if verdict.lost_port and not is_fatal else 0
         return 0 < self._ports_lost <= PORT_RETRIES

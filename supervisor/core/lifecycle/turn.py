@@ -1,4 +1,4 @@
-"""One event's turn in the core: the time, and the actions that it has led to so far."""
+"""The handling of one event: its time, and the actions that it has led to so far."""
 
 from ..records import actions as act
 from ..records.identity import UnitId

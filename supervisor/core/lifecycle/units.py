@@ -32,7 +32,7 @@ class Unit(Struct):
     winding_down: bool = False
     #: It failed under `restart-self`, and comes back once it is empty.
     will_restart: bool = False
-    #: It was taken to be returning before its own exit code was known.
+    #: `will_restart` was set before its exit code was known, and a fatal code can still undo that.
     awaits_exit_code: bool = False
     restarts: int = 0
 

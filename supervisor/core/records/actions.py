@@ -19,7 +19,7 @@ class OpenAttempt(Struct, frozen=True):
 
 
 class Spawn(Struct, frozen=True):
-    """Start a unit. Exited and Emptied follow some day, even if it cannot be started."""
+    """Start a unit. Exited and Emptied always follow, even if it cannot be started."""
 
     unit: UnitId
     attempt: int
@@ -30,14 +30,14 @@ class PrepareStop(Struct, frozen=True):
 
 
 class Terminate(Struct, frozen=True):
-    """Ask a unit to stop: its process first, and what that leaves once it has exited."""
+    """Signal a unit to stop: first its launched process, and once that has exited, whatever it left running."""
 
     unit: UnitId
     signal: int
 
 
 class Linger(Struct, frozen=True):
-    """The job is done, and what this unit left is being given time to end by itself."""
+    """The job has completed, and what this unit left running is given time to end by itself."""
 
     unit: UnitId
 
@@ -64,22 +64,22 @@ class Forward(Struct, frozen=True):
 
 
 class Abandon(Struct, frozen=True):
-    """A unit has outlived SIGKILL. Name what is stuck, and send no more events about it."""
+    """A unit has survived SIGKILL. Record what is stuck, and send no more events about it."""
 
     unit: UnitId
 
 
 class Examine(Struct, frozen=True):
-    """A failure is noticed. Gather what stopping the group would destroy, then answer with Examined."""
+    """A failure was noticed. Collect what stopping the group would destroy, then answer with Examined."""
 
     #: None if it was on another node.
     suspect: UnitId | None
 
 
 class Judge(Struct, frozen=True):
-    """The group is down after a failure. Weigh the evidence, then answer with Judged."""
+    """The group is gone after a failure. Find the culprit, then answer with Judged."""
 
-    #: Whose failure was noticed first; not always who failed first.
+    #: The unit whose failure was noticed first, which is not always the one that failed first.
     suspect: UnitId
     timed_out: bool
 

@@ -90,7 +90,7 @@ class Progressed(Struct, frozen=True):
 
 
 class WindingDown(Struct, frozen=True):
-    """A unit that is no rank has finished its part, and is ending by itself."""
+    """A unit that is not a rank has finished its work, and is ending by itself."""
 
     unit: UnitId
 
@@ -98,7 +98,7 @@ class WindingDown(Struct, frozen=True):
 class Examined(Struct, frozen=True):
     """Answers Examine."""
 
-    #: False if all that was found only echoes some other failure.
+    #: False if every error that was found may be the result of some other failure.
     explained: bool = True
 
 
@@ -112,7 +112,7 @@ class StopRequested(Struct, frozen=True):
     signal: int
     #: By `rankwarden stop`, and not by a signal.
     by_command: bool = False
-    #: On the scheduler's early warning.
+    #: It is the host's warning signal. `Job` sets this.
     preempted: bool = False
 
 
@@ -127,7 +127,7 @@ class Ordered(Struct, frozen=True):
 
 
 class CutOff(Struct, frozen=True):
-    """The store is silent. The group has to go, though the node may yet rejoin."""
+    """The store is out of reach. The group has to stop, though the node may still rejoin."""
 
     culprit: Culprit
 
@@ -137,7 +137,7 @@ class Fenced(Struct, frozen=True):
 
 
 class Stranded(Struct, frozen=True):
-    """No orders will come any more."""
+    """This node has lost the leader for good, so its job ends."""
 
     culprit: Culprit
 
@@ -147,7 +147,7 @@ class RestartRequested(Struct, frozen=True):
 
 
 class Aborted(Struct, frozen=True):
-    """Supervision itself is ending: kill everything now, in no order."""
+    """The guardian has died, or the user sent SIGKILL: kill everything now, in no order."""
 
 
 class TimePassed(Struct, frozen=True):

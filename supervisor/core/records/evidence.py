@@ -26,18 +26,18 @@ class CannotStart(Struct, frozen=True):
 
 
 class Complaint(enum.Enum):
-    """An error that may only be the echo of another process's failure."""
+    """An error that may only be the result of another process's failure."""
 
-    #: Some connection broke; perhaps to one of ours, perhaps not.
+    #: Some connection broke. It may or may not have led to a process of the job.
     CONNECTION = enum.auto()
     #: The framework says that a peer has gone away.
     PEER_GONE = enum.auto()
-    #: The framework says that a peer did not come in time.
+    #: The framework says that it timed out waiting for a peer.
     PEER_LATE = enum.auto()
 
 
 class Tally(Struct, frozen=True):
-    """A rank's collectives of the whole world."""
+    """A rank's count of collectives in the default process group."""
 
     groups_joined: int = 0
     begun: int = 0
@@ -45,7 +45,7 @@ class Tally(Struct, frozen=True):
     left_after: int | None = None
 
     def missed_one_of(self, peers: Iterable["Tally"]) -> bool:
-        """Whether another rank has begun a collective that this one left without."""
+        """Whether another rank has begun a collective that this one had not begun when it left."""
         alike = (peer for peer in peers if peer.groups_joined == self.groups_joined)
         return self.left_after is not None and any(peer.begun > self.left_after for peer in alike)
 
@@ -74,7 +74,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     exited_at: float = math.inf
     #: When its script ended, or it left the framework's group, or a signal from elsewhere reached it.
     leaving_at: float = math.inf
-    #: When we first signalled it. What it does after that proves little.
+    #: When we first signalled it. A failure after that may be caused by the signal.
     signalled_at: float = math.inf
     #: The signal that ended it was ours.
     ended_by_us: bool = False
@@ -88,7 +88,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     stuck_exiting: bool = False
     left_group: bool = False
     tally: Tally = Tally()
-    #: Where it stood before we signalled it, if we looked.
+    #: Its stacks and counts before we signalled it, if we took them.
     rank_state: RankState | None = field(default=None, name="standing")
     was_ready: bool = True
     #: What its readiness check found last.
@@ -96,7 +96,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     last_lines: tuple[str, ...] = ()
 
     def shifted(self, seconds: float) -> "Evidence":
-        """On another node's clock."""
+        """With its times moved to another node's clock."""
         return replace(
             self,
             exited_at=self.exited_at + seconds,

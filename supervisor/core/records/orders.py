@@ -1,4 +1,4 @@
-"""What a node tells the leader, and what it is told. Each is a whole state, and never a change."""
+"""What a node tells the leader, and what it is told. Each message holds the whole state, not a change."""
 
 import enum
 
@@ -31,12 +31,12 @@ class Failure(Struct):
     suspect: UnitId | None
     at: float
     timed_out: bool = False
-    #: It looks like a signal to every process, so a stop may be about to follow.
+    #: Its exit code is that of a stop signal, so that signal may be about to reach us too.
     may_be_a_stop: bool = field(default=False, name="echoes_a_stop")
     #: No restart may follow, for this reason.
     final: str | None = None
     examined: bool = False
-    #: Its cause has shown itself, so nobody need look further before stopping.
+    #: Its cause is known, so the group can be stopped without collecting more.
     explained: bool = False
 
 
@@ -45,7 +45,7 @@ class RestartDecision(Struct, frozen=True, kw_only=True):
 
     attempt: int
     verdict: Verdict
-    #: It is run again for free, under the same number.
+    #: The attempt is run again under the same number, and uses no restart.
     excused: bool = False
     refusal: str | None = None
     #: Set if a restart is used: which, from 1, and the wait before it.
@@ -54,6 +54,8 @@ class RestartDecision(Struct, frozen=True, kw_only=True):
 
 
 class Position(Struct, frozen=True, kw_only=True):
+    """How far a node has got. It is what the node reports to the leader."""
+
     #: A round is one start of the group. Unlike attempts, rounds are never run twice. 0 before the first.
     round: int = 0
     #: How many stages are ready; -1 until the attempt has been opened.
@@ -62,7 +64,7 @@ class Position(Struct, frozen=True, kw_only=True):
     a_rank_completed: bool = False
     progressed: bool = False
     failure: Failure | None = None
-    #: Trouble of the node itself, and not of one of its processes.
+    #: A failure of the node itself, and not of one of its processes.
     node_fault: Culprit | None = field(default=None, name="mishap")
     halted: bool = False
     #: The stages from this one on have no process left.
@@ -76,6 +78,8 @@ class Position(Struct, frozen=True, kw_only=True):
 
 
 class Orders(Struct, frozen=True, kw_only=True):
+    """What the leader's board means for one node."""
+
     round: int = 0
     attempt: int = 0
     #: This node's processes in the round, by role; None for a spare.
@@ -83,7 +87,7 @@ class Orders(Struct, frozen=True, kw_only=True):
     #: The stages before this one may start.
     may_start: int = 0
     halt: Halt | None = None
-    #: After a failure: there is nothing more to look at.
+    #: After a failure: all nodes have collected what they need, so the group may be stopped.
     examined: bool = False
     #: The stages from this one on may stop.
     may_stop: int = 0

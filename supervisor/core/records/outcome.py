@@ -7,6 +7,8 @@ from msgspec import Struct
 
 
 class Cause(str, enum.Enum):
+    """`core/diagnosis/blame.py` chooses among these, and `docs/failures.md` lists them for users."""
+
     EXCEPTION = "exception"
     EXIT = "exit"
     SIGNAL = "signal"

@@ -15,7 +15,7 @@ class Site(Struct, frozen=True, kw_only=True):
     address: str
     #: Its processes, by role.
     counts: Mapping[str, int]
-    #: Free there: first the framework's meeting port, then one for each member, if the framework wants those.
+    #: Free ports on it: first MASTER_PORT, then one for each process, if the framework needs those.
     ports: tuple[int, ...] = ()
 
 

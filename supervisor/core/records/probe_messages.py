@@ -1,4 +1,4 @@
-"""What a probe can say. `inside/` sends these; `at` is the node's monotonic clock."""
+"""The messages that a probe sends from `inside/`. `at` is on the node's monotonic clock."""
 
 import enum
 import functools
@@ -31,13 +31,13 @@ def _tag(class_name: str) -> str:
 
 class Message(Struct, kw_only=True, tag=_tag):
     at: float
-    #: The size of the sender's spool. What is in it was said before this.
+    #: The size of the sender's spool file. The messages in it come before this one.
     spooled: int = 0
 
 
 class Hello(Message):
     program: bool
-    #: False without the probe, where the script has only called one of our functions.
+    #: Whether it answers requests for stacks. False if it has no probe, and has only called our functions.
     answers: bool = True
     #: On a new connection, after the script has closed the last one.
     again: bool = False
@@ -107,7 +107,7 @@ class Worker(Message):
 
 class Segment(Message):
     name: str
-    #: None when the process has taken back its promise to remove it.
+    #: None if the process has unregistered the segment, and so will not remove it.
     inode: int | None
 
 
@@ -132,7 +132,7 @@ class Mismatch(Message):
 
     what: str
     library: str
-    #: False if the sender is ending, for the attempt to start again.
+    #: False if the sender is exiting so that the attempt can start again.
     goes_on: bool
 
 

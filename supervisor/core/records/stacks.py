@@ -1,4 +1,4 @@
-"""Python stacks, and what they say about a process that is getting nowhere."""
+"""Python stacks, and what they show about a process."""
 
 import re
 
@@ -33,7 +33,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     worker: int | None = None
     #: The main thread first. Empty if the process did not answer.
     threads: tuple[Thread, ...] = ()
-    #: Stopped by a signal or by a debugger outside it.
+    #: Or `paused` (by a signal), `traced` (by a debugger) or `in the kernel`.
     state: str = "running"
     holds_gil: bool = False
     owing_workers: tuple[int, ...] = ()

@@ -14,7 +14,7 @@ from .hostlist import hosts_in
 
 #: Set by `rankwarden slurm` for the supervisors that it starts: the store's port, and a file for the job's ending.
 PORT_VARIABLE, ENDING_VARIABLE = "RANKWARDEN_SLURM_PORT", "RANKWARDEN_SLURM_ENDING"
-#: The step that a supervisor has taken for its own, as its processes see it.
+#: Names the step that a supervisor runs in, so that a rankwarden nested in its job does not take it over.
 OWNER_VARIABLE = "RANKWARDEN_SLURM_STEP"
 USUAL_KILL_WAIT = 30.0
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "fuse.glusterfs", "cifs")
@@ -32,7 +32,7 @@ def step_name(environ: Mapping[str, str]) -> str:
 def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
     """Fill in what the user left out, if srun has started one supervisor on each of several nodes."""
     nodes, tasks = _number(environ, "SLURM_STEP_NUM_NODES"), _number(environ, "SLURM_STEP_NUM_TASKS")
-    # An interactive shell is a step too, and one of our own processes has the variables of ours.
+    # An interactive shell is a step too, and a nested rankwarden inherits our step's variables.
     is_shell = "SLURM_PTY_PORT" in environ and os.isatty(0)
     is_task = not is_shell and environ.get(OWNER_VARIABLE) != step_name(environ)
     if nodes < 2 or not is_task or settings.standalone or settings.nnodes == (1, 1):
@@ -68,7 +68,7 @@ def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
 
 
 def step_secret(environ: Mapping[str, str], state_folder: Path) -> str | None:
-    """For a bare srun: what its tasks all know, with the user's own key if every node can read that."""
+    """For a bare srun: values that all its tasks know, and the user's key file if all nodes can read that."""
     if _number(environ, "SLURM_STEP_NUM_NODES") < 2:
         return None
     names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT", "SLURM_STEP_LAUNCHER_PORT", "SLURM_SUBMIT_DIR")
@@ -87,7 +87,7 @@ def _shared_key(folder: Path) -> str:
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
                 file.write(os.urandom(32).hex())
-            # The first node to link wins, and none sees half a key.
+            # Only the first node's link succeeds, and no node can read a partly written key.
             with contextlib.suppress(FileExistsError):
                 os.link(draft, key)
         finally:
@@ -103,7 +103,7 @@ def kill_wait_in(config: str) -> float:
 
 
 def own_job(environ: Mapping[str, str]) -> str:
-    """The name that means this job alone. The id of an array's last task would also mean the whole array."""
+    """This job's id for squeue and scontrol. For an array's last task, SLURM_JOB_ID would mean the whole array."""
     if "SLURM_ARRAY_TASK_ID" in environ:
         return f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
     return environ["SLURM_JOB_ID"]

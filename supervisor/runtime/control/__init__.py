@@ -1,1 +1,1 @@
-"""Talking to a job from outside: its socket, and finding it in the first place."""
+"""Steering and watching a running job from outside: signals, the control socket, and metrics."""

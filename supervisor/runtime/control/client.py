@@ -1,4 +1,4 @@
-"""Asking a job for something."""
+"""The control socket's client, which the commands use."""
 
 import contextlib
 import json
@@ -39,7 +39,7 @@ def stop_and_wait(job: KnownJob) -> None:
                     ]
             _exchange(connection, job, "stop", {})
     except ControlError:
-        # Past its result, a job takes no more requests and is about to go.
+        # Once a job has written its result, it takes no more requests and is about to exit.
         if job.is_running() and not job.folder.result.exists():
             raise
     while any(map(_is_alive, processes)) if processes else job.is_running():
@@ -55,7 +55,7 @@ def status_of(job: KnownJob) -> dict[str, Any]:
 
 
 def recorded_status(job: KnownJob) -> dict[str, Any]:
-    # In this order, a job that ends just now is not taken for one that crashed.
+    # Checked before the journal is read, so that a job that ends just now is not shown as crashed.
     running = job.is_running()
     return JobRecord.of(read_journal(job.folder.journal)).status(running) | {
         "run_dir": str(job.folder.path),

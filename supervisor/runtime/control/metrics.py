@@ -1,4 +1,4 @@
-"""`--metrics-port`."""
+"""The HTTP server of `--metrics-port`."""
 
 import asyncio
 import socket
@@ -23,11 +23,11 @@ class _Handler(WSGIRequestHandler):
     timeout = _TIMEOUT
 
     def log_message(self, format: str, *args: object) -> None:
-        """A scrape is not the job's news."""
+        """Scrapes are not logged."""
 
 
 class _Server(ThreadingMixIn, WSGIServer):
-    """Its clients must not use up the descriptors that a restart needs."""
+    """Limits its clients, so that they cannot use up the descriptors that a restart needs."""
 
     daemon_threads = True
 
@@ -45,7 +45,7 @@ class _Server(ThreadingMixIn, WSGIServer):
         super().close_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """Nor is a client that goes silent."""
+        """A client's timeout or disconnection is not logged."""
 
 
 def serve_metrics(address: tuple[str, int], journal: Journal, units: UnitManager) -> None:

@@ -21,8 +21,8 @@ def find_py_spy() -> str | None:
 
 
 def with_native_frames(snapshot: Snapshot, py_spy: str) -> Snapshot:
-    """The snapshot as it was if py-spy may not attach. It pauses the process while it looks."""
-    # It cannot pause what is paused already, and only a process that it has paused has native frames.
+    """py-spy pauses the process briefly. If it may not attach, the snapshot is returned unchanged."""
+    # py-spy gets native frames only by pausing the process itself, which fails if that is already paused.
     how = "--native" if snapshot.state == "running" else "--nonblocking"
     try:
         command = [py_spy, "dump", "--json", "--full-filenames", how, "--pid", str(snapshot.pid)]

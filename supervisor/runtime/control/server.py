@@ -63,7 +63,7 @@ class ControlServer:
             writer.close()
             await asyncio.wait_for(writer.wait_closed(), _TIMEOUT)
         except (OSError, RuntimeError, asyncio.TimeoutError):
-            pass  # The client has gone, or says nothing.
+            pass  # The client has disconnected, or has sent nothing.
         finally:
             writer.transport.abort()
 

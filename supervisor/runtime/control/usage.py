@@ -1,4 +1,4 @@
-"""CPU and memory of a job's processes. The asking command measures them, so the supervisor is not burdened."""
+"""CPU and memory of a job's processes. The command that asks measures them, to keep that off the supervisor."""
 
 import contextlib
 import time

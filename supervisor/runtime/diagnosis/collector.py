@@ -38,7 +38,7 @@ class EvidenceCollector:
         self._examination: asyncio.Task[bool] | None = None
 
     def examine(self, suspect: UnitId | None, done: Callable[[bool], None]) -> None:
-        """Most failures explain themselves, and then the group is stopped with no delay."""
+        """Most failures have an error of their own, and then `done` is called at once."""
         self.close()
         is_explained = False
         with guarded():
@@ -157,7 +157,7 @@ def _with_error_file(seen: exits.Exit, member: Member) -> exits.Exit:
 
 
 def with_code(verdict: Verdict) -> Verdict:
-    """A traceback has its lines of code already. A stack gets them here, if its files can be read."""
+    """Adds lines of source code to the culprit's stack. A traceback has them already."""
     stack = verdict.culprit.traceback
     if stack and not stack.startswith("Traceback"):
         with guarded():

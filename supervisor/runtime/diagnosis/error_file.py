@@ -25,7 +25,7 @@ def recorded_exception(error_file: str) -> Raised | None:
 
 
 def pass_on_error_file(culprit: Culprit, failed_at: float) -> None:
-    """Leave the root cause where whatever launched us has asked for it, as torchrun does."""
+    """Write the root cause to our own TORCHELASTIC_ERROR_FILE, as torchrun does."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         extra = {"py_callstack": culprit.traceback or "", "timestamp": str(int(failed_at))}
         with contextlib.suppress(OSError), open(path, "w") as file:

@@ -28,7 +28,7 @@ def detach(run: Run) -> NoReturn:
         guard(run, guardians_end)
     os.close(guardians_end)
 
-    # Until it is ready, the job is still this command's, and Ctrl-C stops it.
+    # Until the job is ready, Ctrl-C at this command still stops it.
     for signum in stop_signals:
         signal.signal(signum, lambda signum, _: os.kill(guardian, signum))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals)

@@ -16,7 +16,7 @@ from ..link import Link
 from ..startup.run import Run, signals_to_take
 
 _WAKE_UP_TIME = 2.0
-#: What forks during one pass is found by the next.
+#: A process that is forked during one pass is killed by the next.
 _FENCE_PASSES = 3
 
 
@@ -24,7 +24,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     """Run the job and exit as it does. A byte is written to `ready_pipe` once it is ready."""
     signals = SignalQueue(signals_to_take(run.plan))
     terminal = TerminalModes()
-    # After `helper & exec rankwarden ...`, or as PID 1, not all that we adopt is the job's.
+    # After `helper & exec rankwarden ...`, or as PID 1, some of our children are not the job's.
     has_other_children = os.getpid() == 1 or bool(descendants.own_children())
     linux.become_subreaper()
     wants_cgroup = run.plan.settings.cgroup and run.host.allows_cgroup
@@ -48,7 +48,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
 
     if cgroup:
         cgroup.kill()
-    # A supervisor that ended in order has already waited for what is stuck.
+    # A supervisor that ended normally has already waited for stuck processes.
     descendants.clear(is_ours, timeout=1.0 if ending else run.plan.settings.kill_timeout)
     if cgroup:
         cgroup.remove()
@@ -64,9 +64,9 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
 
 def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
     try:
-        # Out of the terminal's reach, and of a SIGKILL to the guardian's process group.
+        # So that neither the terminal's signals nor a SIGKILL to the guardian's process group reach it.
         os.setsid()
-        # It sees our death on the link; this wakes it for that if it was stopped.
+        # If the guardian dies, wake a suspended supervisor, so that it sees the closed link.
         linux.signal_on_parent_death(signal.SIGCONT)
         from ..supervisor import supervise
 
@@ -82,7 +82,7 @@ def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
 def _relay(
     run: Run, link: Link, signals: SignalQueue, supervisor: int, ready_pipe: int | None
 ) -> tuple[int, dict[str, Any] | None]:
-    """Until the supervisor exits. Returns its status, and the job's ending if it sent one."""
+    """Runs until the supervisor exits. Returns its status, and the job's ending if it sent one."""
     status, ending = None, None
     fence: float | None = None
     while status is None:
@@ -101,7 +101,7 @@ def _relay(
                 with contextlib.suppress(BrokenPipeError):
                     os.write(ready_pipe, b".")
         if fence is not None and status is None and (late := time.monotonic() - fence) >= 0:
-            # If we were suspended too, the supervisor gets its chance to renew the lease first.
+            # If we were suspended too, give the supervisor time to renew its lease first.
             fence = time.monotonic() + _WAKE_UP_TIME if late > _WAKE_UP_TIME / 4 else None
             if fence is None:
                 _kill_job(supervisor)

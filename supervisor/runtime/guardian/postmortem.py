@@ -1,4 +1,4 @@
-"""Closing the record of a job whose supervisor could not."""
+"""Writing the journal's last line and the result, for a job whose supervisor has died."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ def report_lost_supervisor(run: Run, status: int) -> int:
     if record.outcome is None:
         entry = _append(run, _failure(run, record, status))
         record.apply(parse(entry))
-        # An error in the summary must not cost the result.
+        # An error in the summary must not prevent the result from being written.
         with contextlib.suppress(Exception):
             text = json.dumps(entry) if run.plan.settings.log_format == "json" else summary(record)
             if select.select([], [2], [], 1.0)[1]:

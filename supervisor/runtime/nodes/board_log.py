@@ -8,7 +8,7 @@ from ...core.records.orders import Halt
 from ...plan.model import Rendezvous
 from ..journal import Journal
 
-#: Nodes that are started together come within this, unremarked.
+#: Nodes that are started together arrive within this, so a shorter wait is not reported.
 _REPORT_AFTER = 2.0
 
 

@@ -1,4 +1,4 @@
-"""Joins the protocol to this node's job: boards become events for the core, and the core's position becomes reports."""
+"""This node's use of the protocol: boards become events for the core, and the core's position becomes reports."""
 
 import asyncio
 import time
@@ -32,9 +32,9 @@ from ..units.manager import UnitManager
 from .board_log import BoardLogger
 from .membership import Membership
 
-#: So that the leader is the first to say that too few nodes have come.
+#: Added to the join timeout, so that the leader is the first to report that too few nodes have come.
 _LEADER_HEAD_START = 5.0
-#: In node timeouts, so that etcd has time to find another leader.
+#: How many node timeouts we wait for the leader's answer. etcd needs the time to elect another.
 _LEADERS_TIMEOUTS = 3
 
 
@@ -70,7 +70,7 @@ class Cluster:
         self._board_logger = BoardLogger(journal, terms, run.plan.settings.node_timeout)
         self._node: Node | None = None
         self._address = ""
-        #: The board that the core has last been told of.
+        #: The board that the core last had orders from.
         self._obeyed: Board | None = None
         self._reporter = Reporter(self._gather_evidence)
         self._answered: set[tuple[str, int]] = set()
@@ -87,7 +87,7 @@ class Cluster:
 
     @property
     def agreed(self) -> AttemptPlacement:
-        """Where the round that is being opened runs."""
+        """The placement of the round that is being opened."""
         assert self._obeyed and self._node
         board, index = self._obeyed, self._obeyed.index_of(self._node.id) or 0
         others = [site.address for site in board.sites if site is not board.sites[index]]
@@ -113,7 +113,7 @@ class Cluster:
         return (self._lifecycle.restarts_are_left or may_be_leaving) and not is_over
 
     def report(self) -> None:
-        """Call whenever the core has moved."""
+        """Call after the core has handled its events."""
         node, board, position = self._node, self._obeyed, self._lifecycle.position
         if position.stop and not self._stranded and (node is None or node.board is None):
             self.on_stranded("it was stopped before the job began")
@@ -127,7 +127,7 @@ class Cluster:
             self._decide()
 
     def _expect_an_answer(self, is_due: bool) -> None:
-        """The store may live on while the leader's supervisor is frozen."""
+        """A frozen leader has to be timed out here, since its store may still be answering."""
         if self._unanswered and not is_due:
             self._unanswered.cancel()
             self._unanswered = None
@@ -137,7 +137,7 @@ class Cluster:
             self._unanswered = asyncio.get_running_loop().call_later(timeout, self.on_stranded, why)
 
     async def close(self, stop_waiting: asyncio.Event) -> None:
-        """The leader stays until the others have ended, since they need its word for each stage."""
+        """The leader stays until the other nodes have ended, since each of their stages waits for its orders."""
         node, interrupted = self._node, asyncio.ensure_future(stop_waiting.wait())
         while node and node.leader and not (self._stranded or interrupted.done()) and self._others_need(node):
             self._news.clear()
@@ -150,11 +150,11 @@ class Cluster:
         self.on_lease(None)
 
     def _others_need(self, node: Node) -> bool:
-        # A job that goes on finds another leader, unless its store is here.
+        # A job that goes on elects another leader, unless this node serves its store.
         is_stopping_all = node.report.node.is_vital and node.report.position.stop is not None
         return bool((is_stopping_all or (node.board and node.board.ending)) and node.leader and node.leader.is_needed)
 
-    # From the membership
+    # Called by the Membership
 
     def on_connected(self, address: str, is_host: bool) -> None:
         run, launcher, self._address = self._run, self._launcher, address
@@ -162,7 +162,7 @@ class Cluster:
             self._node.reconnect(self._membership.id)
             return
         if self._terms.store == "etcd" and network.is_loopback(address) and self._membership.own_name_is_reachable:
-            # Each node may have an etcd member of its own, and the others cannot come by loopback.
+            # This node reaches etcd by loopback, which is no address for the other nodes to reach it by.
             address = host_name()
         offer = Offer(
             id=self._membership.id,
@@ -240,7 +240,7 @@ class Cluster:
         self._news.set()
 
     def on_lease(self, guardian_kills_at: float | None) -> None:
-        """The guardian does the killing if this process is frozen."""
+        """Tell the guardian when to kill the job, in case this process is frozen by then."""
         may_start = self._node is not None and self._node.index is not None and not self._membership.is_cut_off
         fence = guardian_kills_at if may_start or not self._lifecycle.position.idle else None
         if fence != self._fence:

@@ -1,4 +1,4 @@
-"""Staying a member: the connection to the store, the heartbeat, and what happens when they fail."""
+"""This node's connection to the store and its lease, and what happens when they fail."""
 
 import asyncio
 import contextlib
@@ -76,7 +76,7 @@ class Membership:
         self._request("publish", text)
 
     async def leave(self) -> None:
-        """At once, so that nobody has to wait for this node to expire."""
+        """Leave the store, so that no node has to wait for this one's lease to expire."""
         self._over = True
         if self._helper and self._connected and not self.is_cut_off:
             self._request("leave")
@@ -126,7 +126,7 @@ class Membership:
             if event[0] in ("board", "mail", "lead", "gone"):
                 news.append(event)
                 continue
-            # What came before the end may be the job's ending.
+            # Deliver these first: they may hold the job's ending, and the next event may close the helper.
             self._listener.on_news(news)
             news = []
             self._on_event(event)
@@ -167,7 +167,7 @@ class Membership:
             case ["ended"] if self._is_host:
                 self._give_up("the process that served the store on this node was killed")
             case ["broken", *_] | ["ended"]:
-                # A new helper takes up the same membership, so a healthy job goes on.
+                # A new helper continues under the same id, so a healthy job goes on.
                 self._obstacle = event[1] if event[1:] else "its helper process ended"
                 was_connected = self._connected
                 self._close_helper()

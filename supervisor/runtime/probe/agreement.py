@@ -10,7 +10,7 @@ _LONGEST_WAIT = 5.0
 
 
 class StopAgreement:
-    """One for each attempt. On several nodes, the leader names the call."""
+    """One for each attempt. On several nodes, the leader decides at which call the ranks stop."""
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
@@ -23,7 +23,7 @@ class StopAgreement:
 
     def begin(self, clients: Iterable[ProbeClient], grace: float) -> None:
         if self._parties is None:
-            # One that holds the GIL cannot answer, and must not use up the others' grace.
+            # A rank that holds the GIL cannot answer, and must not use up the others' grace.
             self._parties, self._timeout = set(), min(_LONGEST_WAIT, grace / 4)
             self._timer = asyncio.get_running_loop().call_later(self._timeout, self._on_all_held)
             for client in clients:
@@ -59,7 +59,7 @@ class StopAgreement:
         if not self._peers.others:
             self.decide(self._most_calls + 1)
             return
-        # A node that is lost never answers.
+        # A lost node never answers, so decide without the leader after a while.
         self._timer = asyncio.get_running_loop().call_later(self._timeout, self.decide, self._most_calls + 1)
 
     def _cancel_timer(self) -> None:

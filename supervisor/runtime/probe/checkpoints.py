@@ -49,14 +49,14 @@ class Checkpoints:
             self.tell_peers()
 
     def tell_peers(self) -> None:
-        """As it happens, since a SIGTERM that is sent to every process does not pass through us."""
+        """Done whenever a save begins or ends, because a SIGTERM to every process does not pass through us."""
         group = self._group()
         savers = self._savers & group
         needed = {each for each in group if self._elsewhere or len(savers) > (each in savers)}
         for client in (needed ^ self._told) & group:
             client.order("peer_saving", int(client in needed))
         self._told = needed
-        # Every node reads every announcement. A save that only some ranks make is nearly always rank 0's.
+        # Only node 0 announces, which keeps the traffic small. If only some ranks save, rank 0 nearly always does.
         if savers and self._is_first_node and self._peers.others and not self._announcing:
             self._announcing = asyncio.ensure_future(self._announce())
 

@@ -79,7 +79,7 @@ class ProbeDispatcher:
                 if member.role.in_group and Fact.LISTENING in client.facts:
                     client.order("restarting")
         if restarting and not self._group_is_stopping:
-            # After the stop signals have gone out.
+            # Later, so that forking does not delay the stop signals.
             asyncio.get_running_loop().call_soon(self._starter.expect_restart, list(self._members.values()))
         self._group_is_stopping = True
         self.hangs.close()
@@ -122,7 +122,7 @@ class ProbeDispatcher:
 
     def _on_message(self, client: ProbeClient, message: m.Message | None) -> None:
         if isinstance(message, m.Segment) and message.inode is None:
-            # From anyone, even a process that was gone before we could tell whose it was.
+            # Accepted from any process, even one that exited before we could tell whose it was.
             for each in self._segments.values():
                 each.note_released(message.name, message.at)
         member = self._members.get(client.tree.unit) if client.tree.unit else None
@@ -215,7 +215,7 @@ class ProbeDispatcher:
             case Fact.ASKED_TO_STOP if not is_rank:
                 client.order("stop_at", 0)
             case Fact.ASKED_TO_STOP if member.tree.signalled_at == math.inf:
-                # Someone else's SIGTERM. The ranks will all leave together, and that must not pass for finishing.
+                # The SIGTERM was not ours. All ranks will now exit 0, which must not count as completing the job.
                 self._post(ev.StopRequested(signal.SIGTERM))
             case Fact.UNSHIELDED:
                 member.tree.loader_workers.discard(client.process.identity)

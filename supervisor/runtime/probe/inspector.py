@@ -1,4 +1,4 @@
-"""Taking the stacks of the job's Python processes, by the gentlest way that works."""
+"""Taking the stacks of the job's Python processes: from the probe's thread, or else by a signal."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ class Inspector:
         self._all_in = asyncio.Event()
 
     def take(self, client: ProbeClient, answer: m.Stacks | None) -> None:
-        """None: it has gone."""
+        """`answer` is None if the process has disconnected."""
         if client in self._awaited:
             self._awaited.remove(client)
             if answer:
@@ -113,7 +113,7 @@ def _signal_if_caught(client: ProbeClient, signum: int) -> None:
 
 
 async def _dumps_of(clients: Collection[ProbeClient]) -> dict[ProbeClient, tuple[Thread, ...]]:
-    """For those that are held in native code."""
+    """Stacks from faulthandler, for processes that are blocked in native code."""
     texts = dict.fromkeys(clients, "")
     for client in clients:
         client.read_dump()

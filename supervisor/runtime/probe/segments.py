@@ -13,7 +13,7 @@ class Segments:
     def __init__(self) -> None:
         #: By name, what multiprocessing has made: its inode, and in whose tree.
         self._made: dict[str, tuple[int, Tree]] = {}
-        #: When each name was last unregistered. We may hear of that first, if another process did it.
+        #: When each name was last unregistered. That message can arrive first, if another process sent it.
         self._released: dict[str, float] = {}
         self._prune_at = _FEWEST_TO_PRUNE
         #: Pid -> when it was alive, since torch puts the pid in a segment's name.
@@ -39,7 +39,7 @@ class Segments:
             self._lives[pid] = self._lives[pid][0], time.time()
 
     def reclaim(self, keep: Sequence[str], heard_all: bool) -> list[str]:
-        """Call once their makers are gone. Returns the names that were removed."""
+        """Call once the processes that made them are gone. Returns the names that were removed."""
         made, lives, self._made, self._lives = self._made, self._lives, {}, {}
         # After a clean finish multiprocessing has removed its own, so what is left was meant to stay.
         orphans = {name: inode for name, (inode, tree) in made.items() if tree.status != 0 or tree.is_killed}

@@ -1,4 +1,4 @@
-"""The socket on which the job's own processes speak to the supervisor."""
+"""The socket that the job's probes connect to."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ from ..processes.children import Processes, Tree
 from ..processes.probe_client import ProbeClient
 from ..processes.spool import Spool
 
-# So that a job that never stops talking or forking cannot hold the loop. Each is more than usually waits.
+# Limits for one call, so that a job that sends or forks without pause cannot block the loop.
 _MOST_PACKETS, _MOST_CLIENTS = 4096, 8192
 
 
@@ -48,11 +48,11 @@ class ProbeServer:
         asyncio.get_running_loop().add_reader(self._sources.fileno(), self.drain)
 
     def drain(self) -> None:
-        """Take all that has been said. Call it before acting on an exit, which may have come after last words."""
+        """Handle all waiting messages. Call it before acting on an exit, which may have followed a message."""
         self._drain()
 
     def drain_all(self) -> bool:
-        """Drain, and say whether every message so far is known to have been taken."""
+        """Drain, and return whether it is certain that no message has been missed."""
         return self._drain() and not self._has_missed_some
 
     def _drain(self) -> bool:
@@ -71,7 +71,7 @@ class ProbeServer:
             self._draining = False
 
     def _accept_all(self) -> bool:
-        """Returns whether nobody is left waiting."""
+        """Returns whether the backlog is empty."""
         for _ in range(_MOST_CLIENTS):
             try:
                 self._admit(self._listener.accept()[0])
@@ -85,16 +85,16 @@ class ProbeServer:
         process = procfs.info_of(peer.pid)
         tree = process and self._processes.tree_of(process.pid)
         if not tree and peer.uid != os.geteuid():
-            # One that has gone may have been the job's, under another user.
+            # A process that has exited may have been the job's, running as another user.
             self._has_missed_some |= process is None
             connection.close()
             return
         if process and (earlier := self._by_process.get(process.identity)):
-            # It has closed that connection, by exec or otherwise, and what it said there comes first.
+            # The process closed that connection, for example by exec. Its messages there come first.
             self._read(earlier)
             if earlier.connected:
                 self._disconnect(earlier)
-        # One that has gone may have been the job's. It speaks for no unit, but can keep a segment from deletion.
+        # A process that has exited may have been the job's. It has no unit, but it can unregister a segment.
         process = process or ProcessInfo(peer.pid, 0, 0, 0, "Z", "")
         tree = tree or Tree(on_exit=lambda _: None, on_empty=lambda: None, whole=False)
         connection.setblocking(False)
@@ -105,14 +105,14 @@ class ProbeServer:
         self._read(client)
 
     def _read(self, client: ProbeClient) -> bool:
-        """Returns whether it has nothing more to say for now."""
+        """Returns whether all its messages have been read."""
         for _ in range(_MOST_PACKETS):
             # Measured first: if the socket is then empty, nothing older than this part of the spool is unread.
             spooled = client.spool.size if client.spool else 0
             try:
                 data, attached, _, _ = socket.recv_fds(client.connection, LONGEST_MESSAGE, 2)
             except ConnectionResetError:
-                continue  # That only says that an order went unread. Its messages are still there.
+                continue  # The process died with an order unread. Its messages can still be read.
             except BlockingIOError:
                 self._read_spool(client, spooled)
                 return True
@@ -126,7 +126,7 @@ class ProbeServer:
             finally:
                 while attached:
                     os.close(attached.pop())
-        # The socket may be empty just now, and then nothing else would bring us back to the spool.
+        # Continue later: if the socket is empty by now, no event would make us read the spool.
         asyncio.get_running_loop().call_soon(self._read_on, client)
         return False
 
@@ -168,7 +168,7 @@ class ProbeServer:
             client.spool = None
 
     def _deliver(self, client: ProbeClient, message: messages.Message | None) -> None:
-        """An error over one message must not cost us those behind it."""
+        """An error over one message must not lose the ones behind it."""
         with guarded():
             self._on_message(client, message)
 

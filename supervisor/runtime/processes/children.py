@@ -22,7 +22,7 @@ Identity = tuple[int, int]
 
 
 class Tree:
-    """A launched process and all that descends from it, wherever those have since moved."""
+    """A launched process and all its descendants, including those that have been orphaned."""
 
     def __init__(
         self, on_exit: Callable[[int], None], on_empty: Callable[[], None], whole: bool, unit: UnitId | None = None
@@ -32,7 +32,7 @@ class Tree:
         self.status: int | None = None
         self.exited_at = math.inf
         self.signalled_at = math.inf
-        #: Told of the processes that are signalled only because the launched one left them behind.
+        #: Called with the processes that are signalled only because the launched one left them running.
         self.on_leftovers: Callable[[list[ProcessInfo]], None] = lambda _: None
         self.on_exit = on_exit
         self.on_empty = on_empty
@@ -42,11 +42,11 @@ class Tree:
         self.kill_pipe: KillPipe | None = None
         self.stop_signal: int | None = None
         self.is_killed = False
-        #: These have had the stop signal, or are to end without it.
+        #: The processes that have had the stop signal, or that must not get it.
         self.signalled: set[Identity] = set()
         #: The programs under a shell. While one of them saves, everything else is left alone.
         self.programs: set[Identity] = set()
-        #: Shielded DataLoader workers. SIGTERM would have ended them on the spot, so SIGKILL stands in for it.
+        #: DataLoader workers that ignore SIGTERM. Without the probe it would end them at once, so they get SIGKILL.
         self.loader_workers: set[Identity] = set()
 
 
@@ -58,14 +58,14 @@ class Processes:
         self._by_tag: dict[int, Tree] = {}
         self._running: dict[int, Tree] = {}
         self._by_session: dict[int, Tree] = {}
-        #: Trees that have exited or been signalled, and whose adopted members need looking after.
+        #: Trees that have exited or been signalled, and whose orphans may need a signal.
         self._ending: dict[Tree, None] = {}
         self._awaited: dict[int, Callable[[int], None]] = {}
         self._abandoned: set[int] = set()
         self._sweep_handle: asyncio.Handle | None = None
         self._rest_until = 0.0
 
-        #: Each takes in news that may have come before an exit, and would change what the exit means.
+        #: Called before each reaping, to handle signals and messages that would change what an exit means.
         self.before_reaping: list[Callable[[], None]] = []
         self._loop.add_reader(self._reaper.fileno(), self.reap)
 
@@ -84,7 +84,7 @@ class Processes:
         self._reaper.watch(pid)
 
     def when_reaped(self, pid: int, callback: Callable[[int], None]) -> None:
-        """Tell of the exit of a child that is in a tree, but is not its launched process."""
+        """Call back with the status of a child that is in a tree, but is not its launched process."""
         self._awaited[pid] = callback
 
     async def run(
@@ -112,7 +112,7 @@ class Processes:
             return output.read().decode(errors="replace")
 
     def tree_of(self, pid: int) -> Tree | None:
-        """The tree that a process is in, or None for a stranger."""
+        """The tree that a process is in, or None if it is not the job's."""
         while pid not in self._running and (seen := procfs.info_of(pid)):
             if seen.parent == os.getpid():
                 return self._origin(pid)
@@ -131,7 +131,7 @@ class Processes:
                 tree.status, tree.exited_at = status, time.monotonic()
                 self._ending[tree] = None
                 exited.append((tree, status))
-        # All are marked first, so that none looks as if it had died of the stop that the first one causes.
+        # All exits are noted first, so that none seems caused by the stop that the first one leads to.
         for tree, status in exited:
             tree.on_exit(status)
         self._sweep_soon()
@@ -162,7 +162,7 @@ class Processes:
             descendants.kill_trees([tree.pid])
 
     def forward(self, tree: Tree, signum: int, only_if_caught: bool) -> bool:
-        """Pass a signal to the tree's program, and say whether it was passed. With no handler it might die of it."""
+        """Pass a signal to the tree's program, and return whether it was passed."""
         if tree.status is not None:
             return False
         parts = wrappers.unwrap(tree.pid)
@@ -204,7 +204,7 @@ class Processes:
             elif process.identity in tree.loader_workers:
                 continue
             elif procfs.ignores(process.pid, signum) and (not tree.whole or process.parent == os.getpid()):
-                # As under nohup, or in a shell's background. But a server's child may be deaf on purpose.
+                # It inherited the ignoring, from nohup or a shell's `&`. A server's child may ignore it on purpose.
                 signum = signal.SIGTERM
             tree.signalled.add(process.identity)
             descendants.send(process, signum, signal.SIGCONT)
@@ -214,11 +214,11 @@ class Processes:
             self._sweep_handle = self._loop.call_later(max(0, self._rest_until - time.monotonic()), self._sweep)
 
     def _sweep(self) -> None:
-        """Look after what the unsettled trees have left with us."""
+        """Signal the orphans of the trees that are ending, and report the trees that are empty."""
         self._sweep_handle = None
         began = time.thread_time()
         adopted = self._adopted()
-        # A look costs more with more children, so resting in proportion keeps the total linear.
+        # A sweep takes longer with more children. Pausing in proportion keeps it to 5% of our time.
         self._rest_until = time.monotonic() + 20 * (time.thread_time() - began)
         emptied = []
         for tree in list(self._ending):
@@ -252,7 +252,7 @@ class Processes:
         for pid in set(descendants.own_children()) - self._running.keys() - self._abandoned:
             tree = self._origin(pid)
             if tree is None and pid not in self._awaited and not any(each.unit for each in self._running.values()):
-                # It is the job's, but whose is unknown, so it goes with the last of them.
+                # It is the job's, but its unit is unknown, so it is stopped with the last unit.
                 tree = next((each for each in self._by_tag.values() if each.unit), None)
             if tree:
                 adopted[tree].append(pid)

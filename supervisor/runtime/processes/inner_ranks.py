@@ -1,4 +1,4 @@
-"""The ranks inside a launcher such as mpirun. They are not our children, so only the probe tells of them."""
+"""The ranks inside a launcher such as mpirun. They are not our children, so only their probes report on them."""
 
 import math
 import signal
@@ -49,7 +49,7 @@ def with_inner_ranks(members: Iterable[Member]) -> list[Member]:
 def _new_rank(outer: Member, rank: int, pid: int) -> Member:
     tree = Tree(on_exit=lambda _: None, on_empty=lambda: None, whole=False)
     tree.pid = pid
-    # Numbered past the launchers, so that no two units are alike.
+    # Its position is past those of the launchers, so that unit ids stay unique.
     inner = Member(UnitId(outer.role.name, outer.role.count + rank), outer.role, outer.attempt, rank, tree)
     inner.owner, inner.streams, inner.ready = outer.unit, outer.streams, True
     return inner

@@ -1,4 +1,4 @@
-"""One life of one unit: its processes, its output, and what becomes known about it."""
+"""A member is one run of one unit: its processes, its output, and what is known about it."""
 
 import asyncio
 import shlex
@@ -30,7 +30,7 @@ class Member:
         self.launch: Launch | None = None
         self.varying: Collection[str] = ()
         self.is_warm = False
-        #: One of its processes has ended so as not to go on with a module that was loaded differently.
+        #: One of its processes exited because a preloaded module might differ from a cold import.
         self.warm_start_differed = False
         #: While it waits for the template.
         self.starting: asyncio.Task[None] | None = None
@@ -41,10 +41,10 @@ class Member:
         self.readiness: ReadinessCheck | None = None
         self.ready = False
         self.reports = ProbeReports()
-        #: Where it stood when a failure was being examined.
+        #: Its stacks and counts when a failure or a hang was examined.
         self.rank_state: RankState | None = None
         self.was_killed = False
-        #: If it is a launcher such as mpirun: the ranks in it, whose owner it is.
+        #: If it is a launcher such as mpirun: the ranks in it. Their `owner` is this unit.
         self.inner: dict[int, Member] = {}
         self.owner = unit
 

@@ -14,7 +14,7 @@ _LONGEST_DUMP = 256 * 1024
 
 
 class ProbeClient:
-    """One connected Python process. The kernel, not the process, has told us who it is."""
+    """One connected Python process. Its pid comes from the kernel, not from the process."""
 
     def __init__(self, connection: socket.socket, process: ProcessInfo, tree: Tree) -> None:
         self.connection = connection
@@ -29,7 +29,7 @@ class ProbeClient:
         self.counts = Counts()
         self.facts: set[Fact] = set()
         self.knows_a_peer_left = False
-        #: The descriptors that came with the message in hand. Those that nobody takes are closed.
+        #: The descriptors that came with the current message. Those left in the list are closed afterwards.
         self.attached: list[int] = []
         self.dump_file: int | None = None
         self._dump_read = 0

@@ -19,7 +19,7 @@ _LONGEST_LINE = 16 * 1024
 
 
 class ReadinessCheck:
-    """Make it before the process starts, so that a file left by an earlier life does not count."""
+    """Create it before the process starts, so that a file from an earlier process does not count."""
 
     def __init__(
         self, check: str, target: Sequence[str], launch: Launch, processes: Processes, on_ready: Callable[[], None]

@@ -19,7 +19,7 @@ class Spool:
         return os.fstat(self._descriptor).st_size
 
     def lines(self, until: int) -> Iterator[bytes]:
-        """The whole lines before that offset that have not been given yet."""
+        """The whole lines before that offset that have not been returned yet."""
         while self._read < until:
             chunk = os.pread(self._descriptor, min(_CHUNK, until - self._read), self._read)
             if not (end := chunk.rfind(b"\n") + 1):
@@ -32,7 +32,7 @@ class Spool:
         os.close(self._descriptor)
 
     def _free(self) -> None:
-        """The file only grows, so the memory of what has been read is given back."""
+        """The file only grows, so the memory of what has been read is released."""
         if length := (self._read - self._freed) // _CHUNK * _CHUNK:
             with (
                 contextlib.suppress(OSError, ValueError),

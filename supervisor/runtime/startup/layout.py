@@ -71,7 +71,7 @@ class RankLayout:
         if not self.in_world(role):
             kept = {name: value for name, value in inherited.items() if name not in framework.member_variables}
             return {**kept, **wanted}
-        # Rank 0 serves the others, and is on the first node whatever its role.
+        # Rank 0 serves the store, and is on the first node whatever its role.
         first = placement.sites[0]
         seat = Seat(
             role=role,
@@ -122,5 +122,5 @@ class RankLayout:
 
 
 def _port(site: Site, index: int) -> int:
-    """0 in a rehearsal, where none has been chosen."""
+    """0 during validation, when no port has been chosen yet."""
     return site.ports[index] if index < len(site.ports) else 0

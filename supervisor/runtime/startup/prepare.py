@@ -21,7 +21,7 @@ from .run import Run
 
 # Two pipes, two logs, a pidfd, a kill pipe and two for its probe.
 _DESCRIPTORS_EACH = 8
-# Logs are opened when written to, and a pidfd can be done without.
+# Logs are opened only when written to, and pidfds are optional.
 _DESCRIPTORS_AT_LEAST = 4
 _DESCRIPTORS_BESIDE = 40
 

@@ -17,7 +17,7 @@ class Run(Struct, frozen=True, kw_only=True):
     folder: RunFolder
     #: `${run_dir}`. Nodes that were given one folder keep their own files in `node-N/` under it.
     shared_folder: Path
-    #: That N. It orders the nodes that have no --node-rank.
+    #: That N, or 0. It orders the nodes that have no --node-rank.
     node_hint: int
     #: Signs this node's messages to the others.
     secret: str | None
@@ -26,7 +26,7 @@ class Run(Struct, frozen=True, kw_only=True):
     torchrun_folder: Path | None
     #: By local rank, under --numa-binding.
     cpus: Sequence[frozenset[int]]
-    #: As the user had it. We raise ours, and the job gets this one.
+    #: The user's limit on open files. We raise our own, and the job's processes get this one.
     file_limit: tuple[int, int]
     notes: Sequence[str]
 

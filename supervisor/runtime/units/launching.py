@@ -32,7 +32,7 @@ class AttemptPlacement(Struct, frozen=True):
 
 
 class Launcher:
-    """Owns the ports that the job is told about."""
+    """Builds each process's `Launch`, and owns the ports that the job is told about."""
 
     def __init__(self, run: Run, framework: Framework, probe_address: str) -> None:
         self.layout = RankLayout.alone(run.plan, framework)
@@ -50,7 +50,7 @@ class Launcher:
 
     @property
     def free_ports(self) -> list[int]:
-        """Those of this attempt that we chose, and that the job may have lost to another program."""
+        """The ports that we chose for this attempt, and that another program may have taken since."""
         fixed = self._run.plan.meeting.port is not None
         return [port.number for port in self._in_use[fixed:]]
 
@@ -62,7 +62,7 @@ class Launcher:
 
     @property
     def ports_on_offer(self) -> tuple[int, ...]:
-        """For the next attempt. They are chosen ahead, so that agreeing on them takes no turn of its own."""
+        """The ports for the next attempt. They are chosen ahead, so that agreeing on them needs no extra message."""
         self._on_offer = self._on_offer or [Port() for _ in range(self._ports_needed)]
         return tuple(port.number for port in self._on_offer)
 
@@ -88,7 +88,7 @@ class Launcher:
         return None
 
     def expander(self, unit: UnitId, attempt: int) -> Callable[[str], str]:
-        # A pool that serves one rank goes by that rank's numbers.
+        # A pool process that serves one rank uses that rank's numbers.
         numbered = self.layout.owner(unit) or unit
         rank, local_rank = self.layout.rank(numbered), self.layout.local_rank(numbered)
         return self._expander(
@@ -147,7 +147,7 @@ class Launcher:
         return replace(launch, env={**launch.env, **about_the_end})
 
     def launch_of_command(self, command: Sequence[str], attempt: int, **particular: object) -> Launch:
-        """One of the user's commands that is no part of a role."""
+        """For a command of the user's that belongs to no role."""
         return Launch(
             argv=list(map(self._expander(attempt, **particular), command)),
             env=self._inherited(attempt),
@@ -157,7 +157,7 @@ class Launcher:
         )
 
     def _inherited(self, attempt: int) -> dict[str, str]:
-        # Those of an outer job would describe the wrong one.
+        # If we run inside another rankwarden job, these variables describe that job.
         env = {name: value for name, value in self._own_environment.items() if name not in _ABOUT_ONE_PROCESS}
         if self._run.plan.folder is not None:
             # `run` passes -u. Without this, a line that a readiness check waits for could sit in a buffer.

@@ -1,4 +1,4 @@
-"""The job's members: carries out the core's actions on units, and reports what happens to them."""
+"""Carries out the core's actions on units, and posts what happens to them."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ from ..warm.starter import Starter
 from ..warm.template import Template
 from .launching import AttemptPlacement, Launcher
 
-#: Helpers such as multiprocessing's resource tracker follow their rank within this, unremarked.
+#: Helpers such as multiprocessing's resource tracker exit within this after their rank, and are not reported.
 _REPORT_AFTER = 1.0
 _MOST_NAMED = 20
 _TRIM_MEMORY_EVERY = 50
@@ -84,13 +84,13 @@ class UnitManager:
         if attempt and attempt % _TRIM_MEMORY_EVERY == 0:
             linux.release_free_memory()
         if (too_old := attempt - self._plan.settings.log_attempts) > 0:
-            # A sink may still be writing in the folder of the attempt that started it.
+            # Only the group's logs: a sink may still be writing in the folder of the attempt that started it.
             group = [role.name for role in self._plan.roles if role.in_group]
             self._journal.disk.writer.put(lambda _: pruning.remove_attempt(self._folder, group, too_old))
         return refusal
 
     def start_templates(self) -> None:
-        """Have the templates do their importing while the nodes gather."""
+        """So that they import their libraries while the other nodes are still arriving."""
         for role in self._plan.roles:
             with contextlib.suppress(SpawnError):
                 launch = self._launcher.launch_of(UnitId(role.name, 0), 0, "")
@@ -214,7 +214,7 @@ class UnitManager:
         if member.was_killed:
             self._journal.record(j.ProcessKilled(member.identity))
         elif left := self._processes.members(member.tree)[0]:
-            # A shell may have died at once, leaving the rank's real program to be cut short.
+            # If the launched process was a shell that has died, the rank's real program is among these.
             if any(process.identity in member.tree.programs for process in left):
                 self._journal.record(j.ProcessKilled(member.identity))
             else:
@@ -276,7 +276,7 @@ class UnitManager:
 
     def _on_exit(self, unit: UnitId, status: int) -> None:
         member = self.members[unit]
-        # It may have spoken and exited between the drain before reaping and the reaping.
+        # It may have sent a message and exited after the drain that came before the reaping.
         self._probes.server.drain()
         for stream in member.streams:
             stream.drain()

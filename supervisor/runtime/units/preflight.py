@@ -43,7 +43,7 @@ class Preflights:
             self._task.cancel()
 
     def start_warning_checks(self) -> None:
-        """Beside the start and not before it, so that it costs the job no time."""
+        """They run on a thread beside the start, so that they do not delay the job."""
         loop, asked = asyncio.get_running_loop(), self._run.plan.settings.preflight or Preflight()
 
         def look() -> None:
@@ -70,7 +70,7 @@ class Preflights:
         return problem and f"the preflight failed: {problem}"
 
     async def _first_problem(self, checks: Preflight, attempt: int) -> str | None:
-        # On a thread, since a dead mount or a wedged driver is just what is being looked for.
+        # On a thread, since these checks block on a dead mount or a stuck driver.
         if problem := await asyncio.to_thread(lambda: next(filter(None, self._built_in(checks)), None)):
             return problem
         for command in checks.commands:

@@ -11,10 +11,10 @@ from ...system.spawn import Launch
 from ..output.writer import Writer
 from .eligibility import ARGUMENTS
 
-#: Raise it when a report or the findings change their form.
+#: Increase it when the format of a report or of the findings changes.
 _FORM = 2
 _KEPT_DAYS, _KEPT_COMMANDS = 30, 50
-#: These differ from one run to the next though nothing that matters has changed.
+#: Prefixes of variables that differ between runs, and do not affect imports.
 _PASSING = (
     *("RANKWARDEN_", "TORCHELASTIC_", "MASTER_", "SLURM", "SRUN_", "PMI", "INVOCATION_ID", "JOURNAL_STREAM"),
     *("SYSTEMD_", "SSH_", "XDG_SESSION_", "TMUX", "STY", "WINDOW", "HOSTNAME", "OLDPWD", "SHLVL", "_"),

@@ -1,4 +1,4 @@
-"""Whether a command is one that a template can stand in for."""
+"""Whether a command can be started from a template."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _AFFINITY_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_
 
 
 class Cold(Exception):
-    """Why a process has to start cold. `quiet` if that is nothing to remark on."""
+    """Why a process has to start cold. `quiet` if the user need not be told."""
 
     def __init__(self, reason: str, quiet: bool = False) -> None:
         super().__init__(reason)

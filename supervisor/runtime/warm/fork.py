@@ -23,7 +23,7 @@ class Fork:
         self._is_instructed = False
 
     def instruct(self, request: Mapping[str, object], descriptors: Sequence[int]) -> None:
-        """Say what it is to be. The message waits in the socket if it has not been made yet."""
+        """Send its command line, environment and descriptors. The message waits in the socket until it exists."""
         self._is_instructed = True
         try:
             with contextlib.suppress(ConnectionError):
@@ -37,7 +37,7 @@ class Fork:
         return bool(self.pid)
 
     def release(self) -> bool:
-        """False if it has died meanwhile. Register it with no pause after this, or its exit could be missed."""
+        """Let it run. False if it has died. Register it before returning to the loop, or its exit could be missed."""
         seen = procfs.info_of(self.pid)
         try:
             alive = bool(seen and seen.parent == os.getpid() and self._line.send(b"."))

@@ -73,7 +73,7 @@ class Starter:
             self._fall_back(cold, may_insist=template.cold is not None and not cold.quiet)
             return False
         except Exception as error:
-            # Nothing else would ever report on this process, and the job would wait for good.
+            # Otherwise no event would ever come for this process, and the job would wait for ever.
             self._fall_back(Cold(f"the template cannot be used: {error!r}"), may_insist=True)
             return False
         self._processes.adopt(member.tree, fork.pid, tag, fork.kill_pipe)
@@ -121,7 +121,7 @@ class Starter:
             exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
             self._processes.when_reaped(pid, exited.set_result)
             try:
-                # It bears the member's tag, so it stops with what the member leaves, after the member.
+                # It has the member's tag, so it is stopped with the member's other leftovers.
                 if seen := procfs.info_of(pid):
                     member.tree.loader_workers.add(seen.identity)
                     member.pool_workers[pid] = requester, seen

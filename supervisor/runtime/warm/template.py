@@ -31,10 +31,10 @@ if "_rankwarden_probe.probe" in sys.modules:
     os.execv(sys.executable, sys.argv[2:])
 """
 _MOST_DEATHS = 3
-#: For one that has finished its imports. Forking takes milliseconds.
+#: For a template that has finished its imports. Forking takes milliseconds.
 _ANSWER_LIMIT = 30.0
 _MOST_REPORTS, _MOST_SPARES = 128, 16
-#: The ranks have the CPUs to themselves until their first step, or until they have imported nothing for this long.
+#: Reports go to the template at the first step, or this long after the last one, so as not to slow start-up.
 _SEND_DELAY = 3.0
 
 
@@ -54,7 +54,7 @@ class Template:
     def __init__(
         self, request: Request, launch: Launch, processes: Processes, router: Router, journal: Journal
     ) -> None:
-        #: Set once it has given up for good.
+        #: Set once it cannot be used any more.
         self.cold: Cold | None = None
         #: Set while it has nothing to load. It starts again when a cold process has reported more.
         self.idle: Cold | None = None
@@ -78,7 +78,7 @@ class Template:
             "cache": str(self._cache.folder),
         }
         self._reports: dict[object, bytes] = {}
-        #: How many reports have come, and how many had when the template was last given them.
+        #: How many reports have come, and how many of those the template has been sent.
         self._reported = self._sent = 0
         self._send_timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
@@ -114,7 +114,7 @@ class Template:
             self.send_reports()
         if self._spares and not pool_worker:
             self._wake()
-            # It ends instead of answering if a file has changed since it was made.
+            # A spare fork exits instead of answering if a file has changed since it was made.
             with contextlib.suppress(Cold):
                 return await self._instruct(self._spares.pop(0), request, descriptors)
         return await self._instruct(Fork(), request, descriptors, order=b"fork %d" % attempt)
@@ -167,14 +167,14 @@ class Template:
         return self.cold or self.idle or Cold("the template died")
 
     def watched(self, launch: Launch) -> Launch:
-        """For a process that starts cold, so that a later one need not."""
+        """The launch of a cold process, changed so that it reports its imports for later warm starts."""
         if self.cold or not self._request.may_hide:
             return launch
         wanted = " ".join(name.partition(".")[0] for name in self._request.preload)
         return replace(launch, env={**launch.env, WATCH_VARIABLE: wanted})
 
     def take_report(self, process: object, report: bytes) -> None:
-        """It takes the place of that process's earlier ones."""
+        """It replaces that process's earlier reports."""
         self._reports[process] = next((each for each in self._reports.values() if each == report), report)
         if len(self._reports) > _MOST_REPORTS:
             del self._reports[next(iter(self._reports))]
@@ -184,7 +184,7 @@ class Template:
         self._send_timer = self._loop.call_later(_SEND_DELAY, self.send_reports)
 
     def send_reports(self) -> None:
-        """Have it load what the processes have reported."""
+        """Have the template load what the processes have reported."""
         if self.cold or self._sent == self._reported:
             return
         self._cache.keep(self._reports.values())
@@ -274,7 +274,7 @@ class Template:
         if "refusal" in message:
             self.cold = Cold(message["refusal"])
         elif "idle" in message:
-            # It is remarked on only once a process has shown that there is something to gain.
+            # The user is told only once a process has imported something that was worth preloading.
             self.idle, self._sent, self._tree = Cold(message["idle"], quiet=True), message["taught"], None
             self._disconnect()
         elif self._ready:
