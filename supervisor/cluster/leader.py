@@ -20,8 +20,8 @@ from .verdict import verdict_of
 #: Every node reads every board, so arrivals are announced in batches.
 _ARRIVALS_PAUSE = 2.0
 #: Time for nodes that were started together to arrive, before a spare takes a place or the group grows.
-_GATHERING = 5.0
-_QUESTION_LIFE = 5.0
+_ARRIVAL_WINDOW = 5.0
+_QUESTION_TTL = 5.0
 _REMEMBERED = 64
 
 
@@ -61,8 +61,8 @@ class Leader:
         node, board = report.node, self._board
         if node.id in self._gone or (node.id in self._reports and report.serial <= self._reports[node.id].serial):
             return
-        if objection := self._objection(node):
-            board.refused = dict([*board.refused.items(), (node.id, objection)][-_REMEMBERED:])
+        if reason := self._incompatibility(node):
+            board.refused = dict([*board.refused.items(), (node.id, reason)][-_REMEMBERED:])
             return
         self._fresh_start = None if node.id in self._earlier_nodes else self._fresh_start
         self._reports[node.id] = report
@@ -77,7 +77,7 @@ class Leader:
         if self._fresh_start and self._earlier_nodes <= self._gone:
             self._board, self._fresh_start, self._budget.used = self._fresh_start, None, 0
 
-    def doubt(self, earlier_nodes: Collection[str], fresh_start: Board) -> None:
+    def distrust_board(self, earlier_nodes: Collection[str], fresh_start: Board) -> None:
         """The board in the store may be from a killed run. It is used only once one of its nodes reports."""
         self._earlier_nodes, self._fresh_start = set(earlier_nodes), fresh_start
 
@@ -88,7 +88,7 @@ class Leader:
             self._move_on()
         if board == self._published:
             return None
-        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _QUESTION_LIFE}
+        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _QUESTION_TTL}
         board.questions = tuple(each for each in board.questions if (each.asker, each.number) in self._asked_at)
         board.version += 1
         self._published = copy.copy(board)
@@ -96,12 +96,12 @@ class Leader:
 
     def _move_on(self) -> None:
         board = self._board
-        self._hear_stops()
+        self._handle_stops()
         self._count_losses()
         if board.round and board.halt is None:
             self._watch_round()
         if board.halt:
-            self._wind_down()
+            self._follow_halt()
         if board.ending is None and self._is_between_rounds():
             self._form_round()
         if board.ending and board.finish_hook_node is None:
@@ -109,7 +109,7 @@ class Leader:
             board.finish_hook_node = next((site.id for site in board.sites if site.id not in away), self._own.id)
         self._list_arrivals()
 
-    def _objection(self, node: Offer) -> str | None:
+    def _incompatibility(self, node: Offer) -> str | None:
         for name, ours in self._own.terms.items():
             if (theirs := node.terms.get(name)) != ours:
                 return f"{name} is {theirs} here, but {ours} on {self._own.host}; it must be the same on every node"
@@ -133,14 +133,14 @@ class Leader:
 
     def _candidates(self) -> list[Report]:
         out = {*self._gone, *self._board.dismissed}
-        willing = (each for node, each in self._reports.items() if node not in out)
-        return [each for each in willing if not (each.position.stop or each.position.finished)]
+        available = (each for node, each in self._reports.items() if node not in out)
+        return [each for each in available if not (each.position.stop or each.position.finished)]
 
-    def _count_willing(self) -> int:
+    def _count_available(self) -> int:
         """The nodes that could run a round, including those that have not reported to this leader yet."""
         return len(self._candidates()) + self._members().count(None)
 
-    def _hear_stops(self) -> None:
+    def _handle_stops(self) -> None:
         board = self._board
         for node, report in self._reports.items():
             stop = report.position.stop
@@ -149,11 +149,11 @@ class Leader:
             is_member = board.index_of(node) is not None
             if self._may_leave(report, stop, is_member):
                 self._dismiss(node)
-                if is_member and self._is_open_to_a_stop():
+                if is_member and self._stop_takes_precedence():
                     self._halt(Halt.CHANGE, f"node {board.index_of(node)} ({report.node.host}) is leaving")
                 continue
             board.stop = stop
-            if self._is_open_to_a_stop() or board.halt is Halt.CHANGE:
+            if self._stop_takes_precedence() or board.halt is Halt.CHANGE:
                 self._halt(Halt.STOP)
             if board.halt is not Halt.FAILURE or board.decided_round == board.round:
                 board.ending = stopped(stop.signal, stop.by_command, stop.preempted)
@@ -162,9 +162,9 @@ class Leader:
         if stop.by_command or stop.preempted or report.node.is_vital:
             return False
         is_elastic = self._terms.fewest < self._terms.most and stop.signal == signal.SIGTERM
-        return not is_member or (is_elastic and self._count_willing() >= self._terms.fewest)
+        return not is_member or (is_elastic and self._count_available() >= self._terms.fewest)
 
-    def _is_open_to_a_stop(self) -> bool:
+    def _stop_takes_precedence(self) -> bool:
         """A failure just before a stop is taken to be caused by the stop's signal."""
         board = self._board
         undecided = board.halt is Halt.FAILURE and board.decided_round < board.round and not board.lost
@@ -221,21 +221,21 @@ class Leader:
 
     def _can_do_without(self, unfit: list[Report]) -> bool:
         refused = all(each.position.node_fault and each.position.node_fault.cause is Cause.PREFLIGHT for each in unfit)
-        enough = self._count_willing() - len(unfit) >= self._terms.fewest
+        enough = self._count_available() - len(unfit) >= self._terms.fewest
         return refused and enough and not any(each.node.is_vital for each in unfit)
 
     def _should_grow(self, positions: list[Position]) -> bool:
         board = self._board
         has_room = len(board.sites) < self._terms.most and not any(each.ranks_done for each in positions)
         if has_room and len(roster.choose(self._candidates(), board.sites, self._terms.most)) > len(board.sites):
-            return self._has_lasted("newcomer", min(_GATHERING, self._terms.last_call))
+            return self._has_lasted("newcomer", min(_ARRIVAL_WINDOW, self._terms.last_call))
         self._since.pop("newcomer", None)
         return False
 
     def _halt(self, halt: Halt, change: str | None = None) -> None:
         self._board.halt, self._board.change, self._halted_at = halt, change, self._now
 
-    def _wind_down(self) -> None:
+    def _follow_halt(self) -> None:
         board, members, stages = self._board, self._members(), len(self._plan.stages)
         heard = [each for each in members if each and each.saw_halt >= board.round]
         all_heard = len(heard) == len(members)
@@ -252,7 +252,7 @@ class Leader:
             board.lost or any(each.node_fault for each in positions) or any(each.explained for each in failures)
         )
         board.examined |= bool(is_explained) or (all_heard and all(each.examined for each in failures))
-        may_be_a_stop = any(each.may_be_a_stop for each in failures) and not self._has_come(
+        may_be_a_stop = any(each.may_be_a_stop for each in failures) and not self._is_past(
             self._halted_at + STOP_RACE_WINDOW
         )
         if self._is_cleared() and not may_be_a_stop:
@@ -287,7 +287,7 @@ class Leader:
     def _is_between_rounds(self) -> bool:
         board = self._board
         is_settled = board.halt is Halt.CHANGE or (board.halt is Halt.FAILURE and board.decided_round == board.round)
-        return board.round == 0 or (is_settled and self._is_cleared() and self._has_come(self._not_before))
+        return board.round == 0 or (is_settled and self._is_cleared() and self._is_past(self._not_before))
 
     def _form_round(self) -> None:
         board, terms = self._board, self._terms
@@ -299,7 +299,7 @@ class Leader:
         if len(chosen) < terms.fewest:
             self._since.pop("enough", None)
             if self._has_lasted("too few", timeout := terms.rejoin_timeout if board.round else terms.join_timeout):
-                board.ending = failed(Verdict(self._shortfall(chosen, timeout)))
+                board.ending = failed(Verdict(self._too_few_nodes(chosen, timeout)))
             return
         self._since.pop("too few", None)
         if board.round == 0 and not self._has_lasted("enough", self._last_call(chosen)):
@@ -317,9 +317,9 @@ class Leader:
         if len(chosen) < self._terms.most:
             return self._terms.last_call
         in_place = all(each.node.node_rank in (None, index) for index, each in enumerate(chosen))
-        return 0.0 if in_place else min(_GATHERING, self._terms.last_call)
+        return 0.0 if in_place else min(_ARRIVAL_WINDOW, self._terms.last_call)
 
-    def _shortfall(self, chosen: Iterable[Report], timeout: float) -> Culprit:
+    def _too_few_nodes(self, chosen: Iterable[Report], timeout: float) -> Culprit:
         hosts = [each.node.host for each in chosen]
         here = ", ".join(hosts[:8]) + ", ..." * (len(hosts) > 8)
         message = f"the job needs {self._terms.fewest} nodes, and after {timeout:g} s it has {len(hosts)}: {here}"
@@ -332,13 +332,13 @@ class Leader:
         board, chosen = self._board, {site.id for site in self._board.sites}
         others = (each.node for node, each in self._reports.items() if node not in chosen)
         waiting = tuple(Arrival(each.id, each.host, each.node_rank) for each in others)
-        if waiting != board.waiting and (board != self._published or self._has_come(self._listed_at + _ARRIVALS_PAUSE)):
+        if waiting != board.waiting and (board != self._published or self._is_past(self._listed_at + _ARRIVALS_PAUSE)):
             board.waiting, self._listed_at = waiting, self._now
 
     def _has_lasted(self, what: str, seconds: float) -> bool:
-        return self._has_come(self._since.setdefault(what, self._now) + seconds)
+        return self._is_past(self._since.setdefault(what, self._now) + seconds)
 
-    def _has_come(self, moment: float) -> bool:
+    def _is_past(self, moment: float) -> bool:
         if moment > self._now:
             self.deadline = min(moment, self.deadline or math.inf)
         return moment <= self._now

@@ -129,7 +129,7 @@ class Node:
             board = Board(job=self._job)
         self.leader = Leader(self._plan, self._terms, self.report.node, board, present, now)
         if board.term and not self.board:
-            self.leader.doubt([each for each in present if board.knows(each)], Board(job=self._job, term=1))
+            self.leader.distrust_board([each for each in present if board.knows(each)], Board(job=self._job, term=1))
         self.tell(self.report, now, again=True)
 
     def on_gone(self, node_id: str) -> None:

@@ -53,9 +53,9 @@ class Journal:
     def show_last_screen(self) -> None:
         with guarded():
             if not self._as_json:
-                self._say(summary(self.job), "error" if self.job.outcome == "failed" else "info")
+                self._show(summary(self.job), "error" if self.job.outcome == "failed" else "info")
 
-    def _say(self, text: str, level: Level) -> None:
+    def _show(self, text: str, level: Level) -> None:
         self.consoles.say(self._host.format_message(text, level))
 
     async def flush(self) -> None:
@@ -69,7 +69,7 @@ class Journal:
             self.job.apply(record)
         with guarded():
             if text := line if self._as_json else messages.describe(record, self.job):
-                self._say(text, record.level)
+                self._show(text, record.level)
         for listener in self.listeners:
             with guarded():
                 listener(record)

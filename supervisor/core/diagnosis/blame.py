@@ -42,7 +42,7 @@ def judge(
     elif still_for is not None:
         found = _early_exit(evidence, proven_only=True) or _hang(evidence, f"no progress for {still_for:.0f} s")
     else:
-        found = _weigh(evidence, first)
+        found = _find_cause(evidence, first)
     culprit = Culprit(
         host=host, cause=found.cause, message=found.message, traceback=found.stack, exit_code=found.exit_code
     )
@@ -60,7 +60,7 @@ def judge(
     return Verdict(culprit, tuple(Victim(each.unit.role, each.rank) for each in victims))
 
 
-def _weigh(evidence: Sequence[Evidence], first: Evidence) -> Blame:
+def _find_cause(evidence: Sequence[Evidence], first: Evidence) -> Blame:
     failed = sorted((each for each in evidence if each.failed_by_itself), key=lambda each: each.failed_at) or [first]
     leaver = _early_exit(evidence, proven_only=True)
     own = next((each for each in failed if each.complaint is None), None)

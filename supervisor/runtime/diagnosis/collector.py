@@ -91,8 +91,8 @@ class EvidenceCollector:
         return found
 
     def still_for(self, suspect: UnitId | None) -> float | None:
-        alarm = self._probes.hangs.alarm
-        return alarm[1] if alarm and alarm[0] == suspect else None
+        failed_for_hang = self._probes.hangs.failed_for_hang
+        return failed_for_hang[1] if failed_for_hang and failed_for_hang[0] == suspect else None
 
     def lost_port(self) -> bool:
         # All of the group's processes are gone, so whatever has the port now is not ours.

@@ -19,7 +19,7 @@ class BoardLogger:
         self._terms = terms
         self._timer: asyncio.TimerHandle | None = None
         self._reported: object = None
-        self._complaints: set[str] = set()
+        self._reported_errors: set[str] = set()
 
     def on_board(self, before: Board | None, board: Board, own_id: str) -> None:
         record = self._journal.record
@@ -38,8 +38,8 @@ class BoardLogger:
             self._timer = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._report_waiting, board)
 
     def on_bad_message(self, why: str) -> None:
-        if why[:20] not in self._complaints:
-            self._complaints.add(why[:20])
+        if why[:20] not in self._reported_errors:
+            self._reported_errors.add(why[:20])
             self._journal.record(j.Note(text=f"a message in the store at {self._terms.endpoint} is ignored: {why}"))
 
     def _report_waiting(self, board: Board) -> None:

@@ -35,7 +35,7 @@ from .membership import Membership
 #: Added to the join timeout, so that the leader is the first to report that too few nodes have come.
 _LEADER_HEAD_START = 5.0
 #: How many node timeouts we wait for the leader's answer. etcd needs the time to elect another.
-_LEADERS_TIMEOUTS = 3
+_LEADER_TIMEOUT_FACTOR = 3
 
 
 class Cluster:
@@ -71,13 +71,13 @@ class Cluster:
         self._node: Node | None = None
         self._address = ""
         #: The board that the core last had orders from.
-        self._obeyed: Board | None = None
-        self._reporter = Reporter(self._gather_evidence)
+        self._board: Board | None = None
+        self._reporter = Reporter(self._collect_evidence)
         self._answered: set[tuple[str, int]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._unanswered: asyncio.TimerHandle | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._stranded = False
         self._fence: float | None = None
         peers.post, peers.hold = self._ask, self._hold
@@ -88,8 +88,8 @@ class Cluster:
     @property
     def agreed(self) -> AttemptPlacement:
         """The placement of the round that is being opened."""
-        assert self._obeyed and self._node
-        board, index = self._obeyed, self._obeyed.index_of(self._node.id) or 0
+        assert self._board and self._node
+        board, index = self._board, self._board.index_of(self._node.id) or 0
         others = [site.address for site in board.sites if site is not board.sites[index]]
         needs_hint = not self._membership.own_name_is_reachable
         interface = network.interface_towards([*others, self._address]) if needs_hint else None
@@ -98,7 +98,7 @@ class Cluster:
     @property
     def runs_finish_hook(self) -> bool:
         """Exactly one node should run `on_finish`."""
-        node, board = self._node, self._obeyed
+        node, board = self._node, self._board
         if node is None or board is None:
             return False
         if board.ending is None:
@@ -109,18 +109,18 @@ class Cluster:
     def could_be_replaced(self) -> bool:
         # The others go on without a node that is leaving, and that takes no restart.
         may_be_leaving = self._lifecycle.is_ending and self._terms.fewest < self._terms.most
-        is_over = self._obeyed is not None and (self._obeyed.ending or self._obeyed.stop)
+        is_over = self._board is not None and (self._board.ending or self._board.stop)
         return (self._lifecycle.restarts_are_left or may_be_leaving) and not is_over
 
     def report(self) -> None:
         """Call after the core has handled its events."""
-        node, board, position = self._node, self._obeyed, self._lifecycle.position
+        node, board, position = self._node, self._board, self._lifecycle.position
         if position.stop and not self._stranded and (node is None or node.board is None):
             self.on_stranded("it was stopped before the job began")
         if node is None or self._stranded:
             return
         self._expect_an_answer(awaits_the_leader(node.id, position, board))
-        ports, has_ranks = self._launcher.ports_on_offer, self._units.has(Kind.RANK)
+        ports, has_ranks = self._launcher.next_ports, self._units.has(Kind.RANK)
         report = self._reporter.report(node.report.node, position, board, ports, has_ranks)
         if report != node.report:
             node.tell(report, time.monotonic())
@@ -132,7 +132,7 @@ class Cluster:
             self._unanswered.cancel()
             self._unanswered = None
         elif is_due and not self._unanswered:
-            timeout = _LEADERS_TIMEOUTS * self._run.plan.settings.node_timeout
+            timeout = _LEADER_TIMEOUT_FACTOR * self._run.plan.settings.node_timeout
             why = f"the leading node has not answered for {timeout:g} s"
             self._unanswered = asyncio.get_running_loop().call_later(timeout, self.on_stranded, why)
 
@@ -140,9 +140,9 @@ class Cluster:
         """The leader stays until the other nodes have ended, since each of their stages waits for its orders."""
         node, interrupted = self._node, asyncio.ensure_future(stop_waiting.wait())
         while node and node.leader and not (self._stranded or interrupted.done()) and self._others_need(node):
-            self._news.clear()
+            self._changed.clear()
             await asyncio.wait(
-                [news := asyncio.ensure_future(self._news.wait()), interrupted], return_when="FIRST_COMPLETED"
+                [news := asyncio.ensure_future(self._changed.wait()), interrupted], return_when="FIRST_COMPLETED"
             )
             news.cancel()
         interrupted.cancel()
@@ -177,16 +177,16 @@ class Cluster:
             named_ports=launcher.own_named_ports,
         )
         codec = Codec(run.plan.meeting.run_id, run.secret)
-        report = Report(node=offer, ports=launcher.ports_on_offer)
+        report = Report(node=offer, ports=launcher.next_ports)
         self._node = Node(run.plan, self._terms, run.job_id, codec, self._membership, report)
-        asyncio.get_running_loop().call_later(self._terms.join_timeout + _LEADER_HEAD_START, self._give_up_if_unheard)
+        asyncio.get_running_loop().call_later(self._terms.join_timeout + _LEADER_HEAD_START, self._give_up_if_no_board)
         self.report()
 
-    def _give_up_if_unheard(self) -> None:
-        if self._obeyed is None:
+    def _give_up_if_no_board(self) -> None:
+        if self._board is None:
             self.on_stranded(f"the leader at {self._terms.endpoint} has not answered; is RANKWARDEN_SECRET the same?")
 
-    def on_news(self, events: Sequence[list[Any]]) -> None:
+    def on_messages(self, events: Sequence[list[Any]]) -> None:
         if (node := self._node) is None or not events:
             return
         for kind, *values in events:
@@ -209,7 +209,7 @@ class Cluster:
     def _take(self, node: Node, kind: str, value: Any, values: list[Any]) -> None:
         now = time.monotonic()
         if kind == "board" and node.on_board(value, now) and not self._membership.is_cut_off:
-            self._obey(node)
+            self._apply_board(node)
         elif kind == "mail" and (answer := node.on_mail(value, now)):
             self._peers.take(answer.sender, answer.number, answer.content)
         elif kind == "lead":
@@ -227,17 +227,17 @@ class Cluster:
     def on_back(self) -> None:
         self._journal.record(j.NodeBack())
         if self._node:
-            self._obey(self._node)
+            self._apply_board(self._node)
 
     def on_stranded(self, why: str) -> None:
         if self._stranded:
             return
-        self._stranded, has_run = True, bool(self._obeyed and self._obeyed.round)
+        self._stranded, has_run = True, bool(self._board and self._board.round)
         if has_run and not self._lifecycle.is_ending:
             self._journal.record(j.NodeStranded(reason=why))
         culprit = Culprit(host=host_name(), cause=Cause.NODE_LOST if has_run else Cause.NOT_READY, message=why)
         self._post(ev.Stranded(culprit))
-        self._news.set()
+        self._changed.set()
 
     def on_lease(self, guardian_kills_at: float | None) -> None:
         """Tell the guardian when to kill the job, in case this process is frozen by then."""
@@ -249,13 +249,13 @@ class Cluster:
 
     # Boards
 
-    def _obey(self, node: Node) -> None:
+    def _apply_board(self, node: Node) -> None:
         if (board := node.board) is None or self._stranded:
             return
         if objection := board.refused.get(node.id):
             self.on_stranded(f"cannot join the job: {objection}")
             return
-        before, self._obeyed, orders = self._obeyed, board, node.orders
+        before, self._board, orders = self._board, board, node.orders
         away = {node.id, *board.lost, *board.dismissed}
         self._peers.others = {site.id for site in board.sites} - away
         if board.lost and not (before and before.lost):
@@ -282,13 +282,13 @@ class Cluster:
     def _decide(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._news.set()
+        self._changed.set()
         if self._node and self._node.leader and not self._stranded:
             self._node.decide(now := time.monotonic())
             if (deadline := self._node.leader.deadline) is not None:
                 self._timer = asyncio.get_running_loop().call_later(deadline - now + 0.002, self._decide)
 
-    def _gather_evidence(self) -> NodeEvidence:
+    def _collect_evidence(self) -> NodeEvidence:
         collector, failure = self._collector, self._lifecycle.position.failure
         suspect = failure.suspect if failure else None
         return NodeEvidence(

@@ -18,8 +18,8 @@ from .store_helper import StoreHelper
 
 _REPORT_AFTER = 5.0
 _RESPAWN_PAUSE = 0.5
-_TO_LEAVE = 2.0
-_TO_IMPORT_TORCH = 120.0
+_LEAVE_TIMEOUT = 2.0
+_IMPORT_TORCH_TIMEOUT = 120.0
 
 
 class MembershipListener(Protocol):
@@ -29,7 +29,7 @@ class MembershipListener(Protocol):
 
     def on_connected(self, address: str, is_host: bool) -> None: ...
 
-    def on_news(self, events: Sequence[list[Any]]) -> None: ...
+    def on_messages(self, events: Sequence[list[Any]]) -> None: ...
 
     def on_cut_off(self, why: str) -> None: ...
 
@@ -61,7 +61,7 @@ class Membership:
         #: None until the store has first been reached.
         self._lease: Lease | None = None
         self._began_at = self._due = time.monotonic()
-        self._next_beat = self._keep_trying_until = 0.0
+        self._next_renewal = self._keep_trying_until = 0.0
         self._is_host = self._connected = self._was_member = self._over = False
         self._obstacle, self._reported = "no answer", False
 
@@ -81,7 +81,7 @@ class Membership:
         if self._helper and self._connected and not self.is_cut_off:
             self._request("leave")
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._helper.ended.wait(), _TO_LEAVE)
+                await asyncio.wait_for(self._helper.ended.wait(), _LEAVE_TIMEOUT)
         self._close_helper()
 
     def _request(self, *words: object) -> None:
@@ -127,11 +127,11 @@ class Membership:
                 news.append(event)
                 continue
             # Deliver these first: they may hold the job's ending, and the next event may close the helper.
-            self._listener.on_news(news)
+            self._listener.on_messages(news)
             news = []
             self._on_event(event)
         if not self._over and self._helper is helper:
-            self._listener.on_news(news)
+            self._listener.on_messages(news)
 
     def _on_event(self, event: list[Any]) -> None:
         match event:
@@ -151,12 +151,12 @@ class Membership:
                     self._listener.on_back()
                 self.check_lease()
             case ["expired", _]:
-                self._keep_trying_until = time.monotonic() + _TO_IMPORT_TORCH
+                self._keep_trying_until = time.monotonic() + _IMPORT_TORCH_TIMEOUT
                 self._cut_off("the other nodes have given this one up for lost")
                 self._listener.on_fenced()
                 self._rejoin()
             case ["reached"]:
-                self._keep_trying_until = time.monotonic() + _TO_IMPORT_TORCH
+                self._keep_trying_until = time.monotonic() + _IMPORT_TORCH_TIMEOUT
             case ["waiting", obstacle]:
                 self._obstacle = obstacle
             case ["refused", why]:
@@ -178,12 +178,12 @@ class Membership:
         self.check_lease()
         if self._over:
             return
-        beat = renewal_interval(self._timeout)
-        if self._connected and now >= self._next_beat and not self._is_host:
-            self._next_beat = now + beat * 0.9
+        interval = renewal_interval(self._timeout)
+        if self._connected and now >= self._next_renewal and not self._is_host:
+            self._next_renewal = now + interval * 0.9
             self._request("renew", now)
         limits = (self._lease.stop_at, self._lease.kill_at) if self._lease else ()
-        self._due = min([now + beat, *(at + 0.002 for at in limits if at > now)])
+        self._due = min([now + interval, *(at + 0.002 for at in limits if at > now)])
         self._loop.call_later(self._due - now, self._tick)
 
     def check_lease(self) -> None:

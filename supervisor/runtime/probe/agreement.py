@@ -14,7 +14,7 @@ class StopAgreement:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._parties: set[ProbeClient] | None = None
+        self._clients: set[ProbeClient] | None = None
         self._awaited: set[ProbeClient] = set()
         self._most_calls = 0
         self._decision: int | None = None
@@ -22,9 +22,9 @@ class StopAgreement:
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self, clients: Iterable[ProbeClient], grace: float) -> None:
-        if self._parties is None:
+        if self._clients is None:
             # A rank that holds the GIL cannot answer, and must not use up the others' grace.
-            self._parties, self._timeout = set(), min(_LONGEST_WAIT, grace / 4)
+            self._clients, self._timeout = set(), min(_LONGEST_WAIT, grace / 4)
             self._timer = asyncio.get_running_loop().call_later(self._timeout, self._on_all_held)
             for client in clients:
                 self.join(client)
@@ -34,8 +34,8 @@ class StopAgreement:
     def join(self, client: ProbeClient) -> None:
         if self._decision is not None:
             client.order("stop_at", self._decision)
-        elif self._parties is not None:
-            self._parties.add(client)
+        elif self._clients is not None:
+            self._clients.add(client)
             self._awaited.add(client)
             client.order("hold")
 
@@ -47,10 +47,10 @@ class StopAgreement:
                 self._on_all_held()
 
     def decide(self, call: int) -> None:
-        if self._decision is None and self._parties is not None:
+        if self._decision is None and self._clients is not None:
             self._cancel_timer()
             self._decision, self._awaited = call, set()
-            for client in self._parties:
+            for client in self._clients:
                 client.order("stop_at", call)
 
     def _on_all_held(self) -> None:

@@ -15,7 +15,7 @@ from ..processes.probe_client import ProbeClient
 from .inspector import Inspector
 
 #: The first node repeats that it is saving, so that the others stop waiting if it is lost.
-_REPEAT, _EXPIRES_AFTER = 2.0, 5.0
+_REPEAT_EVERY, _EXPIRES_AFTER = 2.0, 5.0
 _SAVE_POLL_INTERVAL = 0.25
 
 
@@ -65,7 +65,7 @@ class Checkpoints:
             again_at = 0.0
             while self._savers:
                 if time.monotonic() >= again_at:
-                    again_at = time.monotonic() + _REPEAT
+                    again_at = time.monotonic() + _REPEAT_EVERY
                     self._peers.tell("checkpoint", saving=True)
                 await asyncio.sleep(_SAVE_POLL_INTERVAL)
             self._peers.tell("checkpoint", saving=False)

@@ -107,9 +107,9 @@ class ProbeDispatcher:
         if member.role.kind is Kind.RANK and not self._group_is_stopping:
             self.hangs.on_rank_exit()
         if member.role.kind in (Kind.RANK, Kind.RPC):
-            self._tell_of_departure()
+            self._tell_that_a_peer_left()
 
-    def _tell_of_departure(self) -> None:
+    def _tell_that_a_peer_left(self) -> None:
         for member in self._members.values():
             for client in member.reports.clients.values():
                 if Fact.LISTENING in client.facts and not client.knows_a_peer_left:

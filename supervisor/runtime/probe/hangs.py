@@ -68,13 +68,13 @@ class HangWatch:
         self.close()
         self.clock = ProgressClock(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
         #: Set when this watch fails a unit: that unit, and how long the group had been still.
-        self.alarm: tuple[UnitId, float] | None = None
+        self.failed_for_hang: tuple[UnitId, float] | None = None
         self._placement = placement
         self._closed = self._progressed = self._debugging = self._someone_left = False
         self._early_exit_checked_at = 0.0
         self._rank_states: dict[UnitId, RankState] = {}
         self._started: set[UnitId] = set()
-        #: The ranks that were given a `rank_state` by the last alarm.
+        #: The ranks that were given a `rank_state` for the last hang.
         self._sampled: list[Member] = []
 
     def on_start(self, member: Member) -> None:
@@ -100,21 +100,21 @@ class HangWatch:
         if self._closed:
             return
         self.close()
-        self._withdraw_alarm()
+        self._forget_hang()
         has_framework = self.clock.has_framework
         self.clock = ProgressClock(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
         self.clock.has_framework, self._rank_states, self._closed = has_framework, {}, False
         self._set_timer()
 
-    def _withdraw_alarm(self) -> None:
+    def _forget_hang(self) -> None:
         for member in self._sampled:
             member.rank_state = None
-        self.alarm, self._sampled = None, []
+        self.failed_for_hang, self._sampled = None, []
 
     def on_counts(self, before: Counts, after: Counts) -> None:
         self.clock.on_counts(time.monotonic(), before, after)
         if after.position != before.position and not self._closed:
-            self._withdraw_alarm()
+            self._forget_hang()
         if self.clock.counted and not self._progressed:
             self._progressed = True
             self._journal.record(j.GroupProgressed())
@@ -274,11 +274,11 @@ class HangWatch:
             member.rank_state = self._rank_states[member.unit]
         for member in ranks:
             if list(self._placement.in_job(member.unit)) == list(news["to_fail"]) and not self._closed:
-                self.alarm = member.owner, news["entry"]["seconds"]
+                self.failed_for_hang = member.owner, news["entry"]["seconds"]
                 self._post(ev.Faulted(member.owner))
                 if not self._closed:
                     # The group goes on, since the role restarts itself or is ignored.
-                    self._withdraw_alarm()
+                    self._forget_hang()
 
     def _ranks(self) -> list[Member]:
         return with_inner_ranks(member for member in self._members.values() if member.role.kind is Kind.RANK)

@@ -63,7 +63,7 @@ class Processes:
         self._awaited: dict[int, Callable[[int], None]] = {}
         self._abandoned: set[int] = set()
         self._sweep_handle: asyncio.Handle | None = None
-        self._rest_until = 0.0
+        self._next_sweep_at = 0.0
 
         #: Called before each reaping, to handle signals and messages that would change what an exit means.
         self.before_reaping: list[Callable[[], None]] = []
@@ -88,14 +88,18 @@ class Processes:
         self._awaited[pid] = callback
 
     async def run(
-        self, launch: Launch, stdout: int = subprocess.DEVNULL, stderr: int = subprocess.DEVNULL, patient: bool = False
+        self,
+        launch: Launch,
+        stdout: int = subprocess.DEVNULL,
+        stderr: int = subprocess.DEVNULL,
+        wait_for_leftovers: bool = False,
     ) -> int:
-        """Run a helper and return its status. What it leaves is killed, or if `patient` waited for.
+        """Run a helper and return its status. What it leaves is killed, or if `wait_for_leftovers` waited for.
 
         Nothing of it survives a cancellation.
         """
         gone = asyncio.Event()
-        tree = Tree(on_exit=lambda _: None if patient else self.kill(tree), on_empty=gone.set, whole=True)
+        tree = Tree(on_exit=lambda _: None if wait_for_leftovers else self.kill(tree), on_empty=gone.set, whole=True)
         self.start(tree, launch, stdout, stderr)
         try:
             await gone.wait()
@@ -211,7 +215,7 @@ class Processes:
 
     def _sweep_soon(self) -> None:
         if self._ending and self._sweep_handle is None:
-            self._sweep_handle = self._loop.call_later(max(0, self._rest_until - time.monotonic()), self._sweep)
+            self._sweep_handle = self._loop.call_later(max(0, self._next_sweep_at - time.monotonic()), self._sweep)
 
     def _sweep(self) -> None:
         """Signal the orphans of the trees that are ending, and report the trees that are empty."""
@@ -219,7 +223,7 @@ class Processes:
         began = time.thread_time()
         adopted = self._adopted()
         # A sweep takes longer with more children. Pausing in proportion keeps it to 5% of our time.
-        self._rest_until = time.monotonic() + 20 * (time.thread_time() - began)
+        self._next_sweep_at = time.monotonic() + 20 * (time.thread_time() - began)
         emptied = []
         for tree in list(self._ending):
             roots = adopted[tree]

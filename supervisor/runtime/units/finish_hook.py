@@ -15,7 +15,9 @@ async def run_finish_hook(
     """Its result never changes the job's outcome."""
     streams = [router.open_for_helper("on_finish", descriptor) for descriptor in (1, 2)]
     journal.record(j.OnFinishStarted())
-    running = asyncio.ensure_future(processes.run(launch, streams[0].process_end, streams[1].process_end, patient=True))
+    running = asyncio.ensure_future(
+        processes.run(launch, streams[0].process_end, streams[1].process_end, wait_for_leftovers=True)
+    )
     await asyncio.sleep(0)
     for stream in streams:
         stream.started()

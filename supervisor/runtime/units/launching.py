@@ -43,10 +43,10 @@ class Launcher:
         self._address = probe_address
         self._own_environment = dict(os.environ)
         self._ports_needed = self.layout.ports_needed
-        self._varying = {role.name: self._varying_in(role) for role in run.plan.roles}
+        self._varying = {role.name: self._find_varying(role) for role in run.plan.roles}
         self._named_ports: dict[str, Port] = {}
         self._in_use: list[Port] = []
-        self._on_offer: list[Port] = []
+        self._next_ports: list[Port] = []
 
     @property
     def free_ports(self) -> list[int]:
@@ -61,10 +61,10 @@ class Launcher:
         return {name: port.number for name, port in self._named_ports.items()}
 
     @property
-    def ports_on_offer(self) -> tuple[int, ...]:
+    def next_ports(self) -> tuple[int, ...]:
         """The ports for the next attempt. They are chosen ahead, so that agreeing on them needs no extra message."""
-        self._on_offer = self._on_offer or [Port() for _ in range(self._ports_needed)]
-        return tuple(port.number for port in self._on_offer)
+        self._next_ports = self._next_ports or [Port() for _ in range(self._ports_needed)]
+        return tuple(port.number for port in self._next_ports)
 
     def begin_attempt(self, agreed: AttemptPlacement | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
@@ -72,12 +72,12 @@ class Launcher:
         if self._ports_needed and fixed is not None and is_taken(fixed):
             return f"port {fixed} is already in use; choose another, or leave the port out to get a free one"
         try:
-            ports, self.ports = self.ports_on_offer, agreed.named_ports if agreed else self.own_named_ports
+            ports, self.ports = self.next_ports, agreed.named_ports if agreed else self.own_named_ports
         except OSError as error:
             return f"cannot find a free port: {error.strerror}"
         for port in self._in_use:
             port.release()
-        self._in_use, self._on_offer = self._on_offer, []
+        self._in_use, self._next_ports = self._next_ports, []
         if agreed:
             self.layout, self._job_id = (
                 RankLayout(plan, self._framework, agreed.placement, agreed.interface),
@@ -127,12 +127,12 @@ class Launcher:
         """The variables that may differ between a role's processes or its attempts, and ARGUMENTS if those may."""
         return self._varying[role.name]
 
-    def _varying_in(self, role: Role) -> frozenset[str]:
-        unsettled = {"rank", "local_rank", "index", "attempt", "endpoint"}
+    def _find_varying(self, role: Role) -> frozenset[str]:
+        per_process = {"rank", "local_rank", "index", "attempt", "endpoint"}
         if self._run.plan.rendezvous:
-            unsettled |= {"master_addr", *(f"port.{name}" for name in self._run.plan.port_names)}
-        own = {name for name, value in role.env.items() if unsettled & set(placeholders.names_in(value))}
-        own |= {ARGUMENTS for word in role.command if unsettled & set(placeholders.names_in(word))}
+            per_process |= {"master_addr", *(f"port.{name}" for name in self._run.plan.port_names)}
+        own = {name for name, value in role.env.items() if per_process & set(placeholders.names_in(value))}
+        own |= {ARGUMENTS for word in role.command if per_process & set(placeholders.names_in(word))}
         own |= {"RANKWARDEN_JOB"} if self._run.plan.rendezvous else set()
         ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE}
         return frozenset(own | ours | self.layout.varying(role, self._own_environment))

@@ -19,7 +19,7 @@ from ..startup.run import Run
 from .launching import Launcher
 
 #: More than Docker's usual /dev/shm, which is too small for DataLoader workers.
-_LITTLE = 100 * 2**20
+_SMALL_SHM = 100 * 2**20
 #: The driver frees a dead process's GPU some time after its exit.
 _GPU_TIMEOUT, _GPU_PAUSE = 10.0, 0.25
 
@@ -53,7 +53,7 @@ class Preflights:
         threading.Thread(target=look, daemon=True).start()
 
     def _unrequested_checks(self, asked: Preflight) -> Iterator[str | None]:
-        if asked.shm is None and os.path.isdir("/dev/shm") and node_checks.lacks_space("/dev/shm", _LITTLE):
+        if asked.shm is None and os.path.isdir("/dev/shm") and node_checks.lacks_space("/dev/shm", _SMALL_SHM):
             yield "/dev/shm has under 100 MiB free, which DataLoader workers and NCCL may run out of"
         if asked.infiniband is None and node_checks.infiniband_ports():
             yield node_checks.lacks_infiniband(1)

@@ -12,10 +12,10 @@ from ..output.writer import Writer
 from .eligibility import ARGUMENTS
 
 #: Increase it when the format of a report or of the findings changes.
-_FORM = 2
+_FORMAT = 2
 _KEPT_DAYS, _KEPT_COMMANDS = 30, 50
 #: Prefixes of variables that differ between runs, and do not affect imports.
-_PASSING = (
+_IRRELEVANT_PREFIXES = (
     *("RANKWARDEN_", "TORCHELASTIC_", "MASTER_", "SLURM", "SRUN_", "PMI", "INVOCATION_ID", "JOURNAL_STREAM"),
     *("SYSTEMD_", "SSH_", "XDG_SESSION_", "TMUX", "STY", "WINDOW", "HOSTNAME", "OLDPWD", "SHLVL", "_"),
 )
@@ -26,9 +26,9 @@ class ImportCache:
         import platformdirs
 
         lasting = sorted(
-            item for item in launch.env.items() if not (item[0] in varying or item[0].startswith(_PASSING))
+            item for item in launch.env.items() if not (item[0] in varying or item[0].startswith(_IRRELEVANT_PREFIXES))
         )
-        identity = (_FORM, launch.argv, os.path.abspath(launch.cwd or "."), lasting, ARGUMENTS in varying, preload)
+        identity = (_FORMAT, launch.argv, os.path.abspath(launch.cwd or "."), lasting, ARGUMENTS in varying, preload)
         self.folder = platformdirs.user_cache_path("rankwarden") / "imports" / _digest(ascii(identity).encode())
         self._disk = disk
         self._kept: set[str] = set()

@@ -31,7 +31,7 @@ class Fork:
         finally:
             os.close(self.kill_pipe.far_end)
 
-    async def arrive(self) -> bool:
+    async def await_pid(self) -> bool:
         with contextlib.suppress(OSError):
             self.pid = int(await asyncio.get_running_loop().sock_recv(self._line, 32) or 0)
         return bool(self.pid)
@@ -48,7 +48,7 @@ class Fork:
             self.kill_pipe.close()
         return alive
 
-    def disown(self) -> None:
+    def discard(self) -> None:
         if not self._is_instructed:
             os.close(self.kill_pipe.far_end)
         self.far_end.close()

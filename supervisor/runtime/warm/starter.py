@@ -36,7 +36,7 @@ class Starter:
         self._templates: dict[object, Template] = {}
         #: What each member was forked from, or if it started cold, the template that is told of its imports.
         self._template_of: weakref.WeakKeyDictionary[Member, Template] = weakref.WeakKeyDictionary()
-        self._explained: set[tuple[str, bool]] = set()
+        self._reported_reasons: set[tuple[str, bool]] = set()
         self._cold_attempt: int | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -152,7 +152,7 @@ class Starter:
                 title, member.attempt, member.tree.tag, [nowhere.fileno(), nowhere.fileno(), line], pool_worker=True
             )
             if requester not in member.reports.clients:
-                fork.disown()
+                fork.discard()
             elif fork.release():
                 return fork.pid, fork.kill_pipe
         if requester not in member.reports.clients:
@@ -180,6 +180,6 @@ class Starter:
     def _fall_back(self, cold: Cold, may_insist: bool) -> None:
         if self._settings.start == "warm" and may_insist:
             raise SpawnError(f"cannot start warm: {cold}", 126)
-        if (str(cold), cold.quiet) not in self._explained:
-            self._explained.add((str(cold), cold.quiet))
+        if (str(cold), cold.quiet) not in self._reported_reasons:
+            self._reported_reasons.add((str(cold), cold.quiet))
             self._journal.record(j.StartingCold(reason=str(cold), quiet=cold.quiet))

@@ -88,7 +88,7 @@ class Template:
         self._was_ever_ready = False
         self._spares: list[Fork] = []
         self._deaths = 0
-        self._noted: set[str] = set()
+        self._reported_left_out: set[str] = set()
 
     def warm_up(self) -> None:
         if self._socket is None and not (self.cold or self.idle):
@@ -136,14 +136,14 @@ class Template:
             if order:
                 with fork.far_end:
                     await self._send(order, fork.far_end.fileno())
-            await self._await_arrival(fork)
+            await self._await_fork(fork)
         except BaseException:
-            fork.disown()
+            fork.discard()
             raise
         return fork
 
-    async def _await_arrival(self, fork: Fork) -> None:
-        arrival = asyncio.ensure_future(fork.arrive())
+    async def _await_fork(self, fork: Fork) -> None:
+        arrival = asyncio.ensure_future(fork.await_pid())
         try:
             while not (await asyncio.wait([arrival], timeout=_ANSWER_LIMIT))[0]:
                 if self._ready and self._tree:
@@ -153,7 +153,7 @@ class Template:
             arrival.cancel()
         if not arrival.result():
             self._listen()
-            raise self._why_not()
+            raise self._reason_for_cold()
 
     def _wake(self) -> None:
         if self._tree and self._tree.status is None:
@@ -161,9 +161,9 @@ class Template:
 
     def _drop_spares(self) -> None:
         while self._spares:
-            self._spares.pop().disown()
+            self._spares.pop().discard()
 
-    def _why_not(self) -> Cold:
+    def _reason_for_cold(self) -> Cold:
         return self.cold or self.idle or Cold("the template died")
 
     def watched(self, launch: Launch) -> Launch:
@@ -209,7 +209,7 @@ class Template:
         while True:
             self.warm_up()
             if self.cold or self._socket is None:
-                raise self._why_not()
+                raise self._reason_for_cold()
             self._wake()
             try:
                 socket.send_fds(self._socket, [order], [descriptor])
@@ -218,7 +218,7 @@ class Template:
                 await asyncio.sleep(0.05)
             except OSError:
                 self._listen()
-                raise self._why_not() from None
+                raise self._reason_for_cold() from None
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -280,8 +280,8 @@ class Template:
         elif self._ready:
             self._was_ever_ready = True
             self._journal.record(j.TemplateReady(modules=message["modules"]))
-            for part in message["left_out"].keys() - self._noted:
-                self._noted.add(part)
+            for part in message["left_out"].keys() - self._reported_left_out:
+                self._reported_left_out.add(part)
                 self._journal.record(j.NotPreloaded(library=part, reason=message["left_out"][part]))
 
     def _disconnect(self) -> None:
