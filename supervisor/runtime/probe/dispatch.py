@@ -74,11 +74,10 @@ class ProbeDispatcher:
 
     def end_attempt(self, restarting: bool) -> None:
         """The group is about to be stopped."""
-        for member in self._members.values() if restarting and not self._group_is_stopping else ():
-            for client in member.reports.clients.values():
-                if member.role.in_group and Fact.LISTENING in client.facts:
-                    client.order("restarting")
         if restarting and not self._group_is_stopping:
+            for member in self._members.values():
+                if member.role.in_group:
+                    _order_listeners(member, "restarting")
             # Later, so that forking does not delay the stop signals.
             asyncio.get_running_loop().call_soon(self._starter.expect_restart, list(self._members.values()))
         self._group_is_stopping = True
@@ -90,12 +89,10 @@ class ProbeDispatcher:
 
     def on_terminate(self, member: Member, signum: int) -> None:
         inner_ranks.note_signal(member, signum)
-        for client in member.reports.clients.values() if member.is_warm else ():
-            if Fact.LISTENING in client.facts:
-                client.order("stopping")
-        for client in member.reports.clients.values() if signum == signal.SIGTERM and not member.has_raised else ():
-            if self._framework.preemption_listeners and client.is_program and Fact.LISTENING in client.facts:
-                client.order("unwind", *self._framework.preemption_listeners)
+        if member.is_warm:
+            _order_listeners(member, "stopping")
+        if self._framework.preemption_listeners and signum == signal.SIGTERM and not member.has_raised:
+            _order_listeners(member, "unwind", *self._framework.preemption_listeners, programs_only=True)
         if member.role.kind is Kind.RANK and self._group_is_stopping:
             ranks = (each for each in self._members.values() if each.role.kind is Kind.RANK)
             self.agreement.begin((client for each in ranks for client in _cooperating(each)), member.role.grace)
@@ -132,16 +129,7 @@ class ProbeDispatcher:
         variables, counts_before = self._framework.inner_rank_variables, client.counts
         rank = inner_ranks.take(member, client, message, variables) if variables else None
         if message is None:
-            member.reports.disconnect(client)
-            segments.note_end(client.pid)
-            self.inspector.take(client, None)
-            self.agreement.take(client, 0)
-            self._exit_watchdog.on_disconnect(client)
-            self._checkpoints.note(client, False)
-            member.tree.loader_workers.discard(client.process.identity)
-            for requester, worker in member.pool_workers.values():
-                if requester == client.pid:
-                    self._post(ev.WillNotExit(member.id_of(worker.pid), ev.KillReason.REQUESTER_GONE))
+            self._on_disconnect(member, client, segments)
             return
         member.reports.take(client, message)
         if isinstance(message, m.Exiting) and client.is_program:
@@ -189,6 +177,18 @@ class ProbeDispatcher:
             case m.Stacks():
                 self.inspector.take(client, message)
 
+    def _on_disconnect(self, member: Member, client: ProbeClient, segments: Segments) -> None:
+        member.reports.disconnect(client)
+        segments.note_end(client.pid)
+        self.inspector.take(client, None)
+        self.agreement.take(client, 0)
+        self._exit_watchdog.on_disconnect(client)
+        self._checkpoints.note(client, False)
+        member.tree.loader_workers.discard(client.process.identity)
+        for requester, worker in member.pool_workers.values():
+            if requester == client.pid:
+                self._post(ev.WillNotExit(member.id_of(worker.pid), ev.KillReason.REQUESTER_GONE))
+
     def _on_notice(self, member: Member, client: ProbeClient, what: Fact) -> None:
         is_rank = member.role.kind is Kind.RANK
         match what:
@@ -228,3 +228,9 @@ class ProbeDispatcher:
 
 def _cooperating(member: Member) -> list[ProbeClient]:
     return [client for client in member.reports.clients.values() if Fact.COOPERATING in client.facts]
+
+
+def _order_listeners(member: Member, *words: str, programs_only: bool = False) -> None:
+    for client in member.reports.clients.values():
+        if Fact.LISTENING in client.facts and (client.is_program or not programs_only):
+            client.order(*words)
