@@ -12,8 +12,8 @@ from select import POLLIN, poll
 from time import monotonic
 
 from . import channel
+from .compat.cpython.signals import c_signal
 from .connection import Descriptor
-from .native import signals
 from .patching import quietly
 
 TYPE_CHECKING = False
@@ -41,11 +41,11 @@ def start() -> None:
     running = True
     _doorbell = tuple(map(Descriptor, os.pipe()))
     # The thread inherits this mask, so it never takes a signal that is meant for the script.
-    mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, c_signal.valid_signals())
     try:
         start_new_thread(_listen, ())
     finally:
-        signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+        c_signal.pthread_sigmask(c_signal.SIG_SETMASK, mask)
     channel.notice("listening")
     for action in on_start:
         action()

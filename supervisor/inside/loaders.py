@@ -10,7 +10,7 @@ from _thread import get_ident, start_new_thread
 from time import monotonic
 
 from . import channel, imports, sigterm, stacks, teardown
-from .native import set_handler, signals
+from .compat.cpython.signals import c_signal, set_handler
 from .patching import hide_our_frames, is_ours, quietly, replace
 
 TYPE_CHECKING = False
@@ -35,14 +35,14 @@ def watch(dataloader: Any) -> None:
         if context:
             loader.multiprocessing_context = context
         # Workers inherit the mask, which covers them until they can shield themselves.
-        mask = signals.pthread_sigmask(signals.SIG_BLOCK, _TERM if _inherit_mask(loader) else [])
+        mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, _TERM if _inherit_mask(loader) else [])
         try:
             start_workers(self, loader)
         except BaseException as error:
             hide_our_frames(error)
             raise
         finally:
-            signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+            c_signal.pthread_sigmask(c_signal.SIG_SETMASK, mask)
             if context:
                 loader.multiprocessing_context = own_context
 
@@ -79,7 +79,7 @@ def _inherit_mask(loader: Any) -> bool:
 
 def _become_worker() -> None:
     global _shielded
-    signals.pthread_sigmask(signals.SIG_BLOCK, _TERM)
+    c_signal.pthread_sigmask(c_signal.SIG_BLOCK, _TERM)
     try:
         start_new_thread(_take_sigterms, (sys.modules["multiprocessing"].parent_process().pid, get_ident()))
     except BaseException:
@@ -97,11 +97,11 @@ def _become_worker() -> None:
 
 
 def _take_sigterms(rank: int, main_thread: int) -> None:
-    signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    c_signal.pthread_sigmask(c_signal.SIG_BLOCK, c_signal.valid_signals())
     while True:
-        sender = signals.sigwaitinfo(_TERM).si_pid
+        sender = c_signal.sigwaitinfo(_TERM).si_pid
         if not _shielded:
-            signals.pthread_kill(main_thread, sigterm.SIGTERM)
+            c_signal.pthread_kill(main_thread, sigterm.SIGTERM)
             return
         if sender == rank:
             os._exit(0)  # As torch's own handler does.
@@ -113,7 +113,7 @@ def _lower_shield() -> None:
     """The worker has a handler of its own for SIGTERM, so it is to get the signal."""
     global _shielded
     _shielded = False
-    signals.pthread_sigmask(signals.SIG_UNBLOCK, _TERM)
+    c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM)
     channel.notice("unshielded")
 
 
@@ -123,14 +123,14 @@ def _unshield_children(subprocess: Any) -> None:
 
     @functools.wraps(execute)
     def _execute_child(*arguments: object, **keywords: object) -> object:
-        mask = signals.pthread_sigmask(signals.SIG_UNBLOCK, _TERM if _shielded else [])
+        mask = c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM if _shielded else [])
         try:
             return execute(*arguments, **keywords)
         except BaseException as error:
             hide_our_frames(error)
             raise
         finally:
-            signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+            c_signal.pthread_sigmask(c_signal.SIG_SETMASK, mask)
 
     subprocess.Popen._execute_child = _execute_child
 
@@ -140,8 +140,8 @@ def _forget_after_fork() -> None:
     _iterators.clear()
     if _shielded:
         _shielded = False
-        set_handler(sigterm.SIGTERM, signals.SIG_DFL)
-        signals.pthread_sigmask(signals.SIG_UNBLOCK, _TERM)
+        set_handler(sigterm.SIGTERM, c_signal.SIG_DFL)
+        c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM)
 
 
 def _awaited_worker() -> dict[str, object]:

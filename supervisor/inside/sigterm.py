@@ -12,7 +12,7 @@ from time import sleep
 
 from . import channel, outcome, stacks, unwinding
 from .after_save import AfterSave, is_lightnings
-from .native import ASK_SIGNAL, DUMP_SIGNAL, get_handler, set_handler, set_wakeup_fd, signals
+from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler, set_wakeup_fd
 from .patching import quietly, replace
 
 TYPE_CHECKING = False
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-SIGTERM: int = signals.SIGTERM
+SIGTERM: int = c_signal.SIGTERM
 
 #: For the real signal to arrive first, if it is going to.
 _SIGNALS_LEAD = 0.1
@@ -38,19 +38,19 @@ _wakeup_is_ours = False
 
 
 def install() -> None:
-    replace(signals, "signal", _signal)
-    replace(signals, "getsignal", lambda *given, **named: _as_the_script_sees(get_handler(*given, **named)))
-    replace(signals, "set_wakeup_fd", _set_wakeup_fd)
+    replace(c_signal, "signal", _signal)
+    replace(c_signal, "getsignal", lambda *given, **named: _as_the_script_sees(get_handler(*given, **named)))
+    replace(c_signal, "set_wakeup_fd", _set_wakeup_fd)
     replace(_thread, "interrupt_main", _interrupt_unless_default)
     if "signal" in sys.modules:
-        vars(sys.modules["signal"])["set_wakeup_fd"] = signals.set_wakeup_fd
+        vars(sys.modules["signal"])["set_wakeup_fd"] = c_signal.set_wakeup_fd
 
 
 def unwind_by_default() -> None:
     global _unwinds
     _unwinds = True
-    if get_handler(SIGTERM) == signals.SIG_DFL:
-        _signal(SIGTERM, signals.SIG_DFL)
+    if get_handler(SIGTERM) == c_signal.SIG_DFL:
+        _signal(SIGTERM, c_signal.SIG_DFL)
 
 
 def is_ours() -> bool:
@@ -62,7 +62,7 @@ def forget_after_fork() -> None:
     global _unwinds, taken_over_by, on_own_handler, received
     _unwinds, taken_over_by, on_own_handler, received = False, None, None, False
     if is_ours():
-        _signal(SIGTERM, signals.SIG_DFL)
+        _signal(SIGTERM, c_signal.SIG_DFL)
 
 
 def ignore_from_now_on() -> None:
@@ -101,7 +101,7 @@ def _signal(*arguments: Any, **keywords: object) -> object:
     if len(arguments) != 2 or keywords:
         return set_handler(*arguments, **keywords)
     signum, handler = arguments
-    is_default = type(handler) is int and handler == signals.SIG_DFL
+    is_default = type(handler) is int and handler == c_signal.SIG_DFL
     # Whoever restores the default from inside its handler, or on its way out, wants to die of the signal.
     can_unwind = _unwinds and unwinding.allowed and not unwinding.in_flight
     ours = signum == SIGTERM and is_default and can_unwind and not _inside_handler()
@@ -129,7 +129,7 @@ def _inside_handler() -> bool:
 def _as_the_script_sees(handler: object) -> object:
     if type(handler) is AfterSave:
         return handler.handler
-    return signals.SIG_DFL if handler is _on_sigterm or handler is stacks.on_ask else handler
+    return c_signal.SIG_DFL if handler is _on_sigterm or handler is stacks.on_ask else handler
 
 
 def _interrupt_unless_default(*arguments: object, **keywords: object) -> None:

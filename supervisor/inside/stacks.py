@@ -9,7 +9,7 @@ import sys
 from _thread import get_ident
 
 from . import channel, listener
-from .native import ASK_SIGNAL, DUMP_SIGNAL, get_handler, set_handler, signals
+from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler
 from .patching import is_ours, quietly, replace
 
 TYPE_CHECKING = False
@@ -53,9 +53,9 @@ def install() -> int:
         _reports_crashes = not _is_enabled()
         listener.orders["stacks"] = report
         listener.on_start.append(_register_dump)
-        if get_ident() == main_thread and get_handler(ASK_SIGNAL) == signals.SIG_DFL:
+        if get_ident() == main_thread and get_handler(ASK_SIGNAL) == c_signal.SIG_DFL:
             set_handler(ASK_SIGNAL, on_ask)
-            signals.siginterrupt(ASK_SIGNAL, False)
+            c_signal.siginterrupt(ASK_SIGNAL, False)
         if _reports_crashes:
             _enable(_dump_file)
     else:
@@ -85,7 +85,7 @@ def anonymous_file() -> int:
 def _register_dump() -> None:
     # faulthandler reads stacks without the GIL, which is safe only for threads that stand still. If
     # our own thread cannot answer then all of them do; with no such thread we know that of one only.
-    if _dump_file is not None and get_handler(DUMP_SIGNAL) == signals.SIG_DFL:
+    if _dump_file is not None and get_handler(DUMP_SIGNAL) == c_signal.SIG_DFL:
         faulthandler.register(DUMP_SIGNAL, _dump_file, all_threads=listener.running)
 
 
@@ -93,21 +93,21 @@ def retire() -> None:
     """Finalization resets Python's handlers, and a request that is on its way would then kill the process."""
     if _dump_file is not None and get_handler(ASK_SIGNAL) is on_ask:
         absorb(ASK_SIGNAL)
-    if _dump_file is not None and get_handler(DUMP_SIGNAL) == signals.SIG_DFL:
+    if _dump_file is not None and get_handler(DUMP_SIGNAL) == c_signal.SIG_DFL:
         absorb(DUMP_SIGNAL)
 
 
 def absorb(signum: int) -> None:
     """From now on the signal only dumps the stack. Ignoring it would pass to the programs that destructors start."""
-    mask = signals.pthread_sigmask(signals.SIG_BLOCK, [signum])
+    mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, [signum])
     try:
         faulthandler.unregister(signum)
         # faulthandler goes back to this when the last destructor has run.
-        set_handler(signum, signals.SIG_IGN)
+        set_handler(signum, c_signal.SIG_IGN)
         if _dump_file is not None:
             faulthandler.register(signum, _dump_file, all_threads=False)
     finally:
-        signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+        c_signal.pthread_sigmask(c_signal.SIG_SETMASK, mask)
 
 
 def around_native_handlers(install_them: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from _thread import get_ident, start_new_thread
 from time import monotonic, sleep
 
 from . import channel, checkpoints, listener, outcome, saves, stacks
-from .native import set_handler, signals
+from .compat.cpython.signals import c_signal, set_handler
 from .patching import is_ours, quietly
 
 TYPE_CHECKING = False
@@ -180,7 +180,7 @@ def _new_exit() -> SystemExit:
         quietly(outcome.report, pending, False)
     if sys.unraisablehook is not _on_unraisable:
         _scripts_unraisablehook, sys.unraisablehook = sys.unraisablehook, _on_unraisable
-    error = SystemExit(128 + signals.SIGTERM)
+    error = SystemExit(128 + c_signal.SIGTERM)
     vars(error)["_rankwarden"] = _Tag(raises)
     return error
 
@@ -216,13 +216,13 @@ def _die() -> None:
     quietly(atexit._run_exitfuncs)
     for stream in (sys.stdout, sys.stderr):
         quietly(lambda each: each.flush(), stream)
-    set_handler(signals.SIGTERM, signals.SIG_DFL)
-    os.kill(os.getpid(), signals.SIGTERM)
+    set_handler(c_signal.SIGTERM, c_signal.SIG_DFL)
+    os.kill(os.getpid(), c_signal.SIGTERM)
 
 
 def _watch() -> None:
     global in_flight, _resent
-    signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    c_signal.pthread_sigmask(c_signal.SIG_BLOCK, c_signal.valid_signals())
     looks = 0
     while allowed:
         sleep(_LOOK)
@@ -234,7 +234,7 @@ def _watch() -> None:
                 in_flight = looks = 0
         elif not (checkpoints.hold_sigterm(main) or _resent or _is_in_cleanup(main)):
             _resent = True
-            signals.pthread_kill(stacks.main_thread, signals.SIGTERM)
+            c_signal.pthread_kill(stacks.main_thread, c_signal.SIGTERM)
         del main
 
 

@@ -8,7 +8,7 @@ import os
 import sys
 
 from .. import channel, probe
-from ..native import signals
+from ..compat.cpython.signals import c_signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Start:
 
     def run(self) -> int:
         """Returns the exit status."""
-        signals.pthread_sigmask(signals.SIG_SETMASK, [signals.SIGTERM])
+        c_signal.pthread_sigmask(c_signal.SIG_SETMASK, [c_signal.SIGTERM])
         for descriptor in (self._line, *self._descriptors):
             os.set_inheritable(descriptor, False)
         if not probe.active:

@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ..native import set_handler
+from ..compat.cpython.signals import set_handler
 from ..patching import quietly
 
 TYPE_CHECKING = False

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 from types import FunctionType, ModuleType
 
-from . import libraries, memory
+from ..compat.cpython import memory
+from . import libraries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,9 +6,10 @@ import _io
 import os
 import sys
 
+from ..compat.cpython import memory
+from ..compat.cpython.signals import c_signal
 from ..imports import privately
-from ..native import signals
-from . import libraries, memory
+from . import libraries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
 _locale, _resource = privately("_locale"), privately("resource")
 _LIMITS = [getattr(_resource, f"RLIMIT_{name}") for name in ("NOFILE", "NPROC", "STACK", "AS", "MEMLOCK", "CORE")]
 _copy_context = privately("_contextvars").copy_context
-_SIGNALS = [getattr(signals, f"SIG{name}") for name in ("INT", "TERM", "HUP", "USR1", "USR2", "CHLD", "ALRM", "PIPE")]
+_SIGNALS = [getattr(c_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "USR1", "USR2", "CHLD", "ALRM", "PIPE")]
 
 
 def _of_torch(function: str) -> Callable[[], object]:
@@ -59,7 +60,7 @@ def _level_names() -> object:
 SETTINGS: dict[str, tuple[Callable[[], object], tuple[str, ...]]] = {
     "the working directory": (os.getcwd, ("getcwd", "getcwdb")),
     "its arguments": (lambda: sys.argv[1:], ("argv",)),
-    SIGNAL_HANDLERS: (lambda: [id(signals.getsignal(each)) for each in _SIGNALS], ("getsignal",)),
+    SIGNAL_HANDLERS: (lambda: [id(c_signal.getsignal(each)) for each in _SIGNALS], ("getsignal",)),
     "the recursion limit": (sys.getrecursionlimit, ("getrecursionlimit", "setrecursionlimit")),
     "where its output goes": (lambda: [os.fstat(each).st_ino for each in (1, 2)], ("isatty", "get_terminal_size")),
     "a resource limit": (lambda: list(map(_resource.getrlimit, _LIMITS)), ("getrlimit", "setrlimit")),

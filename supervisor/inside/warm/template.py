@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 
 from .. import channel, probe
-from ..native import signals
+from ..compat.cpython.signals import c_signal
 from . import after_fork, finalizing, libraries, rank
 from .contents import Contents, StartOver
 from .notes import Notes
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _FRESH = 0.5
 #: Without a fork in between.
 _MOST_STARTS = 10
-_BLOCKED = [signals.SIGTERM, signals.SIGINT, signals.SIGHUP, signals.SIGUSR1, signals.SIGUSR2]
+_BLOCKED = [c_signal.SIGTERM, c_signal.SIGINT, c_signal.SIGHUP, c_signal.SIGUSR1, c_signal.SIGUSR2]
 
 
 class Template:
@@ -167,5 +167,5 @@ class Template:
 
 def serve() -> None:
     # It ends when its socket closes. A signal that is sent to the whole job must not end it sooner.
-    signals.pthread_sigmask(signals.SIG_BLOCK, _BLOCKED)
+    c_signal.pthread_sigmask(c_signal.SIG_BLOCK, _BLOCKED)
     Template().serve()

@@ -11,7 +11,7 @@ from ...core.records.evidence import RankState
 from ...core.records.probe_messages import Fact
 from ...core.records.stacks import Snapshot, Thread, parse_faulthandler
 from ...frameworks.base import Framework
-from ...inside.native import ASK_SIGNAL, DUMP_SIGNAL
+from ...inside.compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL
 from ...inside.patching import OUR_FOLDER
 from ...system import procfs
 from ..processes.inner_ranks import with_inner_ranks

@@ -1,0 +1,1 @@
+"""Private APIs of CPython 3.9 and later."""
