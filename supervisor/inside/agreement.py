@@ -7,9 +7,8 @@ in a collective holds nobody up.
 
 from __future__ import annotations
 
-from _thread import allocate_lock
-
 from . import channel, listener, sigterm
+from .compat.cpython.threads import allocate_lock
 
 _LONGEST_HOLD = 60.0
 

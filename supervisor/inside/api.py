@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from _thread import allocate_lock
 
 from . import channel, listener, probe, progress, teardown
 from .agreement import Agreement
+from .compat.cpython.threads import allocate_lock
 from .patching import quietly
 
 TYPE_CHECKING = False

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-from _json import encode_basestring_ascii
-from _thread import allocate_lock
 from time import monotonic, sleep
 
+from .compat.cpython.sockets import quote_json_string
+from .compat.cpython.threads import allocate_lock
 from .connection import Connection
 from .connection import out_of_the_way as out_of_the_way
 
@@ -194,5 +194,5 @@ def _encode(value: object) -> str:
     if isinstance(value, (list, tuple)):
         return "[" + ",".join(map(_encode, value)) + "]"
     if isinstance(value, str):
-        return encode_basestring_ascii(value.encode(errors="backslashreplace").decode())
+        return quote_json_string(value.encode(errors="backslashreplace").decode())
     return "null" if value is None else str(value).lower()

@@ -7,10 +7,11 @@ begins, or when its thread has ended or has written nothing for a while.
 from __future__ import annotations
 
 import os
-from _thread import allocate_lock, get_ident
 from time import monotonic
 
 from . import channel, listener, progress, saves, stacks
+from .compat.cpython.frames import current_frames
+from .compat.cpython.threads import EXECUTOR_LOOP, allocate_lock, get_ident
 from .patching import quietly, replace
 
 TYPE_CHECKING = False
@@ -69,7 +70,7 @@ def hold_sigterm(main: FrameType | None) -> bool:
     """`main` is where the main thread stands."""
     global _waiting
     _waiting = True
-    frames = {**stacks.current_frames(), stacks.main_thread: main}
+    frames = {**current_frames(), stacks.main_thread: main}
     for thread, frame in frames.items():
         if saves.in_save(frame):
             _found_saving.add(thread)
@@ -114,7 +115,7 @@ def _has_moved_on(thread: int, frame: FrameType | None) -> bool:
         return saves.in_step(frame)
     # A pool's thread, or the reader of a queue, that waits for more work.
     places = ((each.f_code.co_filename, each.f_code.co_name) for each in saves.outwards(frame))
-    return frame.f_code.co_name == "_worker" or any(
+    return frame.f_code.co_name == EXECUTOR_LOOP or any(
         file.endswith("/queue.py") and name == "get" for file, name in places
     )
 

@@ -8,11 +8,12 @@ handlers and destructors send too.
 
 from __future__ import annotations
 
-import _socket
 import fcntl
 import os
-from _thread import allocate_lock
 from select import POLLOUT, poll
+
+from .compat.cpython.sockets import c_socket
+from .compat.cpython.threads import allocate_lock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Descriptor:
             os.close(self.number)
 
 
-class _Socket(_socket.socket):
+class _Socket(c_socket.socket):
     def __del__(self) -> None:
         """Stays open: the number may be the script's by now, and destructors still send at exit."""
 
@@ -64,7 +65,7 @@ class Connection:
     """Its methods raise BlockingIOError when a later try may succeed."""
 
     def __init__(self, address: str) -> None:
-        self.descriptor = Descriptor(_socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET).detach())
+        self.descriptor = Descriptor(c_socket.socket(c_socket.AF_UNIX, c_socket.SOCK_SEQPACKET).detach())
         self._spool: Descriptor | None = None
         self._making_spool = allocate_lock()
         try:
@@ -126,14 +127,14 @@ class Connection:
             self._making_spool.release()
 
     def _send_packet(self, data: bytes, attached: Sequence[int] = ()) -> None:
-        passed = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, b"".join(map(_as_c_int, attached)))] if attached else []
+        passed = [(c_socket.SOL_SOCKET, c_socket.SCM_RIGHTS, b"".join(map(_as_c_int, attached)))] if attached else []
         try:
-            self.socket.sendmsg([data], passed, _socket.MSG_NOSIGNAL)
+            self.socket.sendmsg([data], passed, c_socket.MSG_NOSIGNAL)
         except BlockingIOError:
             # Python writes a byte here for each signal that has a handler, and those can fill it.
-            size = self.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF)
-            self.socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, size)  # The kernel doubles it.
-            self.socket.sendmsg([data], passed, _socket.MSG_NOSIGNAL)
+            size = self.socket.getsockopt(c_socket.SOL_SOCKET, c_socket.SO_SNDBUF)
+            self.socket.setsockopt(c_socket.SOL_SOCKET, c_socket.SO_SNDBUF, size)  # The kernel doubles it.
+            self.socket.sendmsg([data], passed, c_socket.MSG_NOSIGNAL)
 
 
 def _as_c_int(number: int) -> bytes:

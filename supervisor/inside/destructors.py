@@ -8,6 +8,7 @@ import sys
 from types import FunctionType, GeneratorType, ModuleType
 
 from . import exit_hooks
+from .compat.cpython.exiting import FINALIZER_TABLE
 from .patching import OUR_FOLDER
 
 TYPE_CHECKING = False
@@ -33,7 +34,7 @@ def _still_to_run() -> Iterator[tuple[CodeType, dict[str, Any]]]:
     kinds: set[type] = set(map(type, objects))
     functions = [vars(base).get("__del__") for kind in kinds for base in type.__getattribute__(kind, "__mro__")]
     if any(package == "weakref" for package, _ in exit_hooks.put_off):
-        finalizers = list(sys.modules["weakref"].finalize._registry.values())
+        finalizers = list(getattr(sys.modules["weakref"].finalize, FINALIZER_TABLE).values())
         functions += [getattr(each.func, "__func__", each.func) for each in finalizers]
     yield from ((each.__code__, each.__globals__) for each in functions if type(each) is FunctionType)
     frames = (each.gi_frame for each in objects if type(each) is GeneratorType)

@@ -9,6 +9,7 @@ import atexit
 import os
 import sys
 
+from .compat.cpython.exiting import CLEAR_HOOKS, COUNT_HOOKS, RUN_HOOKS
 from .patching import hide_our_frames, quietly, replace
 
 TYPE_CHECKING = False
@@ -40,7 +41,7 @@ _HOUSEKEEPERS = frozenset(("multiprocessing", "shutil", "tempfile", "weakref"))
 put_off: list[tuple[str, Callable[[], object]]] = []
 #: The process whose exit `_last` is for.
 owner = 0
-_register, _unregister, _count = atexit.register, atexit.unregister, atexit._ncallbacks
+_register, _unregister, _count = atexit.register, atexit.unregister, getattr(atexit, COUNT_HOOKS)
 _last: Callable[[], None] | None = None
 _first: Callable[[], None] | None = None
 _ours = 0
@@ -52,9 +53,9 @@ def run_last(hook: Callable[[], None]) -> None:
     if _last is None:
         _last = hook
         _add_ours(hook)
-        for name in ("_clear", "_run_exitfuncs"):
+        for name in (CLEAR_HOOKS, RUN_HOOKS):
             replace(atexit, name, _keeping_ours(getattr(atexit, name)))
-        replace(atexit, "_ncallbacks", lambda *given, **named: _count(*given, **named) - _ours)
+        replace(atexit, COUNT_HOOKS, lambda *given, **named: _count(*given, **named) - _ours)
     owner = os.getpid()
 
 

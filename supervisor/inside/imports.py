@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .compat.cpython import importing
 from .patching import OUR_FOLDER, quietly
 
 TYPE_CHECKING = False
@@ -15,11 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, TypeVar
-
-    Function = TypeVar("Function", bound=Callable[..., Any])
-
-bootstrap: Any = sys.modules["_frozen_importlib"]
+    from typing import Any
 
 
 class Observer:
@@ -62,17 +59,10 @@ def about_to_import(name: str) -> None:
         quietly(action)
 
 
-def as_importlib(function: Function) -> Function:
-    """Python leaves importlib's frames out of tracebacks and of a warning's stack level. It knows them by file name."""
-    function.__code__ = function.__code__.replace(co_filename=bootstrap._find_and_load.__code__.co_filename)
-    return function
-
-
 def install() -> None:
-    load, find = bootstrap._load_unlocked, bootstrap._find_spec
+    load, find = getattr(importing.bootstrap, importing.LOAD), getattr(importing.bootstrap, importing.FIND)
 
-    @as_importlib
-    def _load_unlocked(spec: ModuleSpec) -> object:
+    def load_module(spec: ModuleSpec) -> object:
         module = supply(spec) if supply else None
         if module is not None:
             return module
@@ -88,28 +78,15 @@ def install() -> None:
             told.end(spec, loaded)
         return module
 
-    @as_importlib
-    def _find_spec(name: str, path: object, target: object = None) -> object:
+    def find_spec(name: str, path: object, target: object = None) -> object:
         spec = find(name, path, target)
         if name == "rankwarden" and not (spec and spec.origin):
             # Lets a script call our functions in an interpreter where rankwarden is not installed.
             package = os.path.normpath(os.path.join(OUR_FOLDER, "..", "__init__.py"))
-            return sys.modules["_frozen_importlib_external"].spec_from_file_location(name, package)
+            return importing.external.spec_from_file_location(name, package)
         if spec is None:
             observer.missed(name)
         return spec
 
-    bootstrap._load_unlocked, bootstrap._find_spec = _load_unlocked, _find_spec
-    if "importlib.util" in sys.modules:
-        vars(sys.modules["importlib.util"])["_find_spec"] = _find_spec
-
-
-def privately(name: str) -> Any:
-    """Import a module for our own use, and leave `sys.modules` as it was but for our own modules."""
-    before = set(sys.modules)
-    __import__(name)
-    module = sys.modules[name]
-    for added in sys.modules.keys() - before:
-        if not added.startswith("_rankwarden_probe"):
-            del sys.modules[added]
-    return module
+    importing.replace_in_importlib(importing.LOAD, load_module)
+    importing.replace_in_importlib(importing.FIND, find_spec)

@@ -7,12 +7,12 @@ one thread. `threading` does not know of it.
 from __future__ import annotations
 
 import os
-from _thread import allocate_lock, get_ident, start_new_thread
 from select import POLLIN, poll
 from time import monotonic
 
 from . import channel
 from .compat.cpython.signals import c_signal
+from .compat.cpython.threads import allocate_lock, get_ident, start_new_thread
 from .connection import Descriptor
 from .patching import quietly
 

@@ -6,11 +6,12 @@ import functools
 import os
 import sys
 import weakref
-from _thread import get_ident, start_new_thread
 from time import monotonic
 
 from . import channel, imports, sigterm, stacks, teardown
+from .compat.cpython.frames import get_frame
 from .compat.cpython.signals import c_signal, set_handler
+from .compat.cpython.threads import get_ident, start_new_thread
 from .patching import hide_our_frames, is_ours, quietly, replace
 
 TYPE_CHECKING = False
@@ -90,7 +91,7 @@ def _become_worker() -> None:
     set_handler(sigterm.SIGTERM, lambda *_: None)
     sigterm.on_own_handler = _lower_shield
     imports.after_import("subprocess", _unshield_children)
-    loop = sys._getframe()
+    loop = get_frame()
     while is_ours(loop) and loop.f_back:
         loop = loop.f_back
     channel.send("worker", index=loop.f_locals.get("worker_id"))

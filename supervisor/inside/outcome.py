@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from . import channel
+from .compat.cpython.frames import RETURNS, SCRIPT_ENTRY_POINTS, current_opcode, get_frame
 from .patching import hide_our_frames, replace
 
 TYPE_CHECKING = False
@@ -86,7 +87,7 @@ def _never_ran() -> bool:
 
 
 def _runs_the_script(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    return frame.f_code.co_name in SCRIPT_ENTRY_POINTS
 
 
 def report(error: BaseException, uncaught: bool) -> None:
@@ -120,7 +121,7 @@ def watch_the_script() -> None:
 
 
 def _bottom_frame() -> FrameType:
-    frame = sys._getframe(1)
+    frame = get_frame(1)
     while frame.f_back:
         frame = frame.f_back
     return frame
@@ -136,7 +137,7 @@ def exit_code() -> int | None:
         return _requested_code
     import opcode
 
-    returned = opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+    returned = opcode.opname[current_opcode(frame)].startswith(RETURNS)
     return 0 if returned else _requested_code
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 
 from . import channel
+from .compat.cpython.frames import get_frame
 from .patching import is_ours, quietly, replace
 
 TYPE_CHECKING = False
@@ -32,7 +32,7 @@ def watch(resource_tracker: Any) -> None:
 
 
 def _report_made(name: str, rtype: str) -> None:
-    caller = sys._getframe()
+    caller = get_frame()
     while caller.f_back and (is_ours(caller) or caller.f_globals.get("__name__") == "multiprocessing.resource_tracker"):
         caller = caller.f_back
     # Attaching to another program's segment registers it too, and that one is not ours to remove.

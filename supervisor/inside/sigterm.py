@@ -6,13 +6,14 @@ framework installs or chains its own exactly as it would without us.
 
 from __future__ import annotations
 
-import _thread
 import sys
 from time import sleep
 
 from . import channel, outcome, stacks, unwinding
 from .after_save import AfterSave, is_lightnings
+from .compat.cpython.frames import get_frame
 from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler, set_wakeup_fd
+from .compat.cpython.threads import c_thread, interrupt_main
 from .patching import quietly, replace
 
 TYPE_CHECKING = False
@@ -31,7 +32,6 @@ received = False
 taken_over_by: Callable[[], None] | None = None
 #: Told when the script sets a handler for SIGTERM.
 on_own_handler: Callable[[], None] | None = None
-_interrupt_main: Callable[..., None] = _thread.interrupt_main
 _unwinds = False
 _scripts_wakeup = -1
 _wakeup_is_ours = False
@@ -41,7 +41,7 @@ def install() -> None:
     replace(c_signal, "signal", _signal)
     replace(c_signal, "getsignal", lambda *given, **named: _as_the_script_sees(get_handler(*given, **named)))
     replace(c_signal, "set_wakeup_fd", _set_wakeup_fd)
-    replace(_thread, "interrupt_main", _interrupt_unless_default)
+    replace(c_thread, "interrupt_main", _interrupt_unless_default)
     if "signal" in sys.modules:
         vars(sys.modules["signal"])["set_wakeup_fd"] = c_signal.set_wakeup_fd
 
@@ -94,7 +94,7 @@ def unwind_if_swallowed(*listeners: str) -> None:
         return
     channel.notice("sigterm_pending")
     if sys.version_info >= (3, 10):
-        _interrupt_main(SIGTERM)
+        interrupt_main(SIGTERM)
 
 
 def _signal(*arguments: Any, **keywords: object) -> object:
@@ -120,7 +120,7 @@ def _signal(*arguments: Any, **keywords: object) -> object:
 def _inside_handler() -> bool:
     handler = get_handler(SIGTERM)
     code = getattr(handler, "__code__", None)
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = get_frame()
     while frame and frame.f_code is not code:
         frame = frame.f_back
     return frame is not None
@@ -135,7 +135,7 @@ def _as_the_script_sees(handler: object) -> object:
 def _interrupt_unless_default(*arguments: object, **keywords: object) -> None:
     """It does nothing for a signal with the default action."""
     if not (arguments == (SIGTERM,) and is_ours()):
-        _interrupt_main(*arguments, **keywords)
+        interrupt_main(*arguments, **keywords)
 
 
 def _set_wakeup_fd(*arguments: int, **options: bool) -> int:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import faulthandler
-import gc
 import os
-import sys
-from _thread import get_ident
 
 from . import channel, listener
+from .compat.cpython.frames import current_frames
 from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler
+from .compat.cpython.threads import get_ident, thread_objects
 from .patching import is_ours, quietly, replace
 
 TYPE_CHECKING = False
@@ -121,7 +120,7 @@ def around_native_handlers(install_them: Callable[[], None]) -> None:
 
 
 def report() -> None:
-    known = getattr(sys.modules.get("threading"), "_active", {})
+    known = thread_objects()
     threads, room = [], _ROOM
     for ident, frame in sorted(current_frames().items(), key=lambda item: item[0] != main_thread):
         frames = _frames_from(frame)
@@ -135,17 +134,6 @@ def report() -> None:
     for detail in details:
         quietly(lambda more: extra.update(more()), detail)
     channel.send("stacks", threads=threads, **extra)  # type: ignore[arg-type]
-
-
-def current_frames() -> dict[int, FrameType]:
-    # Some releases of 3.11 deadlock if a collection starts inside this call.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _frames_from(frame: FrameType | None) -> list[tuple[str, int, str]]:

@@ -11,10 +11,10 @@ Python's own finalization always follows, and the exit status is Python's.
 from __future__ import annotations
 
 import os
-from _thread import allocate_lock
 from time import monotonic, sleep
 
 from . import channel, checkpoints, exit_hooks, listener, outcome, progress, sigterm, stacks, unwinding
+from .compat.cpython.threads import WAIT_FOR_THREADS, allocate_lock
 from .patching import quietly, replace
 
 TYPE_CHECKING = False
@@ -48,7 +48,7 @@ def order_exit_hooks() -> None:
 
 def notice_exit_through(threading: Any, is_rank: Callable[[], bool]) -> None:
     """Python waits for the script's threads before any exit hook, and the supervisor must not wait for that."""
-    wait_for_threads = threading._shutdown
+    wait_for_threads = getattr(threading, WAIT_FOR_THREADS)
 
     def shutdown(*arguments: object, **keywords: object) -> None:
         if outcome.script_is_running():
@@ -66,7 +66,7 @@ def notice_exit_through(threading: Any, is_rank: Callable[[], bool]) -> None:
         finally:
             unwinding.allowed = False
 
-    replace(threading, "_shutdown", shutdown)
+    replace(threading, WAIT_FOR_THREADS, shutdown)
 
 
 def forget_after_fork() -> None:
@@ -124,7 +124,7 @@ def _begin_exit() -> None:
 def _run_stages() -> None:
     if os.getpid() != exit_hooks.owner:
         return
-    # A script that calls `atexit._run_exitfuncs` may well go on.
+    # A script may run the exit hooks itself, and then go on.
     if is_exit := not outcome.script_is_running():
         quietly(_begin_exit)
     for stage in STAGES:

@@ -9,11 +9,13 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from _thread import get_ident, start_new_thread
 from time import monotonic, sleep
 
 from . import channel, checkpoints, listener, outcome, saves, stacks
+from .compat.cpython import frames
+from .compat.cpython.exiting import RUN_HOOKS
 from .compat.cpython.signals import c_signal, set_handler
+from .compat.cpython.threads import get_ident, start_new_thread
 from .patching import is_ours, quietly
 
 TYPE_CHECKING = False
@@ -27,10 +29,7 @@ _DESTRUCTOR_LIMIT = 1.0
 #: Looks in a row with no exception being handled, after which ours has been caught and kept.
 _LOOKS_UNTIL_KEPT = 10
 _MOST_RAISES = 10
-_PLACES_TO_RAISE = ("CALL", "JUMP_BACKWARD", "POP_JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_")
-_ENTERING = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
-#: DUP_TOP, DUP_TOP, CALL_FUNCTION 3. Python 3.9 gives this call of `__exit__` the line of the block's last statement.
-_EXIT_CALL_IN_3_9 = b"\x04\x00\x04\x00\x83\x03"
+_PLACES_TO_RAISE = (*frames.CALLS_AND_LOOP_ENDS, *frames.RETURNS)
 
 #: False once the script has ended, when raising would only break its clean-up.
 allowed = True
@@ -91,17 +90,17 @@ def _may_raise_at(frame: FrameType | None) -> bool:
 
 
 def _is_in_cleanup(frame: FrameType | None, closing_generator: bool = False) -> bool:
-    frames = list(saves.outwards(frame))
-    is_destructor = closing_generator or any(each.f_code.co_name == "__del__" for each in frames)
+    stack = list(saves.outwards(frame))
+    is_destructor = closing_generator or any(each.f_code.co_name == "__del__" for each in stack)
     if is_destructor and monotonic() < (_asked_at or 0) + _DESTRUCTOR_LIMIT:
         return True
     # What follows the `except` that swallowed it is often the very clean-up that we unwind for.
-    return raises > 0 and not saves.in_step(frame) and any(map(_is_on_cleanup_line, frames))
+    return raises > 0 and not saves.in_step(frame) and any(map(_is_on_cleanup_line, stack))
 
 
 def _is_on_cleanup_line(frame: FrameType) -> bool:
     """In a `finally` block, or in the `__enter__` or `__exit__` of a `with`."""
-    if sys.version_info < (3, 10) and frame.f_code.co_code.endswith(_EXIT_CALL_IN_3_9, 0, frame.f_lasti + 2):
+    if frames.is_calling_exit_in_3_9(frame):
         return True
     file = frame.f_code.co_filename
     if file not in _cleanup_lines:
@@ -110,19 +109,8 @@ def _is_on_cleanup_line(frame: FrameType) -> bool:
             quietly(_find_cleanup_lines, file)
     finally_lines, with_headers = _cleanup_lines[file]
     header = with_headers.get(frame.f_lineno)
-    return frame.f_lineno in finally_lines or (header is not None and not _is_yet_to_enter(frame, header))
-
-
-def _is_yet_to_enter(frame: FrameType, header: range) -> bool:
-    """What comes before `__enter__` is no clean-up: `open(path, "w")` would empty a file that is then not written."""
-    import dis
-
-    starts, line = dict(dis.findlinestarts(frame.f_code)), None
-    for instruction in dis.get_instructions(frame.f_code):
-        line = starts.get(instruction.offset, line)
-        if instruction.opname in _ENTERING and instruction.offset > frame.f_lasti and line in header:
-            return True
-    return False
+    # What comes before `__enter__` is not clean-up: `open(path, "w")` would empty a file that is then not written.
+    return frame.f_lineno in finally_lines or (header is not None and not frames.has_enter_ahead(frame, header))
 
 
 def _find_cleanup_lines(file: str) -> None:
@@ -157,8 +145,8 @@ def _on_call(frame: FrameType, event: str, argument: object) -> None:
 def _on_opcode(frame: FrameType, event: str, argument: object) -> Any:
     """It raises only at a call, a loop's end or a return. Elsewhere the script's `finally` may not cover it."""
     if event == "opcode" and _is_due():
-        name = sys.modules["opcode"].opname[frame.f_code.co_code[frame.f_lasti]]
-        is_last = name.startswith("RETURN_") and frame.f_back is None and raises > 0
+        name = sys.modules["opcode"].opname[frames.current_opcode(frame)]
+        is_last = name.startswith(frames.RETURNS) and frame.f_back is None and raises > 0
         if is_last or (name.startswith(_PLACES_TO_RAISE) and _may_raise_at(frame)):
             raise _new_exit()
     return frame.f_trace
@@ -198,7 +186,7 @@ class _Tag:
         global allowed, in_flight
         if not allowed or in_flight != self._number:
             return
-        if frame := sys._getframe().f_back:
+        if frame := frames.get_frame().f_back:
             if get_ident() == stacks.main_thread:
                 _trace(frame, opcodes=True)
             in_flight = 0
@@ -213,7 +201,7 @@ def _on_unraisable(unraisable: Any) -> None:
 
 def _die() -> None:
     """The script catches everything, so it dies of the signal as it would without us."""
-    quietly(atexit._run_exitfuncs)
+    quietly(getattr(atexit, RUN_HOOKS))
     for stream in (sys.stdout, sys.stderr):
         quietly(lambda each: each.flush(), stream)
     set_handler(c_signal.SIGTERM, c_signal.SIG_DFL)
@@ -226,20 +214,13 @@ def _watch() -> None:
     looks = 0
     while allowed:
         sleep(_LOOK)
-        if not allowed or outcome.raised or not (main := stacks.current_frames().get(stacks.main_thread)):
+        if not allowed or outcome.raised or not (main := frames.current_frames().get(stacks.main_thread)):
             continue
         if in_flight:
-            looks = 0 if _handles_an_exception() else looks + 1
+            looks = 0 if frames.may_be_handling_exception(stacks.main_thread) else looks + 1
             if looks >= _LOOKS_UNTIL_KEPT:
                 in_flight = looks = 0
         elif not (checkpoints.hold_sigterm(main) or _resent or _is_in_cleanup(main)):
             _resent = True
             c_signal.pthread_kill(stacks.main_thread, c_signal.SIGTERM)
         del main
-
-
-def _handles_an_exception() -> bool:
-    if sys.version_info < (3, 10):
-        return True
-    found = sys._current_exceptions().get(stacks.main_thread)
-    return found is not None and found != (None, None, None)

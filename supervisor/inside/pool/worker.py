@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _socket
 import marshal
 import os
 import sys
 
 from .. import channel, probe
 from ..compat.cpython.signals import c_signal
+from ..compat.cpython.sockets import c_socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -81,10 +81,10 @@ def main(line: int, descriptors: list[int] | None = None) -> NoReturn:
 
 
 def _receive(line: int) -> list[int]:
-    connection = _socket.socket(fileno=line)
+    connection = c_socket.socket(fileno=line)
     descriptors, mark = [], b"+"
     while mark == b"+":
-        mark, attached, _, _ = connection.recvmsg(1, _socket.CMSG_SPACE(4 * DESCRIPTORS_A_MESSAGE))
+        mark, attached, _, _ = connection.recvmsg(1, c_socket.CMSG_SPACE(4 * DESCRIPTORS_A_MESSAGE))
         descriptors += [each for _, _, data in attached for each in memoryview(data).cast("i")]
     connection.detach()
     return descriptors

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import ctypes
 import fcntl
@@ -15,6 +14,7 @@ import time
 from collections.abc import Sequence
 
 from ..compat.cpython.signals import set_handler
+from ..compat.cpython.sockets import c_socket
 from ..patching import quietly
 
 TYPE_CHECKING = False
@@ -30,7 +30,7 @@ _libc.sbrk.restype = ctypes.c_size_t
 _titles: list[object] = []
 
 
-def receive(connection: _socket.socket) -> list[int]:
+def receive(connection: c_socket.socket) -> list[int]:
     """The descriptors of the next message. None come once the supervisor has hung up."""
     try:
         _, attached, _, _ = connection.recvmsg(32, _ROOM_FOR_DESCRIPTORS)
@@ -52,7 +52,7 @@ def be_adopted(supervisor: int) -> None:
         os._exit(1)
 
 
-def take_on(request: dict[str, Any], descriptors: Sequence[int], line: _socket.socket) -> None:
+def take_on(request: dict[str, Any], descriptors: Sequence[int], line: c_socket.socket) -> None:
     """Returns once the supervisor has released us. Until then nothing of the user's has run."""
     lifeline, stdout, stderr, *extra = descriptors
     # As `system/spawn.py` does for a cold process.

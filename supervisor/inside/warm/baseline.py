@@ -6,7 +6,7 @@ import os
 import sys
 from types import FunctionType, MethodType
 
-from ..imports import privately
+from ..compat.cpython.importing import privately
 from ..patching import OUR_FOLDER
 from . import libraries, loggers, settings
 from .namespaces import ABSENT, CLASS, MODULE, TABLE, Namespaces, Space

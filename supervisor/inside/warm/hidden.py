@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from _thread import RLock
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 
 from .. import imports
+from ..compat.cpython.threads import RLock
 from ..patching import quietly
 from . import libraries, loggers, settings
 from .baseline import Baseline, Mark, environment

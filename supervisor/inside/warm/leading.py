@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Collection
 
-from ..imports import bootstrap
+from ..compat.cpython.importing import FIND, bootstrap
 from . import libraries
 from .baseline import FIRST_FILTERS
 
@@ -70,7 +70,7 @@ class Leading:
         package = libraries.top(name)
         if package == "rankwarden":
             return  # It does nothing that a library can see.
-        spec = sys.modules[package].__spec__ if package in sys.modules else bootstrap._find_spec(package, None)
+        spec = sys.modules[package].__spec__ if package in sys.modules else getattr(bootstrap, FIND)(package, None)
         place = libraries.place_of(spec) if spec else ""
         if libraries.is_standard(place) or (libraries.is_installed(place) and package in self._known):
             if where is _FROM_RUNPY:

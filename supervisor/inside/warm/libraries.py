@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 from types import ModuleType
+
+from ..compat.cpython.importing import external
 
 #: Worth a template by themselves.
 HEAVY = frozenset(
@@ -28,9 +29,8 @@ _READ_WHEN_USED = (
 )
 _READ_BY_PYTHON = ("PYTHON", "LD_", "LANG", "LC_", "MALLOC_", "GLIBC_", "TZ")
 _STANDARD = os.path.dirname(os.__file__)
-_external = sys.modules["_frozen_importlib_external"]
-PATH_FINDER = _external.PathFinder
-_PLAIN_LOADERS = (_external.SourceFileLoader, _external.SourcelessFileLoader, _external.ExtensionFileLoader)
+PATH_FINDER = external.PathFinder
+_PLAIN_LOADERS = (external.SourceFileLoader, external.SourcelessFileLoader, external.ExtensionFileLoader)
 _dict_of_module = vars(ModuleType)["__dict__"].__get__
 
 TYPE_CHECKING = False

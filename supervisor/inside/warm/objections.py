@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Collection, Container, Iterator, Mapping
 
+from ..compat.cpython.importing import is_importlib
 from . import libraries, loggers, settings
 from .baseline import OWN_METHOD, USERS_PATCH, Changes
 from .layers import Graph, Layer
@@ -166,7 +167,7 @@ def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
         if value is not None and layer.left.get((module, name)) == value:
             continue
         is_read = layer.uses(name) or (module in layer.starred and not owner and not name.startswith("_"))
-        is_for_all = name in _USED_BY_ALL or "_frozen_importlib" in module or module.startswith("importlib._boot")
+        is_for_all = name in _USED_BY_ALL or is_importlib(module)
         is_printed_to = module == "sys" and name in ("stdout", "stderr") and layer.has_output
         # A library may find a patch under a name that it has computed.
         is_in_reach = how == USERS_PATCH and package

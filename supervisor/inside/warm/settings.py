@@ -7,8 +7,8 @@ import os
 import sys
 
 from ..compat.cpython import memory
+from ..compat.cpython.importing import privately
 from ..compat.cpython.signals import c_signal
-from ..imports import privately
 from . import libraries
 
 TYPE_CHECKING = False

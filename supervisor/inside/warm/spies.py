@@ -9,7 +9,9 @@ import sys
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 
-from ..imports import as_importlib, bootstrap
+from ..compat.cpython import importing
+from ..compat.cpython.frames import get_frame
+from ..compat.cpython.importing import as_importlib
 from ..patching import is_ours
 from . import entropy, libraries, loggers
 from .baseline import FIRST_FILTERS
@@ -61,7 +63,16 @@ class Spies:
         # `from os import urandom as _urandom` has kept a spy.
         for module in self._recorder.new_modules:
             namespace = libraries.namespace_of(sys.modules.get(module))
-            for name in ("urandom", "_urandom", "getpid", "mkdir", "isatty", "register", "_gcd_import", "basicConfig"):
+            for name in (
+                "urandom",
+                "_urandom",
+                "getpid",
+                "mkdir",
+                "isatty",
+                "register",
+                importing.IMPORT_BY_NAME,
+                "basicConfig",
+            ):
                 if id(namespace.get(name)) in originals:
                     namespace[name] = originals[id(namespace[name])]
         self._replaced.clear()
@@ -111,13 +122,13 @@ class Spies:
 
     def _on_process(self) -> None:
         def getpid(original: Any) -> object:
-            if (caller := _calling_package(sys._getframe())) and caller not in entropy.EXPECT_FORKS:
+            if (caller := _calling_package(get_frame())) and caller not in entropy.EXPECT_FORKS:
                 self._layer.unfit = f"{self._recorder.module} asks for the process's id when it is imported"
             return original()
 
         def mkdir(original: Any, *arguments: object, **keywords: object) -> object:
             # Before 2.9 torch makes one for a module that it generates, and is done with it once that is loaded.
-            if _calling_package(sys._getframe()) == "tempfile" and "instantiator" not in self._recorder.module:
+            if _calling_package(get_frame()) == "tempfile" and "instantiator" not in self._recorder.module:
                 self._layer.unfit = f"{self._recorder.module} makes a temporary folder when it is imported"
             return original(*arguments, **keywords)
 
@@ -140,7 +151,7 @@ class Spies:
         def seed(original: Any, generator: Any, a: object = None, *arguments: object, **keywords: object) -> None:
             original(generator, a, *arguments, **keywords)
             self.generators[:] = [each for each in self.generators if each[0] is not generator]
-            if a is None and not _is_called_from("tempfile", sys._getframe()):
+            if a is None and not _is_called_from("tempfile", get_frame()):
                 self.generators.append((generator, generator.getstate(), self._layer, self._recorder.module))
 
         self._replace(random.Random, "seed", seed)
@@ -160,7 +171,7 @@ class Spies:
             name, deciding = (each.name if each.parent else loggers.ROOT for each in (logger, decider))
             if level:
                 self._layer.log_calls.add((name, level[0], deciding, answer))
-            elif _calling_package(sys._getframe()) != "logging":
+            elif _calling_package(get_frame()) != "logging":
                 self._layer.log_calls.add((name, sys.maxsize, deciding, False))
             return answer
 
@@ -186,22 +197,22 @@ class Spies:
             module = original(name, *arguments, **keywords)
             given = dict(zip(("globals", "locals", "fromlist", "level"), arguments), **keywords)
             if given.get("level"):
-                name = bootstrap._resolve_name(name, bootstrap._calc___package__(given["globals"]), given["level"])
+                name = importing.resolve_name(name, importing.package_of(given["globals"]), given["level"])
             self._recorder.note_import(name, given.get("fromlist") or ())
             return module
 
         @as_importlib
         def by_name(original: Any, name: str, package: str | None = None, level: int = 0) -> object:
             module = original(name, package, level)
-            self._recorder.note_import(bootstrap._resolve_name(name, package, level) if level else name, ())
+            self._recorder.note_import(importing.resolve_name(name, package, level) if level else name, ())
             return module
 
         self._replace(builtins, "__import__", statement)
-        self._replace(bootstrap, "_gcd_import", by_name)
+        self._replace(importing.bootstrap, importing.IMPORT_BY_NAME, by_name)
 
     def _hold_back_exit_hook(self, original: Any, hook: Any, /, *arguments: object, **keywords: object) -> object:
         """But for a hook of a module that was there before: `weakref` registers one once, for all its users."""
-        if _calling_package(sys._getframe()) not in ("", libraries.top(self._layer.name)):
+        if _calling_package(get_frame()) not in ("", libraries.top(self._layer.name)):
             return original(hook, *arguments, **keywords)
         self._layer.effects.append(HeldBack(lambda: atexit.register(hook, *arguments, **keywords)))
         return hook
@@ -235,7 +246,7 @@ def _warning_filter(recorder: Recorder) -> tuple[object, ...]:
 
 def _callers(frame: FrameType | None) -> Iterator[str]:
     """The packages on the stack, innermost first, as far as the import in progress."""
-    while frame and frame.f_code.co_name != "_call_with_frames_removed":
+    while frame and frame.f_code.co_name != importing.RUN_MODULE_CODE:
         name = frame.f_globals.get("__name__", "")
         if not is_ours(frame) and not libraries.is_probe(name):
             yield libraries.top(name)

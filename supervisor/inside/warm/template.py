@@ -4,12 +4,11 @@ It is started on the rank's own command line, and all of this happens inside `si
 forked rank simply returns from there, and Python goes on to run the script as it always does.
 So `__main__`, tracebacks and the interpreter's exit are the real ones.
 
-What these modules import for themselves is left out of `sys.modules`; see `imports.privately`.
+What these modules import for themselves is left out of `sys.modules`; see `importing.privately`.
 """
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import gc
 import json
@@ -21,6 +20,7 @@ from collections.abc import Iterator
 
 from .. import channel, probe
 from ..compat.cpython.signals import c_signal
+from ..compat.cpython.sockets import c_socket
 from . import after_fork, finalizing, libraries, rank
 from .contents import Contents, StartOver
 from .notes import Notes
@@ -40,7 +40,7 @@ class Template:
     def __init__(self) -> None:
         self._environment = dict(os.environ)
         self._config: dict[str, Any] = json.loads(os.environ.pop(channel.TEMPLATE_VARIABLE))
-        self._socket = _socket.socket(fileno=self._config["socket"])
+        self._socket = c_socket.socket(fileno=self._config["socket"])
         self._supervisor = os.getppid()
         self._cwd = os.getcwd()
         self._forks: list[int] = []
@@ -70,7 +70,7 @@ class Template:
         while True:
             with self._as_for_the_script():
                 # The request stays in the socket, for the next template if this one has to start over.
-                if not (kind := self._socket.recv(32, _socket.MSG_PEEK)):
+                if not (kind := self._socket.recv(32, c_socket.MSG_PEEK)):
                     os._exit(0)
                 self._contents.check_files(kind)
             (descriptor,) = after_fork.receive(self._socket)
@@ -83,7 +83,7 @@ class Template:
                 self._config["starts"] = 0
                 os.close(descriptor)
             else:
-                self._become_a_rank(_socket.socket(fileno=descriptor))
+                self._become_a_rank(c_socket.socket(fileno=descriptor))
                 return
             self._reap(until_asked=True)
 
@@ -102,7 +102,7 @@ class Template:
         modules = len(sys.modules) + len(self._contents.graph.modules)
         self._tell(ready=True, modules=modules, left_out=self._contents.left_out())
 
-    def _become_a_rank(self, line: _socket.socket) -> None:
+    def _become_a_rank(self, line: c_socket.socket) -> None:
         self._socket.close()
         after_fork.be_adopted(self._supervisor)
         self._frozen.thaw_main()

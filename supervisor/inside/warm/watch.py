@@ -5,10 +5,11 @@ from __future__ import annotations
 import marshal
 import os
 import sys
-from _thread import get_ident
 from time import monotonic
 
 from .. import channel, imports, progress, saves, teardown, unwinding
+from ..compat.cpython.frames import get_frame
+from ..compat.cpython.threads import get_ident
 from ..patching import is_ours, quietly
 from ..stacks import anonymous_file
 from . import libraries
@@ -158,7 +159,7 @@ class Watcher(imports.Observer):
 
 
 def _is_in_a_users_function() -> bool:
-    codes = (frame.f_code for frame in saves.outwards(sys._getframe()) if not is_ours(frame))
+    codes = (frame.f_code for frame in saves.outwards(get_frame()) if not is_ours(frame))
     return any(code.co_name != "<module>" and libraries.is_users(code.co_filename) for code in codes)
 
 

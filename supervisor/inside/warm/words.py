@@ -7,10 +7,11 @@ import re
 from _lsprof import Profiler
 from types import CodeType
 
+from ..compat.cpython.importing import IMPORTLIB_FILES
 from ..patching import OUR_FOLDER
 
 # What importlib itself goes by has rules of its own in `objections`.
-_LEFT_OUT = (OUR_FOLDER, "<frozen importlib._bootstrap")
+_LEFT_OUT = (OUR_FOLDER, IMPORTLIB_FILES)
 _UP_TO_THE_PACKAGE = re.compile(".*/(site|dist)-packages/")
 _LONGEST_WORD = 80
 #: How far apart `sys.modules` and a module's name are in `"name" in sys.modules` or `sys.modules.get("name")`.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from ...imports import privately
+from .importing import privately
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,0 +1,63 @@
+"""Stack frames, and the bytecode instruction at which a frame stands."""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+get_frame = sys._getframe
+
+#: The function at the bottom of the main thread's stack, under `python SCRIPT` and `python -m MODULE`.
+SCRIPT_ENTRY_POINTS = ("<module>", "_run_module_as_main")
+#: Prefixes of instruction names.
+RETURNS = ("RETURN_",)
+CALLS_AND_LOOP_ENDS = ("CALL", "JUMP_BACKWARD", "POP_JUMP_BACKWARD", "JUMP_ABSOLUTE")
+_ENTERS_WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
+#: DUP_TOP, DUP_TOP, CALL_FUNCTION 3
+_EXIT_CALL_IN_3_9 = b"\x04\x00\x04\x00\x83\x03"
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread, by thread id."""
+    # Some releases of 3.11 deadlock if a garbage collection starts inside this call.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def may_be_handling_exception(thread: int) -> bool:
+    """Always true on Python 3.9, which cannot tell."""
+    if sys.version_info < (3, 10):
+        return True
+    found = sys._current_exceptions().get(thread)
+    return found is not None and found != (None, None, None)
+
+
+def current_opcode(frame: FrameType) -> int:
+    """An index into `opcode.opname`. For a frame that has ended, it is the last instruction that ran."""
+    return frame.f_code.co_code[frame.f_lasti]
+
+
+def is_calling_exit_in_3_9(frame: FrameType) -> bool:
+    """Python 3.9 gives a `with` block's call of `__exit__` the line of its last statement, so the line cannot tell."""
+    return sys.version_info < (3, 10) and frame.f_code.co_code.endswith(_EXIT_CALL_IN_3_9, 0, frame.f_lasti + 2)
+
+
+def has_enter_ahead(frame: FrameType, lines: range) -> bool:
+    """Whether the frame has yet to call an `__enter__` of the `with` statement on these lines."""
+    import dis
+
+    starts, line = dict(dis.findlinestarts(frame.f_code)), None
+    for instruction in dis.get_instructions(frame.f_code):
+        line = starts.get(instruction.offset, line)
+        if instruction.opname in _ENTERS_WITH and instruction.offset > frame.f_lasti and line in lines:
+            return True
+    return False
