@@ -10,6 +10,7 @@ from time import monotonic
 
 from . import channel, imports, sigterm, stacks, teardown
 from .compat.cpython.frames import get_frame
+from .compat.cpython.processes import START_PROGRAM
 from .compat.cpython.signals import c_signal, set_handler
 from .compat.cpython.threads import get_ident, start_new_thread
 from .patching import hide_our_frames, is_ours, quietly, replace
@@ -120,10 +121,10 @@ def _lower_shield() -> None:
 
 def _unshield_children(subprocess: Any) -> None:
     """A program that a worker starts would inherit the mask, and ignore `Popen.terminate`."""
-    execute = subprocess.Popen._execute_child
+    execute = getattr(subprocess.Popen, START_PROGRAM)
 
     @functools.wraps(execute)
-    def _execute_child(*arguments: object, **keywords: object) -> object:
+    def start_program(*arguments: object, **keywords: object) -> object:
         mask = c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM if _shielded else [])
         try:
             return execute(*arguments, **keywords)
@@ -133,7 +134,7 @@ def _unshield_children(subprocess: Any) -> None:
         finally:
             c_signal.pthread_sigmask(c_signal.SIG_SETMASK, mask)
 
-    subprocess.Popen._execute_child = _execute_child
+    setattr(subprocess.Popen, START_PROGRAM, start_program)
 
 
 def _forget_after_fork() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from . import channel
+from .compat.cpython import processes
 from .compat.cpython.frames import get_frame
 from .patching import is_ours, quietly, replace
 
@@ -17,9 +18,8 @@ _STICKY = 0o1000
 
 
 def watch(resource_tracker: Any) -> None:
-    # Every way to register or unregister ends in this method.
-    tracker = resource_tracker._resource_tracker
-    send = tracker._send
+    tracker = processes.tracker_of(resource_tracker)
+    send = getattr(tracker, processes.TRACKER_SEND)
 
     def sending(command: str, name: str, rtype: str) -> None:
         if rtype in _PREFIXES and command == "REGISTER":
@@ -28,7 +28,7 @@ def watch(resource_tracker: Any) -> None:
             quietly(_report_released, name, rtype)
         send(command, name, rtype)
 
-    replace(tracker, "_send", sending)
+    replace(tracker, processes.TRACKER_SEND, sending)
 
 
 def _report_made(name: str, rtype: str) -> None:

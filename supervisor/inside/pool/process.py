@@ -9,9 +9,9 @@ import signal
 import socket
 import sys
 from multiprocessing import connection, context, reduction, resource_tracker, spawn
-from typing import Any
 
 from .. import channel
+from ..compat.cpython.processes import set_launcher
 from ..stacks import anonymous_file
 from .worker import DESCRIPTORS_A_MESSAGE
 
@@ -103,6 +103,7 @@ class Popen:
 
 
 class PoolProcess(context.SpawnProcess):
-    @staticmethod
-    def _Popen(process: Any) -> Any:
-        return Popen(process)
+    """Its `start` goes through the `Popen` above."""
+
+
+set_launcher(PoolProcess, Popen)

@@ -7,12 +7,13 @@ import os
 import sys
 
 from .. import channel, probe
+from ..compat.cpython import processes
 from ..compat.cpython.signals import c_signal
 from ..compat.cpython.sockets import c_socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import NoReturn
 
 #: The kernel passes at most 253 descriptors in one message.
 DESCRIPTORS_A_MESSAGE = 200
@@ -52,26 +53,26 @@ class Start:
         if not probe.active:
             probe.attach()
         import pickle
-        from multiprocessing import process as processes
-        from multiprocessing import resource_tracker, spawn
+        from multiprocessing import current_process, resource_tracker, spawn
 
         from . import process
 
-        vars(resource_tracker)["_resource_tracker"]._fd, *process.inherited[:] = map(os.dup, self._descriptors[3:])
-        current: Any = processes.current_process()
-        current._inheriting = True
+        tracker, *process.inherited[:] = map(os.dup, self._descriptors[3:])
+        processes.use_parents_tracker(resource_tracker, tracker)
+        current = current_process()
+        setattr(current, processes.IS_IMPORTING_MAIN, True)
         try:
             spawn.prepare(pickle.load(self._parcel))
             worker = pickle.load(self._parcel)
         except BaseException:
             sys.excepthook(*sys.exc_info())
             return 1
-        del current._inheriting
+        delattr(current, processes.IS_IMPORTING_MAIN)
         self.is_over = True
         self._parcel.close()
         for descriptor in self._descriptors:
             os.close(descriptor)
-        return int(worker._bootstrap(self._line))
+        return int(processes.child_main_of(worker)(self._line))
 
 
 def main(line: int, descriptors: list[int] | None = None) -> NoReturn:

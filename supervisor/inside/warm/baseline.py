@@ -6,7 +6,7 @@ import os
 import sys
 from types import FunctionType, MethodType
 
-from ..compat.cpython.importing import privately
+from ..compat.cpython.logs import FIRST_FILTERS
 from ..patching import OUR_FOLDER
 from . import libraries, loggers, settings
 from .namespaces import ABSENT, CLASS, MODULE, TABLE, Namespaces, Space
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 #: The user's code in the place of a library's; and a library's in its own class, as torch wraps an optimizer's `step`.
 USERS_PATCH, OWN_METHOD = "user", "own"
-#: The list that `warnings.filters` starts as.
-FIRST_FILTERS: list[Any] = privately("_warnings").filters
 
 
 class Changes:

@@ -7,7 +7,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 
-from . import baseline, loggers
+from ..compat.cpython import logs
+from . import baseline
 from .namespaces import Namespaces, Space
 
 TYPE_CHECKING = False
@@ -101,8 +102,7 @@ class ListEntry(Effect):
         if self.entry in (entries := self._list()):
             entries.remove(self.entry)
         if self.list_name == "filters":
-            # Python remembers which warnings it has passed over, until it is told of a change.
-            vars(sys.modules.get("warnings", sys)).get("_filters_mutated", bool)()
+            logs.note_filters_changed()
 
     def _list(self) -> list[Any]:
         """The script may have put a new list in the place of the one that the template had."""
@@ -124,7 +124,7 @@ class LoggerChange(Effect):
 
     def _set(self, fields: dict[str, Any]) -> None:
         vars(self._logger).update({key: list(value) if type(value) is list else value for key, value in fields.items()})
-        self._logger.manager._clear_cache()
+        logs.clear_level_caches(self._logger.manager)
 
 
 class NewLogger(Effect):
@@ -135,7 +135,7 @@ class NewLogger(Effect):
         self.logger = logger
 
     def do(self) -> None:
-        loggers.put_in(self.logger)
+        logs.add_logger(self.logger)
 
     def undo(self) -> None:
         pass

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable
 
+from ..compat.cpython.logs import reset_start_time
+from ..compat.cpython.threads import set_native_id
 from . import libraries
 
 TYPE_CHECKING = False
@@ -18,23 +19,19 @@ def _new_authkey(process: Any) -> None:
     process.current_process().authkey = os.urandom(32)
 
 
-def _new_start_time(logging: Any) -> None:
-    logging._startTime = time.time_ns() if isinstance(logging._startTime, int) else time.time()
-
-
 def _new_dummy_index(symbol: Any) -> None:
     symbol.Dummy._base_dummy_index = symbol.Dummy._prng.randint(10**6, 9 * 10**6)
 
 
 def _new_thread_id(threading: Any) -> None:
     # Before 3.13, a fork keeps its parent's number here.
-    threading.main_thread()._native_id = os.getpid()
+    set_native_id(threading.main_thread(), os.getpid())
 
 
 #: By module: how a rank does again what the module does once in each process. A `random.Random` needs no entry.
 #: Any other module that draws random bytes or numbers as it loads is not preloaded.
 RENEWALS: dict[str, Callable[[Any], object]] = {
-    "logging": _new_start_time,
+    "logging": reset_start_time,
     "multiprocess.process": _new_authkey,
     "multiprocessing.process": _new_authkey,
     "numpy.random.mtrand": lambda mtrand: mtrand.seed(),

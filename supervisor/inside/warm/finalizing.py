@@ -10,10 +10,7 @@ nothing is left that would act at its end, the libraries are not freed. If it ca
 
 from __future__ import annotations
 
-import _io
-import _thread
 import ctypes
-import dis
 import fcntl
 import functools
 import gc
@@ -22,29 +19,27 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from stat import S_ISREG
-from types import AsyncGeneratorType, CodeType, CoroutineType, FunctionType, GeneratorType, ModuleType
+from types import FunctionType, ModuleType
 
 from .. import listener
+from ..compat.cpython import bytecode, finalization
+from ..compat.cpython.exiting import FINALIZER_TABLE
+from ..compat.cpython.process_state import c_io
+from ..compat.cpython.threads import count_other_threads
 from . import fitness, libraries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any
 
     from .contents import Contents
 
-_libc, _python = ctypes.CDLL(None), ctypes.PyDLL(None)
-# Looked up here, since a native function that is looked up after the freeze counts as the script's.
-_python.PyObject_CallFinalizer.restype = _python.Py_Exit.restype = None
-_python.PyObject_GC_UnTrack.argtypes = _python.PyObject_GC_Track.argtypes = (ctypes.py_object,)
+_libc = ctypes.CDLL(None)
 _give_back_memory = getattr(_libc, "malloc_trim", bool)
 _CAN_SKIP = hasattr(_libc, "on_exit") and hasattr(_libc, "fcloseall")
 _ONLY_CLOSE_A_DESCRIPTOR = (("socket", "socket"), ("multiprocessing.connection", "Connection"))
-_PREFIX_OF = {GeneratorType: "gi", CoroutineType: "cr", AsyncGeneratorType: "ag"}
-_NATIVE_FUNCTION = vars(ctypes)["_CFuncPtr"]
 _LAST_MODULE = "_rankwarden_probe.last"
 _MOST_TO_THAW, _WORTH_FREEZING = 100_000, 20
-_HANDLES_EXCEPTIONS = ("PUSH_EXC_INFO", "SETUP_", "SEND", "YIELD_FROM")
 _held: list[object] = []
 
 
@@ -72,7 +67,7 @@ class Frozen:
 
     def thaw_main(self) -> None:
         """In a fork. The script's globals go into a dict that was made before the freeze."""
-        _thaw([sys.modules["__main__"], vars(sys.modules["__main__"])])
+        finalization.unfreeze([sys.modules["__main__"], vars(sys.modules["__main__"])])
         gc.enable()
 
     def before_import(self) -> None:
@@ -92,7 +87,7 @@ class Frozen:
                 # Oldest first, which is the order in which Python finalizes a cycle.
                 objects = [*gc.get_objects(2), *gc.get_objects(1), *gc.get_objects(0)]
                 self._freeze([each for each in objects if id(each) not in ids], modules)
-                _thaw([each for each in objects if id(each) in ids])
+                finalization.unfreeze([each for each in objects if id(each) in ids])
                 objects.clear()  # It has itself among them.
                 self._put_off_unregistering(sys.modules)
             if modules:
@@ -127,7 +122,7 @@ class Frozen:
                 function(*arguments)
 
         finalize = getattr(modules.get("weakref"), "finalize", None)
-        for entry in getattr(finalize, "_registry", {}).values():
+        for entry in getattr(finalize, FINALIZER_TABLE, {}).values():
             if getattr(entry.func, "__name__", "") == "_del_library":
                 entry.func = functools.partial(put_off, entry.func)
 
@@ -140,7 +135,7 @@ class Frozen:
         """It may have an exit handler in C."""
         new = fitness.shared_libraries() - self._shared_libraries
         return not all(map(_belongs_to_a_known_library, new)) or any(
-            issubclass(kind, _NATIVE_FUNCTION) for kind in set(map(type, gc.get_objects()))
+            issubclass(kind, finalization.NativeFunction) for kind in set(map(type, gc.get_objects()))
         )
 
 
@@ -152,13 +147,7 @@ def _belongs_to_a_known_library(file: str) -> bool:
 
 
 def _has_threads() -> bool:
-    return _thread._count() > listener.running
-
-
-def _thaw(objects: list[object]) -> None:
-    for each in filter(gc.is_tracked, objects):
-        _python.PyObject_GC_UnTrack(each)
-        _python.PyObject_GC_Track(each)
+    return count_other_threads() > listener.running
 
 
 class _Decision:
@@ -169,7 +158,7 @@ class _Decision:
 
     def __del__(self) -> None:
         objects = gc.get_objects()
-        modules = next((each for each in objects if self._is_the_list_of_modules(each)), None)
+        modules = finalization.find_modules_to_clear(objects, self._module)
         left = _those_that_would_act(objects)
         if modules is None or not all(map(_is_of_a_known_library, left)) or _has_file_open_for_writing():
             del objects, left
@@ -177,16 +166,11 @@ class _Decision:
             gc.collect()
             return
         for each in left:
-            _python.PyObject_CallFinalizer(ctypes.py_object(each))
-        gone = weakref.ref(ModuleType(""))
-        modules[:-1] = [(name, gone if id(module()) in self._frozen else module) for name, module in modules[:-1]]
+            finalization.call_finalizer(each)
+        finalization.skip_clearing(modules, self._frozen)
         # The C library runs these newest first, and gives `_exit` the real status.
         for function in (_libc._exit, _libc.fcloseall):
             _libc.on_exit(function, None)
-
-    def _is_the_list_of_modules(self, candidate: Any) -> bool:
-        last = candidate[-1] if type(candidate) is list and candidate else None
-        return type(last) is tuple and len(last) == 2 and last[1] is self._module
 
 
 def _those_that_would_act(objects: list[Any]) -> list[Any]:
@@ -203,12 +187,8 @@ def _has_finalizer(kind: type) -> bool:
     finalizer = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
     if type(finalizer) is FunctionType:
         # One that calls nothing only lets go of other objects, and those are looked at themselves.
-        return _has_step(finalizer.__code__, ("CALL", "BEFORE_WITH"))
+        return bytecode.makes_calls(finalizer.__code__)
     return finalizer is not None
-
-
-def _has_step(code: CodeType, kinds: tuple[str, ...]) -> bool:
-    return any(dis.opname[step].startswith(kinds) for step in code.co_code[::2])
 
 
 def _would_act(thing: Any) -> bool:
@@ -217,14 +197,15 @@ def _would_act(thing: Any) -> bool:
         return False
     if (type(thing).__module__, type(thing).__name__) in _ONLY_CLOSE_A_DESCRIPTOR:
         return False
-    if prefix := _PREFIX_OF.get(type(thing)):
-        frame = getattr(thing, f"{prefix}_frame")
-        is_suspended = frame is not None and getattr(thing, f"{prefix}_suspended", frame.f_lasti >= 0)
-        return is_suspended and _has_step(frame.f_code, _HANDLES_EXCEPTIONS)
-    if type(thing).__del__ is _io._IOBase.__del__ or type(thing).__module__ == "_io":
+    if type(thing) in finalization.GENERATOR_TYPES:
+        frame = finalization.suspended_frame(thing)
+        return frame is not None and bytecode.may_run_on_close(frame.f_code)
+    if finalization.has_file_finalizer(type(thing)):
         # Python flushes the standard streams itself, and the others have nothing to lose unless they can write.
         try:
-            return bool(thing.writable() and not isinstance(thing, (_io.StringIO, _io.BytesIO)) and thing.fileno() > 2)
+            return bool(
+                thing.writable() and not isinstance(thing, (c_io.StringIO, c_io.BytesIO)) and thing.fileno() > 2
+            )
         except ValueError:
             return not _is_closed(thing)
         except Exception:
@@ -249,9 +230,3 @@ def _has_file_open_for_writing() -> bool:
         if S_ISREG(status.st_mode) and status.st_nlink and flags & (os.O_WRONLY | os.O_RDWR):
             return True
     return False
-
-
-def exit_with(status: int) -> NoReturn:
-    """From inside `sitecustomize`, where Python takes a SystemExit for a failure to start."""
-    _python.Py_Exit(status)
-    raise AssertionError

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 
 from .. import imports
+from ..compat.cpython.logs import LOGGING_LOCK
 from ..compat.cpython.threads import RLock
 from ..patching import quietly
 from . import libraries, loggers, settings
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 #: multiprocessing and torch change these as a child starts, and no import that the rank has made depends on them.
-_SET_IN_A_WORKER = ("sys.stdin", "multiprocessing.", "threading.", "logging._lock", "torch.utils.data._utils.")
+_SET_IN_A_WORKER = ("sys.stdin", "multiprocessing.", "threading.", LOGGING_LOCK, "torch.utils.data._utils.")
 
 
 class Hidden:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import _ast
 import os
 import sys
 from collections.abc import Callable, Collection
 
+from ..compat.cpython.bytecode import c_ast
 from ..compat.cpython.importing import FIND, bootstrap
+from ..compat.cpython.logs import FIRST_FILTERS
 from . import libraries
-from .baseline import FIRST_FILTERS
 
 _LARGEST_SOURCE = 4 * 2**20
 _FROM_RUNPY = ("<frozen runpy>", 1, "runpy")
@@ -54,16 +54,16 @@ class Leading:
             raise _End(f"{file} imports itself")
         self.stamps[file] = libraries.stamp_of(file)
         for position, statement in enumerate(_parse(file)):
-            if isinstance(statement, _ast.Import):
+            if isinstance(statement, c_ast.Import):
                 for alias in statement.names:
                     self._import(alias.name, (), (file, statement.lineno, module))
-            elif isinstance(statement, _ast.ImportFrom):
+            elif isinstance(statement, c_ast.ImportFrom):
                 above = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
                 if statement.level and package.count(".") + bool(package) < statement.level:
                     raise _End(f"{file}:{statement.lineno} is outside its package")
                 name = ".".join(filter(None, (above, statement.module)))
                 self._import(name, tuple(alias.name for alias in statement.names), (file, statement.lineno, module))
-            elif position or not (isinstance(statement, _ast.Expr) and isinstance(statement.value, _ast.Constant)):
+            elif position or not (isinstance(statement, c_ast.Expr) and isinstance(statement.value, c_ast.Constant)):
                 raise _End(f"{file}:{statement.lineno} runs first")
 
     def _import(self, name: str, taken: tuple[str, ...], where: tuple[str, int, str]) -> None:
@@ -103,7 +103,7 @@ def _statement(name: str, taken: tuple[str, ...], file: str, line: int, module: 
     return lambda: exec(compile(text, file, "exec", dont_inherit=True), {"__name__": module, "__file__": file})
 
 
-def _parse(file: str) -> list[_ast.stmt]:
+def _parse(file: str) -> list[c_ast.stmt]:
     # The rank gives the warnings when it compiles the file.
     FIRST_FILTERS.insert(0, ("ignore", None, Warning, None, 0))
     try:
@@ -111,9 +111,9 @@ def _parse(file: str) -> list[_ast.stmt]:
             text = source.read(_LARGEST_SOURCE + 1)
         if len(text) > _LARGEST_SOURCE:
             raise _End(f"{file} is too large to read ahead")
-        tree = compile(text, file, "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
+        tree = compile(text, file, "exec", c_ast.PyCF_ONLY_AST, dont_inherit=True)
         # Some errors, such as a `return` outside a function, show only now, and then no import would run.
-        assert isinstance(tree, _ast.Module)
+        assert isinstance(tree, c_ast.Module)
         compile(tree, file, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError, RecursionError):
         raise _End(f"{file} cannot be read ahead") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from ..compat.cpython.logs import add_logger, is_logger, logger_table
 from . import libraries
 
 TYPE_CHECKING = False
@@ -21,7 +22,7 @@ def current() -> dict[str, Any]:
     root: Any = libraries.namespace_of(sys.modules.get("logging")).get("root")
     if not hasattr(root, "manager"):
         return {}
-    return {ROOT: root} | {name: each for name, each in root.manager.loggerDict.copy().items() if _is_logger(each)}
+    return {ROOT: root} | {name: each for name, each in logger_table(root.manager).copy().items() if is_logger(each)}
 
 
 def state_of(logger: Any) -> State:
@@ -30,26 +31,10 @@ def state_of(logger: Any) -> State:
     return logger.level, logger.propagate, logger.disabled, tuple(map(id, logger.handlers)), filters
 
 
-def put_in(logger: Any) -> None:
-    """As `getLogger` does with one that it has made."""
-    manager = logger.manager
-    placeholder = manager.loggerDict.get(logger.name)
-    manager.loggerDict[logger.name] = logger
-    if placeholder is not None and not _is_logger(placeholder):
-        manager._fixupChildren(placeholder, logger)
-    manager._fixupParents(logger)
-    logger._cache.clear()
-
-
 def take_out(loggers: list[Any]) -> None:
     for manager in {each.manager for each in loggers}:
         unwanted = set(map(id, loggers))
-        kept = [each for each in manager.loggerDict.values() if _is_logger(each) and id(each) not in unwanted]
-        manager.loggerDict.clear()
+        kept = [each for each in logger_table(manager).values() if is_logger(each) and id(each) not in unwanted]
+        logger_table(manager).clear()
         for logger in kept:
-            put_in(logger)
-
-
-def _is_logger(entry: object) -> bool:
-    """The other kind of entry is a placeholder for a parent that nobody has asked for."""
-    return hasattr(entry, "handlers")
+            add_logger(logger)

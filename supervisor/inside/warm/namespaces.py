@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 from types import FunctionType, ModuleType
 
 from ..compat.cpython import memory
+from ..compat.cpython.logs import FILTERS_VERSION
+from ..compat.cpython.process_state import LAZY_GLOBALS
 from . import libraries
 
 TYPE_CHECKING = False
@@ -20,15 +21,12 @@ ABSENT = object()
 _CACHES = ("torch.ops", "torch.classes")
 # Each has a rule of its own in `objections`, or is worked out at its first use and is the same whoever asks.
 _LEFT_OUT = {
-    "platform": ("_uname_cache",),
-    "sysconfig": ("_CONFIG_VARS", "_CONFIG_VARS_INITIALIZED"),
-    "tempfile": ("_name_sequence",),
+    **LAZY_GLOBALS,
     "tqdm": ("monitor",),
     "sys": ("argv", "path", "meta_path", "last_type", "last_value", "last_traceback", "last_exc"),
-    "warnings": ("filters", "_filters_version"),
+    "warnings": ("filters", FILTERS_VERSION),
 }
 _BOOKKEEPING = ("__warningregistry__", "__slotnames__", "__annotations__")
-_HEAP_TYPE = 1 << 9
 #: Counters are compared this many at a time.
 _RUN = 64
 
@@ -90,7 +88,7 @@ class Namespaces:
             if kind is FunctionType or kind is str:
                 continue
             if issubclass(kind, type):
-                if value.__flags__ & _HEAP_TYPE:
+                if memory.is_heap_type(value):
                     self._add_class(name, key, value)
             elif self._with_data and key != "__builtins__":
                 self._add_data(name, key, value)
@@ -142,7 +140,7 @@ class Namespaces:
         self._places, self._counters = memory.numbers(), memory.numbers()
 
     def _add_class(self, module: str, name: str, kind: type) -> None:
-        (contents,) = gc.get_referents(vars(type)["__dict__"].__get__(kind))
+        contents = memory.dict_of_class(kind)
         home = contents.get("__module__", module)
         if type(home) is str and libraries.top(home).lstrip("_") == libraries.top(module).lstrip("_"):
             self._add(CLASS, module, name, kind, contents)

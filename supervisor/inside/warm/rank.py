@@ -6,12 +6,13 @@ import os
 from time import monotonic
 
 from .. import channel, imports, listener, progress, sigterm, teardown, unwinding
+from ..compat.cpython.finalization import exit_with
 from ..pool.worker import Start
 from . import after_fork, watch
 from .baseline import environment
 from .contents import Contents
 from .effects import in_order
-from .finalizing import Frozen, exit_with
+from .finalizing import Frozen
 from .layers import Layer
 from .objections import Doubt
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _io
 import os
 import sys
 
-from ..compat.cpython import memory
+from ..compat.cpython import logs, memory, processes
 from ..compat.cpython.importing import privately
+from ..compat.cpython.process_state import c_io, c_locale, copy_context, raw_variables
 from ..compat.cpython.signals import c_signal
 from . import libraries
 
@@ -21,11 +21,10 @@ CONTEXT_VARIABLE = "the setting "
 
 GRAD_MODE, SIGNAL_HANDLERS = "torch's grad mode", "a signal's handler"
 #: What is behind `os.environ`, even if the script puts something else in its place.
-VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
+VARIABLES: dict[bytes, bytes] = raw_variables(os.environ)
 
-_locale, _resource = privately("_locale"), privately("resource")
+_resource = privately("resource")
 _LIMITS = [getattr(_resource, f"RLIMIT_{name}") for name in ("NOFILE", "NPROC", "STACK", "AS", "MEMLOCK", "CORE")]
-_copy_context = privately("_contextvars").copy_context
 _SIGNALS = [getattr(c_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "USR1", "USR2", "CHLD", "ALRM", "PIPE")]
 
 
@@ -42,17 +41,16 @@ def _set_natively() -> object:
 
 
 def _umask() -> object:
-    with _io.FileIO("/proc/self/status") as status:
+    with c_io.FileIO("/proc/self/status") as status:
         return status.read(128).partition(b"Umask:")[2][:5]
 
 
 def _start_method() -> object:
-    context = libraries.namespace_of(sys.modules.get("multiprocessing.context")).get("_default_context")
-    return getattr(getattr(context, "_actual_context", None), "_name", "")
+    return processes.chosen_start_method(libraries.namespace_of(sys.modules.get("multiprocessing.context")))
 
 
 def _level_names() -> object:
-    names = libraries.namespace_of(sys.modules.get("logging")).get("_levelToName", {})
+    names = libraries.namespace_of(sys.modules.get("logging")).get(logs.LEVEL_TO_NAME, {})
     return {level: name for level, name in names.items() if level % 10}
 
 
@@ -65,9 +63,9 @@ SETTINGS: dict[str, tuple[Callable[[], object], tuple[str, ...]]] = {
     "where its output goes": (lambda: [os.fstat(each).st_ino for each in (1, 2)], ("isatty", "get_terminal_size")),
     "a resource limit": (lambda: list(map(_resource.getrlimit, _LIMITS)), ("getrlimit", "setrlimit")),
     "the umask": (_umask, ("umask",)),
-    "the locale": (lambda: _locale.setlocale(_locale.LC_ALL), ("getlocale", "localeconv", "getpreferredencoding")),
-    "multiprocessing's start method": (_start_method, ("_actual_context",)),
-    "the names of logging's levels": (_level_names, ("_levelToName", "_nameToLevel")),
+    "the locale": (lambda: c_locale.setlocale(c_locale.LC_ALL), ("getlocale", "localeconv", "getpreferredencoding")),
+    "multiprocessing's start method": (_start_method, (processes.CHOSEN_CONTEXT,)),
+    "the names of logging's levels": (_level_names, (logs.LEVEL_TO_NAME, logs.NAME_TO_LEVEL)),
     "the tracer": (lambda: id(sys.gettrace()), (ANY_CODE,)),
     "its CPU affinity": (lambda: os.sched_getaffinity(0), (NATIVE_CODE, "sched_getaffinity")),
     "the flags for dlopen": (sys.getdlopenflags, (NATIVE_CODE,)),
@@ -89,7 +87,7 @@ def read() -> dict[str, object]:
         if value is not None:
             found[name] = value
     # torch keeps what is assigned to its `config` modules in these.
-    for variable, value in _copy_context().items():
+    for variable, value in copy_context().items():
         if is_simple(value):
             found[CONTEXT_VARIABLE + variable.name] = value
     return found

@@ -12,9 +12,10 @@ from types import FrameType, ModuleType
 from ..compat.cpython import importing
 from ..compat.cpython.frames import get_frame
 from ..compat.cpython.importing import as_importlib
+from ..compat.cpython.logs import FIRST_FILTERS
+from ..compat.cpython.process_state import RANDOMS_URANDOM, raw_variables
 from ..patching import is_ours
 from . import entropy, libraries, loggers
-from .baseline import FIRST_FILTERS
 from .effects import HeldBack, Variable
 from .layers import Layer
 from .namespaces import ABSENT
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .recorder import Recorder
+
+#: The names under which a module may have imported one of the wrapped functions.
+_IMPORTED_BY_NAME = (
+    *("urandom", RANDOMS_URANDOM, "getpid", "mkdir", "isatty"),
+    *("register", importing.IMPORT_BY_NAME, "basicConfig"),
+)
 
 
 class Spies:
@@ -63,16 +70,7 @@ class Spies:
         # `from os import urandom as _urandom` has kept a spy.
         for module in self._recorder.new_modules:
             namespace = libraries.namespace_of(sys.modules.get(module))
-            for name in (
-                "urandom",
-                "_urandom",
-                "getpid",
-                "mkdir",
-                "isatty",
-                "register",
-                importing.IMPORT_BY_NAME,
-                "basicConfig",
-            ):
+            for name in _IMPORTED_BY_NAME:
                 if id(namespace.get(name)) in originals:
                     namespace[name] = originals[id(namespace[name])]
         self._replaced.clear()
@@ -100,7 +98,7 @@ class Spies:
             if self._walk and self._walk[-1] == key:
                 self._walk.pop()
             elif isinstance(key, (str, bytes)):
-                name, value = os.fsdecode(key), mapping._data.get(os.fsencode(key))
+                name, value = os.fsdecode(key), raw_variables(mapping).get(os.fsencode(key))
                 found = None if value is None else os.fsdecode(value)
                 self._layer.variables.setdefault(name, (found, self._writers.get(name)))
             return original(mapping, key)
@@ -156,8 +154,8 @@ class Spies:
 
         self._replace(random.Random, "seed", seed)
         # `secrets` and NumPy draw through this name.
-        if not self.is_spy(vars(random)["_urandom"]):
-            self._replace(random, "_urandom", self._urandom)
+        if not self.is_spy(vars(random)[RANDOMS_URANDOM]):
+            self._replace(random, RANDOMS_URANDOM, self._urandom)
 
     def _on_logging(self, logging: ModuleType) -> None:
         def get(original: Any, manager: object, name: str) -> object:

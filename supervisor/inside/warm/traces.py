@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+from ..compat.cpython.logs import ALL_HANDLERS, FIRST_FILTERS
 from . import libraries, loggers, settings, words
-from .baseline import FIRST_FILTERS, Baseline, is_submodule
+from .baseline import Baseline, is_submodule
 from .effects import ListEntry, LoggerChange, ModuleSwap, NewLogger, Write
 from .layers import Graph, Layer
 from .namespaces import ABSENT, CLASS, MODULE, Namespaces, Space
@@ -101,7 +102,7 @@ class Traces:
 
 def _lists() -> dict[str, list[Any]]:
     # `dictConfig` closes every handler that there is.
-    handlers = libraries.namespace_of(sys.modules.get("logging")).get("_handlerList", [])
+    handlers = libraries.namespace_of(sys.modules.get("logging")).get(ALL_HANDLERS, [])
     of_sys = {name: getattr(sys, name) for name in ("path", "meta_path", "path_hooks")}
     return of_sys | {"filters": FIRST_FILTERS, "handlers": handlers}
 

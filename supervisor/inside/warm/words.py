@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dis
 import re
-from _lsprof import Profiler
 from types import CodeType
 
+from ..compat.cpython import bytecode
 from ..compat.cpython.importing import IMPORTLIB_FILES
 from ..patching import OUR_FOLDER
 
@@ -14,13 +13,11 @@ from ..patching import OUR_FOLDER
 _LEFT_OUT = (OUR_FOLDER, IMPORTLIB_FILES)
 _UP_TO_THE_PACKAGE = re.compile(".*/(site|dist)-packages/")
 _LONGEST_WORD = 80
-#: How far apart `sys.modules` and a module's name are in `"name" in sys.modules` or `sys.modules.get("name")`.
-_NEAR = 3
 
 
 class Words:
     def __init__(self) -> None:
-        self._profiler = Profiler()
+        self._profiler = bytecode.Profiler()
 
     def resume(self) -> None:
         self._profiler.enable(subcalls=False, builtins=False)
@@ -42,7 +39,7 @@ class Words:
                 words.update(code.co_names, [code.co_name], _strings_in(code.co_consts))
                 words.add(f"<{_UP_TO_THE_PACKAGE.sub('', code.co_filename).partition('/')[0].removesuffix('.py')}>")
                 if "modules" in code.co_names:
-                    modules |= _looked_up_in_modules(code)
+                    modules |= bytecode.keys_looked_up_in_modules(code)
         return "\n".join(["", *words, ""]), modules
 
 
@@ -56,24 +53,13 @@ def _strings_in(constants: tuple[object, ...]) -> list[str]:
     return found
 
 
-def _looked_up_in_modules(code: CodeType) -> set[str]:
-    steps = list(dis.get_instructions(code))
-    places = [index for index, step in enumerate(steps) if step.argval == "modules" and step.opname == "LOAD_ATTR"]
-    near = (step for place in places for step in steps[max(0, place - _NEAR) : place + _NEAR])
-    return {step.argval for step in near if step.opname == "LOAD_CONST" and isinstance(step.argval, str)}
-
-
 def assigns_global(namespace: dict[str, object], name: str) -> bool:
     """Whether one of a module's own functions or methods assigns this name of the module."""
     classes = [each for each in namespace.values() if issubclass(type(each), type)]
     for value in [*namespace.values(), *(each for kind in classes for each in vars(kind).values())]:
-        while type(value).__name__ in ("classmethod", "staticmethod", "_lru_cache_wrapper", "function"):
+        while type(value).__name__ in bytecode.FUNCTION_TYPES:
             code = getattr(value, "__code__", None)
-            if code and name in code.co_names and _assigns(code, name):
+            if code and name in code.co_names and bytecode.stores_global(code, name):
                 return True
             value = getattr(value, "__wrapped__", None) or getattr(value, "__func__", None)
     return False
-
-
-def _assigns(code: CodeType, name: str) -> bool:
-    return any(step.opname == "STORE_GLOBAL" and step.argval == name for step in dis.get_instructions(code))

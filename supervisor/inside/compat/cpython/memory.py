@@ -6,6 +6,7 @@ Reading a counter inside the object does not, and is quick enough to do for ever
 
 from __future__ import annotations
 
+import gc
 import sys
 
 from .importing import privately
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _WORD = 8
+_HEAP_TYPE = 1 << 9
 _array = privately("array").array
 #: The word that moves when the object changes: a dict's version, a list's length, a set's length.
 _COUNTER = {dict: 3, list: 2, set: 3}
@@ -69,6 +71,17 @@ def numbers(values: Iterable[int] = ()) -> Any:
 
 def _summary(container: Any) -> int:
     return abs(hash(tuple(map(id, dict.values(container))))) if isinstance(container, dict) else len(container)
+
+
+def is_heap_type(kind: type) -> bool:
+    """Only such a class can have its attributes replaced."""
+    return bool(kind.__flags__ & _HEAP_TYPE)
+
+
+def dict_of_class(kind: type) -> Any:
+    """The real dict, where `vars` gives a read-only view. It runs no code of a metaclass."""
+    (contents,) = gc.get_referents(vars(type)["__dict__"].__get__(kind))
+    return contents
 
 
 def native_environment() -> set[bytes]:

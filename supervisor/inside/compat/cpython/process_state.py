@@ -1,0 +1,30 @@
+"""Where the standard library keeps the state of the process."""
+
+from __future__ import annotations
+
+import _io
+
+from .importing import privately
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+c_io = _io
+c_locale = privately("_locale")
+copy_context = privately("_contextvars").copy_context
+
+#: The name under which `random` holds `os.urandom`.
+RANDOMS_URANDOM = "_urandom"
+#: By module: globals that are computed at their first use, with the same effect whoever uses them first.
+LAZY_GLOBALS = {
+    "platform": ("_uname_cache",),
+    "sysconfig": ("_CONFIG_VARS", "_CONFIG_VARS_INITIALIZED"),
+    "tempfile": ("_name_sequence",),
+}
+
+
+def raw_variables(environ: Any) -> dict[bytes, bytes]:
+    """The dict behind `os.environ` and `os.environb`. Reading it calls none of their methods."""
+    variables: dict[bytes, bytes] = environ._data
+    return variables
