@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 
 from . import saves
+from .compat.other_libraries import lightning_chained_handlers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,9 +20,8 @@ _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 
 def is_lightnings(handler: object) -> bool:
     """False if the script's own handler is among those that Lightning has chained."""
-    if type(handler).__name__ != "_HandlersCompose":
+    if (parts := lightning_chained_handlers(handler)) is None:
         return False
-    parts = getattr(handler, "signal_handlers", ())
     return all(str(getattr(each, "__module__", "")).startswith(_LIGHTNING) for each in (handler, *parts))
 
 

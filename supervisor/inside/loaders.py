@@ -13,6 +13,7 @@ from .compat.cpython.frames import get_frame
 from .compat.cpython.processes import START_PROGRAM
 from .compat.cpython.signals import c_signal, set_handler
 from .compat.cpython.threads import get_ident, start_new_thread
+from .compat.torch import dataloader
 from .patching import hide_our_frames, is_ours, quietly, replace
 
 TYPE_CHECKING = False
@@ -26,9 +27,9 @@ _iterators: weakref.WeakSet[Any] = weakref.WeakSet()
 _shielded = False
 
 
-def watch(dataloader: Any) -> None:
-    iterator_type, handling = dataloader._MultiProcessingDataLoaderIter, dataloader._utils.signal_handling
-    start_workers, set_native_handlers = iterator_type.__init__, handling._set_worker_signal_handlers
+def watch(module: Any) -> None:
+    iterator_type, handling = dataloader.iterator_class(module), dataloader.signal_module(module)
+    start_workers, set_native_handlers = iterator_type.__init__, getattr(handling, dataloader.SET_WORKER_HANDLERS)
 
     @functools.wraps(start_workers)
     def __init__(self: Any, loader: Any) -> None:
@@ -53,7 +54,7 @@ def watch(dataloader: Any) -> None:
         quietly(_become_worker)
 
     iterator_type.__init__ = __init__
-    replace(handling, "_set_worker_signal_handlers", at_worker_start)
+    replace(handling, dataloader.SET_WORKER_HANDLERS, at_worker_start)
     stacks.details.append(_awaited_worker)
     teardown.steps["pool"].append(_end_workers)
     os.register_at_fork(after_in_child=_forget_after_fork)
@@ -95,7 +96,7 @@ def _become_worker() -> None:
     loop = get_frame()
     while is_ours(loop) and loop.f_back:
         loop = loop.f_back
-    channel.send("worker", index=loop.f_locals.get("worker_id"))
+    channel.send("worker", index=loop.f_locals.get(dataloader.WORKER_ID))
 
 
 def _take_sigterms(rank: int, main_thread: int) -> None:
@@ -148,25 +149,16 @@ def _forget_after_fork() -> None:
 
 def _awaited_worker() -> dict[str, object]:
     """The workers that owe the next batch of each loader."""
-    owing = []
-    for iterator in list(_iterators):
-        task = getattr(iterator, "_task_info", {}).get(getattr(iterator, "_rcvd_idx", None))
-        if task and len(task) == 1 and not iterator._shutdown:
-            owing.append(iterator._workers[task[0]].pid)
-    return {"owing_workers": owing}
+    awaited = map(dataloader.awaited_worker, list(_iterators))
+    return {"owing_workers": [worker.pid for worker in awaited if worker is not None]}
 
 
 def _end_workers() -> None:
     workers: list[Any] = []
     for iterator in list(_iterators):
-        if getattr(iterator, "_worker_pids_set", False):
-            # Or torch would raise in whichever exit hook is running when it sees them die.
-            sys.modules["torch"]._C._remove_worker_pids(id(iterator))
-            iterator._worker_pids_set = False
-        if hasattr(iterator, "_pin_memory_thread_done_event"):
-            iterator._pin_memory_thread_done_event.set()
-        iterator._shutdown = True
-        workers += getattr(iterator, "_workers", [])
+        # Otherwise torch would raise in whichever exit hook is running when it sees them die.
+        dataloader.mark_shut_down(iterator)
+        workers += dataloader.workers_of(iterator)
     for worker in workers:
         worker.terminate()
     deadline = monotonic() + _WORKERS_LIMIT

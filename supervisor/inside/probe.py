@@ -6,6 +6,8 @@ import os
 import sys
 
 from . import channel, checkpoints, imports, listener, outcome, progress, sigterm, stacks, teardown, unwinding
+from .compat.other_libraries import GRPC_NATIVE_MODULE
+from .compat.torch.functions import INNER_SAVE_FUNCTIONS
 from .patching import quietly
 
 TYPE_CHECKING = False
@@ -15,11 +17,9 @@ if TYPE_CHECKING:
 
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle")
 _GRPC_THREADS = (b"event_engine", b"grpc_global_tim", b"lifeguard")
-#: Private functions, one of which every save of their module goes through.
+#: Module and function. Every save of that module calls one of these.
 _INSIDE_SAVES = (
-    ("torch.serialization", "_save"),
-    ("torch.serialization", "_legacy_save"),
-    ("torch.distributed.checkpoint.state_dict_saver", "_stateful_to_state_dict"),
+    *INNER_SAVE_FUNCTIONS,
     ("safetensors.torch", "serialize_file"),
     ("safetensors.numpy", "serialize_file"),
 )
@@ -150,7 +150,7 @@ def _start_in_fork() -> None:
 
 def _look_for_grpc() -> None:
     global _looked_at_grpc
-    if _looked_at_grpc or "grpc._cython.cygrpc" not in sys.modules:
+    if _looked_at_grpc or GRPC_NATIVE_MODULE not in sys.modules:
         return
     for thread in os.listdir("/proc/self/task"):
         with open(f"/proc/self/task/{thread}/comm", "rb") as name:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from .compat import other_libraries
+from .compat.torch import functions as torch_functions
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from types import FrameType
 
-_LIGHTNING = ("/lightning/", "/pytorch_lightning/", "/lightning_fabric/")
-_DCP = "/torch/distributed/checkpoint/"
+_LIGHTNING = other_libraries.LIGHTNING_FOLDERS
+_DCP = torch_functions.CHECKPOINT_FOLDER
 _ANYWHERE = ("",)
 
 #: By a function's name, parts of the paths of the files in which it is a save.
@@ -28,23 +31,17 @@ _SAVES: dict[str, tuple[str, ...]] = {
     "save_state": ("/transformers/", "/accelerate/"),
     "save_state_dict": (_DCP,),
     "async_save": (_DCP,),
-    "save_wrapper": (_DCP,),
-    "_execute_save_impl": (_DCP,),
     "save_pretrained": _ANYWHERE,
     "save_checkpoint": ("/deepspeed/", *_LIGHTNING),
-    "_save_checkpoint": ("/transformers/", *_LIGHTNING),
-    "_save_topk_checkpoint": _LIGHTNING,
-    "_save_last_checkpoint": _LIGHTNING,
+    **torch_functions.SAVE_FRAMES,
+    **other_libraries.SAVE_FRAMES,
 }
 #: The same for what only a step does. A collective is not among them, since checkpoints have those too.
 _STEPS: dict[str, tuple[str, ...]] = {
-    "_call_impl": ("/torch/nn/modules/module.py",),
-    "compile_wrapper": ("/torch/_dynamo/eval_frame.py",),
     "backward": ("/torch/autograd/__init__.py",),
-    "wrapper": ("/torch/optim/optimizer.py",),
     "__next__": ("/torch/utils/data/dataloader.py",),
-    "_get_iterator": ("/torch/utils/data/dataloader.py",),
     "training_step": ("/transformers/trainer.py",),
+    **torch_functions.STEP_FRAMES,
 }
 #: The same for what runs the model only to record it, as is often done between two files of a checkpoint.
 _RECORDINGS: dict[str, tuple[str, ...]] = {

@@ -7,6 +7,8 @@ import sys
 import time
 
 from . import channel, destructors, listener, progress, sigterm, stacks, teardown
+from .compat.torch import distributed
+from .compat.torch.state import has_been_instantiated
 from .patching import quietly, replace
 
 TYPE_CHECKING = False
@@ -30,11 +32,10 @@ def watch_optimizers(module: Any) -> None:
     def expects_steps() -> dict[str, object]:
         nonlocal has_optimizer
         if not has_optimizer:
-            # torch marks `step` when the first optimizer of a class is made.
             kinds = [module.Optimizer]
             for kind in kinds:
                 kinds += kind.__subclasses__()
-            has_optimizer = any(getattr(kind.step, "hooked", False) for kind in kinds)
+            has_optimizer = any(map(has_been_instantiated, kinds))
         return {"expects_steps": has_optimizer}
 
     module.register_optimizer_step_post_hook(after_step)
@@ -43,14 +44,14 @@ def watch_optimizers(module: Any) -> None:
 
 def wait_for_the_store(rendezvous: Any) -> None:
     """A rank that knocks before rank 0 listens is made to sleep half a second, which is most of a warm restart."""
-    create_store = rendezvous._create_c10d_store
+    create_store = getattr(rendezvous, distributed.CREATE_STORE)
 
     def create_when_listening(host: str, port: int, rank: int, *arguments: object, **keywords: object) -> object:
         if rank != 0 and os.environ.get("MASTER_PORT") == str(port):
             quietly(_await_listener if os.environ.get("GROUP_RANK") == "0" else _await_other_node, host, port)
         return create_store(host, port, rank, *arguments, **keywords)
 
-    replace(rendezvous, "_create_c10d_store", create_when_listening)
+    replace(rendezvous, distributed.CREATE_STORE, create_when_listening)
 
 
 def _await_other_node(host: str, port: int) -> None:
@@ -90,13 +91,13 @@ class Groups:
         self._retired = 0
         self._world_count = 0
         self._left = False
-        set_default = c10d._update_default_pg
+        set_default = getattr(c10d, distributed.SET_DEFAULT_GROUP)
 
         def update_default(group: object) -> None:
             quietly(self._on_new_default, group)
             set_default(group)
 
-        replace(c10d, "_update_default_pg", update_default)
+        replace(c10d, distributed.SET_DEFAULT_GROUP, update_default)
         progress.sources.append(self._progress)
         stacks.details.append(lambda: {"left_group": self._left})
         teardown.steps["rpc"].append(self._destroy)
@@ -115,13 +116,12 @@ class Groups:
     def _progress(self) -> dict[str, object]:
         if self._owner != os.getpid():
             return {}
-        world = self._c10d._world
-        for group, name in list(world.pg_names.items()):
+        for group, name in distributed.named_groups(self._c10d):
             try:
-                self._counts[name] = group._get_sequence_number_for_group()
+                self._counts[name] = distributed.collectives_begun(group)
             except (RuntimeError, AttributeError):
                 continue  # Not every back end counts.
-            if group is world.default_pg:
+            if group is distributed.default_group(self._c10d):
                 self._world_count = self._counts[name]
         return {"collectives": self._retired + sum(self._counts.values()), "world_collectives": self._world_count}
 
@@ -134,13 +134,13 @@ class Agent:
     def __init__(self, api: Any) -> None:
         self._api = api
         self._peer_has_gone = False
-        after_barrier = api._delete_all_user_and_unforked_owner_rrefs
+        after_barrier = getattr(api, distributed.AFTER_RPC_BARRIER)
 
         def past_the_barrier() -> None:
             channel.notice("winding_down")
             after_barrier()
 
-        replace(api, "_delete_all_user_and_unforked_owner_rrefs", past_the_barrier)
+        replace(api, distributed.AFTER_RPC_BARRIER, past_the_barrier)
         listener.orders["peer_gone"] = self._on_peer_gone
         teardown.steps["rpc"].insert(0, self._shut_down)
 
@@ -149,7 +149,7 @@ class Agent:
 
     def _shut_down(self) -> None:
         """An agent that outlives the interpreter aborts the process if a call is in flight."""
-        if not self._api._is_current_rpc_agent_set() or _is_needed_by(destructors.may_use_rpc):
+        if not distributed.has_rpc_agent(self._api) or _is_needed_by(destructors.may_use_rpc):
             return
         if teardown.is_clean_finish() and not self._peer_has_gone:
             teardown.attempt(lambda: self._api.shutdown(graceful=True, timeout=_PEERS_LIMIT))

@@ -18,12 +18,11 @@ from multiprocessing import connection, context, reduction
 from typing import Any
 
 from .. import channel
+from ..compat.torch import dataloader
+from ..compat.torch.dataloader import DONE_EVENT, RESULT_QUEUE, TASK_QUEUE
 from .process import PoolProcess
 from .wires import IDLE, Board, Inbox, Outbox
 
-#: Healing leans on the details of torch's protocol with its workers.
-_HEALS_WITH_TORCH = ("2.13.",)
-_MAP_STYLE = 0
 _MOST_DEATHS = 3
 #: From a broken connection to the news that its worker has died.
 _NEWS_LIMIT = 5.0
@@ -48,7 +47,7 @@ class PoolContext(context.SpawnContext):
 
     def Process(self, target: Any, args: tuple[Any, ...]) -> Worker:  # type: ignore[override]
         arguments = dict(zip(inspect.signature(target).parameters, args))
-        worker: Worker = arguments["index_queue"]
+        worker: Worker = arguments[TASK_QUEUE]
         worker.assign(target, arguments)
         return worker
 
@@ -122,7 +121,7 @@ class Worker:
 
     def assign(self, target: Any, arguments: dict[str, Any]) -> None:
         self._target = target
-        ours = ("index_queue", "data_queue", "done_event")
+        ours = (TASK_QUEUE, RESULT_QUEUE, DONE_EVENT)
         self._arguments = {name: None if name in ours else value for name, value in arguments.items()}
 
     # As a process
@@ -230,14 +229,14 @@ class Worker:
                     poison, f"{death}, as were {_MOST_DEATHS - 1} before it, while fetching indices {poison[1]!r:.500}"
                 )
             self._launch()
-            channel.send("healed", index=self._arguments["worker_id"], pid=pid, how=how)
+            channel.send("healed", index=self._arguments[dataloader.WORKER_ID], pid=pid, how=how)
             for owed in self._owed:
                 self._send(owed)
 
     def _obstacle_to_healing(self, task: int, code: int) -> str | None:
-        if self._arguments["dataset_kind"] != _MAP_STYLE:
+        if self._arguments[dataloader.DATASET_KIND] != dataloader.MAP_STYLE:
             return "its place in an iterable dataset cannot be recovered"
-        if not (version := sys.modules["torch"].__version__).startswith(_HEALS_WITH_TORCH):
+        if not (version := sys.modules["torch"].__version__).startswith(dataloader.CHECKED_VERSIONS):
             return f"workers are not replaced under torch {version}"
         if task == IDLE and (code > 0 or self._deaths[IDLE] >= _MOST_DEATHS):
             return "it had not begun to fetch"
@@ -247,7 +246,7 @@ class Worker:
         their_tasks, self._tasks = connection.Pipe(duplex=False)
         results, their_results = connection.Pipe(duplex=False)
         board = Board()
-        wires = {"index_queue": Inbox(their_tasks, board), "data_queue": Outbox(their_results), "done_event": board}
+        wires = {TASK_QUEUE: Inbox(their_tasks, board), RESULT_QUEUE: Outbox(their_results), DONE_EVENT: board}
         self._process = PoolProcess(target=self._target, args=tuple({**self._arguments, **wires}.values()), daemon=True)
         try:
             self._process.start()
@@ -265,8 +264,11 @@ class Worker:
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, OSError) or "bootstrapping phase" in str(error):
             return RuntimeError(f"cannot start a DataLoader worker: {error}")
-        functions = {"collate_fn": self._arguments["collate_fn"], "worker_init_fn": self._arguments["init_fn"]}
-        dataset = self._arguments["dataset"]
+        functions = {
+            "collate_fn": self._arguments[dataloader.COLLATE_FUNCTION],
+            "worker_init_fn": self._arguments[dataloader.INIT_FUNCTION],
+        }
+        dataset = self._arguments[dataloader.DATASET]
         role, culprit = next((each for each in functions.items() if not _can_be_pickled(each[1])), ("dataset", dataset))
         name = getattr(culprit, "__qualname__", None) or type(culprit).__qualname__
         return RuntimeError(f"--loader-start pool cannot pickle the DataLoader's {role}, {name}: {error}")
@@ -284,10 +286,7 @@ class Worker:
         if _number(task) == IDLE:
             self._all_results.put((task, None))
             return
-        failure = sys.modules["torch._utils"].ExceptionWrapper(
-            (RuntimeError, RuntimeError(message), None), "in a loader pool"
-        )
-        self._all_results.put((task[0], failure))
+        self._all_results.put((task[0], dataloader.error_as_batch("in a loader pool", RuntimeError(message))))
 
 
 def _number(task: Any) -> int:

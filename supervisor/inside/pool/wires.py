@@ -9,12 +9,12 @@ from __future__ import annotations
 import mmap
 import os
 import queue
-import sys
 import threading
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..compat.torch.dataloader import error_as_batch
 from ..stacks import anonymous_file
 
 _DONE, _TASK = 0, 1
@@ -101,7 +101,7 @@ class Outbox:
             try:
                 data = reduction.ForkingPickler.dumps((number, batch))
             except Exception:
-                failure = sys.modules["torch._utils"].ExceptionWrapper(where="while a DataLoader worker sent its batch")
+                failure = error_as_batch("while a DataLoader worker sent its batch")
                 data = reduction.ForkingPickler.dumps((number, failure))
             del batch
             try:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from ..compat.torch.state import GENERATED_MODULE
 from . import fitness, libraries, review
 from .baseline import Baseline, environment
 from .effects import set_variable
@@ -195,5 +196,5 @@ class Contents:
     def _stamps(self) -> dict[str, tuple[int, int]]:
         files = map(libraries.file_of, [*self.in_sight.modules.values(), *self.graph.modules.values()])
         paths = {*filter(None, files), *filter(libraries.is_installed, sys.path)} - self.notes.findings.stamps.keys()
-        installed = {path: libraries.stamp_of(path) for path in paths if "/_remote_module_" not in path}
+        installed = {path: libraries.stamp_of(path) for path in paths if GENERATED_MODULE not in path}
         return installed | self._leading.stamps | self.notes.users_files()

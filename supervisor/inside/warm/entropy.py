@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 from ..compat.cpython.logs import reset_start_time
 from ..compat.cpython.threads import set_native_id
+from ..compat.other_libraries import redraw_sympy_dummy_index
+from ..compat.torch.state import DRAWS_UNIQUE_NAMES
 from . import libraries
 
 TYPE_CHECKING = False
@@ -17,10 +19,6 @@ if TYPE_CHECKING:
 
 def _new_authkey(process: Any) -> None:
     process.current_process().authkey = os.urandom(32)
-
-
-def _new_dummy_index(symbol: Any) -> None:
-    symbol.Dummy._base_dummy_index = symbol.Dummy._prng.randint(10**6, 9 * 10**6)
 
 
 def _new_thread_id(threading: Any) -> None:
@@ -36,11 +34,10 @@ RENEWALS: dict[str, Callable[[Any], object]] = {
     "multiprocessing.process": _new_authkey,
     "numpy.random.mtrand": lambda mtrand: mtrand.seed(),
     "random": lambda random: random.seed(),
-    "sympy.core.symbol": _new_dummy_index,
+    "sympy.core.symbol": redraw_sympy_dummy_index,
     "threading": _new_thread_id,
     "torch": lambda torch: torch.default_generator.seed(),
-    # It draws two attribute names, which have only to be unlike any other.
-    "torch.distributed._composable.contract": lambda contract: None,
+    DRAWS_UNIQUE_NAMES: lambda module: None,
     "transformers.utils.hub": lambda hub: setattr(hub, "SESSION_ID", hub.uuid4().hex),
 }
 #: These ask for the process's id as they load in order to notice a fork, or keep nothing of the answer.

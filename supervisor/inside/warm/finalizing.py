@@ -26,6 +26,7 @@ from ..compat.cpython import bytecode, finalization
 from ..compat.cpython.exiting import FINALIZER_TABLE
 from ..compat.cpython.process_state import c_io
 from ..compat.cpython.threads import count_other_threads
+from ..compat.torch.state import UNREGISTER_OPERATORS
 from . import fitness, libraries
 
 TYPE_CHECKING = False
@@ -123,7 +124,7 @@ class Frozen:
 
         finalize = getattr(modules.get("weakref"), "finalize", None)
         for entry in getattr(finalize, FINALIZER_TABLE, {}).values():
-            if getattr(entry.func, "__name__", "") == "_del_library":
+            if getattr(entry.func, "__name__", "") == UNREGISTER_OPERATORS:
                 entry.func = functools.partial(put_off, entry.func)
 
     def _freeze(self, objects: list[object], modules: Iterable[object]) -> None:

@@ -6,6 +6,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from ..compat.torch.state import parent_used_cuda
+
 # pyarrow's allocator starts this one. It only gives memory back early, and jemalloc goes on without it after a fork.
 _HARMLESS_THREADS = ("jemalloc_bg_thd\n",)
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
@@ -58,7 +60,7 @@ def has_children() -> bool:
 def has_touched_cuda() -> bool:
     """Only a child can tell."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda is not None and in_a_fork(lambda: cuda.is_initialized() or cuda._is_in_bad_fork())
+    return cuda is not None and in_a_fork(lambda: cuda.is_initialized() or parent_used_cuda(cuda))
 
 
 def in_a_fork(question: Callable[[], object]) -> bool:

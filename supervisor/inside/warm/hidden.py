@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from .. import imports
 from ..compat.cpython.logs import LOGGING_LOCK
 from ..compat.cpython.threads import RLock
+from ..compat.torch.state import WORKER_MODULES
 from ..patching import quietly
 from . import libraries, loggers, settings
 from .baseline import Baseline, Mark, environment
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 #: multiprocessing and torch change these as a child starts, and no import that the rank has made depends on them.
-_SET_IN_A_WORKER = ("sys.stdin", "multiprocessing.", "threading.", LOGGING_LOCK, "torch.utils.data._utils.")
+_SET_IN_A_WORKER = ("sys.stdin", "multiprocessing.", "threading.", LOGGING_LOCK, WORKER_MODULES)
 
 
 class Hidden:

@@ -6,6 +6,7 @@ import os
 from types import ModuleType
 
 from ..compat.cpython.importing import external
+from ..compat.torch.state import GENERATED_MODULE
 
 #: Worth a template by themselves.
 HEAVY = frozenset(
@@ -69,8 +70,7 @@ def is_standard(path: str) -> bool:
 
 
 def is_users(path: str) -> bool:
-    # Before 2.9, torch writes this module to a temporary folder as it loads.
-    return path.startswith("/") and not (is_installed(path) or is_standard(path) or "/_remote_module_" in path)
+    return path.startswith("/") and not (is_installed(path) or is_standard(path) or GENERATED_MODULE in path)
 
 
 def place_of(spec: ModuleSpec) -> str:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Container, Iterator, Mapping
 
 from ..compat.cpython.importing import is_importlib
+from ..compat.torch.distributed import DEFAULT_GROUP_ATTRIBUTE
 from . import libraries, loggers, settings
 from .baseline import OWN_METHOD, USERS_PATCH, Changes
 from .layers import Graph, Layer
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
 VARIES = "\0"
 # Python itself uses these for every import.
 _USED_BY_ALL = ("__import__", "__build_class__", "__path__", "path_hooks")
-# Some of torch's functions have the world's group as a default argument. Loaded before there is one they have None,
-# which stands for the same group.
-_HARMLESS_TO_TORCH = ("torch.distributed.distributed_c10d", "_world", "_default_pg")
 
 
 class Doubt(str):
@@ -162,7 +160,9 @@ def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
             continue
         if how == OWN_METHOD and not layer.uses(owner):
             continue
-        if (module, owner, name) == _HARMLESS_TO_TORCH and libraries.top(layer.name) == "torch":
+        # Some of torch's functions have the default group as a default argument. If they are loaded before there is
+        # one, they get None, which means the same group.
+        if (module, owner, name) == DEFAULT_GROUP_ATTRIBUTE and libraries.top(layer.name) == "torch":
             continue
         if value is not None and layer.left.get((module, name)) == value:
             continue

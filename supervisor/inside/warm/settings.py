@@ -9,6 +9,7 @@ from ..compat.cpython import logs, memory, processes
 from ..compat.cpython.importing import privately
 from ..compat.cpython.process_state import c_io, c_locale, copy_context, raw_variables
 from ..compat.cpython.signals import c_signal
+from ..compat.torch import state as torch_state
 from . import libraries
 
 TYPE_CHECKING = False
@@ -30,7 +31,7 @@ _SIGNALS = [getattr(c_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "
 
 def _of_torch(function: str) -> Callable[[], object]:
     def read() -> object:
-        namespace = libraries.namespace_of(sys.modules.get("torch._C"))
+        namespace = libraries.namespace_of(sys.modules.get(torch_state.NATIVE_MODULE))
         return namespace[function]() if function in namespace else None
 
     return read
@@ -72,8 +73,8 @@ SETTINGS: dict[str, tuple[Callable[[], object], tuple[str, ...]]] = {
     "the environment, by putenv": (_set_natively, (NATIVE_CODE,)),
     "torch's default dtype": (_of_torch("get_default_dtype"), (TORCH_CODE,)),
     GRAD_MODE: (_of_torch("is_grad_enabled"), ("is_grad_enabled", "requires_grad")),
-    "torch's default device": (_of_torch("_len_torch_function_stack"), (TORCH_CODE,)),
-    "torch's dispatch mode": (_of_torch("_len_torch_dispatch_stack"), (TORCH_CODE,)),
+    "torch's default device": (_of_torch(torch_state.COUNT_FUNCTION_MODES), (TORCH_CODE,)),
+    "torch's dispatch mode": (_of_torch(torch_state.COUNT_DISPATCH_MODES), (TORCH_CODE,)),
 }
 
 

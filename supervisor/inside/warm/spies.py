@@ -14,6 +14,7 @@ from ..compat.cpython.frames import get_frame
 from ..compat.cpython.importing import as_importlib
 from ..compat.cpython.logs import FIRST_FILTERS
 from ..compat.cpython.process_state import RANDOMS_URANDOM, raw_variables
+from ..compat.torch.state import MODULE_GENERATOR
 from ..patching import is_ours
 from . import entropy, libraries, loggers
 from .effects import HeldBack, Variable
@@ -125,8 +126,7 @@ class Spies:
             return original()
 
         def mkdir(original: Any, *arguments: object, **keywords: object) -> object:
-            # Before 2.9 torch makes one for a module that it generates, and is done with it once that is loaded.
-            if _calling_package(get_frame()) == "tempfile" and "instantiator" not in self._recorder.module:
+            if _calling_package(get_frame()) == "tempfile" and MODULE_GENERATOR not in self._recorder.module:
                 self._layer.unfit = f"{self._recorder.module} makes a temporary folder when it is imported"
             return original(*arguments, **keywords)
 

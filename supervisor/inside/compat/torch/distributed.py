@@ -1,0 +1,35 @@
+"""The inside of `torch.distributed`: the store, process groups and RPC."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+#: In `rendezvous`: (host, port, rank, ...) -> the TCPStore.
+CREATE_STORE = "_create_c10d_store"
+#: In `distributed_c10d`: called with the new default group, and with None when that is destroyed.
+SET_DEFAULT_GROUP = "_update_default_pg"
+#: In `rpc.api`: the first call of a graceful `shutdown` after all peers have reached it.
+AFTER_RPC_BARRIER = "_delete_all_user_and_unforked_owner_rrefs"
+
+_WORLD = "_world"
+#: The module, object and attribute that hold the default group.
+DEFAULT_GROUP_ATTRIBUTE = ("torch.distributed.distributed_c10d", _WORLD, "_default_pg")
+
+
+def named_groups(c10d: Any) -> list[tuple[Any, str]]:
+    return list(getattr(c10d, _WORLD).pg_names.items())
+
+
+def default_group(c10d: Any) -> Any:
+    return getattr(c10d, _WORLD).default_pg
+
+
+def collectives_begun(group: Any) -> Any:
+    """A count that torch keeps anyway. Raises RuntimeError or AttributeError for a back end that has none."""
+    return group._get_sequence_number_for_group()
+
+
+def has_rpc_agent(api: Any) -> bool:
+    return bool(api._is_current_rpc_agent_set())
