@@ -6,7 +6,7 @@ import errno
 import os
 from time import monotonic, sleep
 
-from .compat.cpython.sockets import quote_json_string
+from .compat.cpython import quote_json_string
 from .compat.cpython.threads import allocate_lock
 from .connection import Connection
 from .connection import out_of_the_way as out_of_the_way

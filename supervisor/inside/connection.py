@@ -12,7 +12,7 @@ import fcntl
 import os
 from select import POLLOUT, poll
 
-from .compat.cpython.sockets import c_socket
+from .compat.cpython import c_socket
 from .compat.cpython.threads import allocate_lock
 
 TYPE_CHECKING = False

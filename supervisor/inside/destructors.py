@@ -8,7 +8,7 @@ import sys
 from types import FunctionType, GeneratorType, ModuleType
 
 from . import exit_hooks
-from .compat.cpython.exiting import FINALIZER_TABLE
+from .compat.cpython import FINALIZER_TABLE
 from .patching import OUR_FOLDER
 
 TYPE_CHECKING = False

@@ -9,7 +9,7 @@ import atexit
 import os
 import sys
 
-from .compat.cpython.exiting import CLEAR_HOOKS, COUNT_HOOKS, RUN_HOOKS
+from .compat.cpython import CLEAR_HOOKS, COUNT_HOOKS, RUN_HOOKS
 from .patching import hide_our_frames, quietly, replace
 
 TYPE_CHECKING = False

@@ -7,7 +7,7 @@ import sys
 
 from . import channel, checkpoints, imports, listener, outcome, progress, sigterm, stacks, teardown, unwinding
 from .compat.other_libraries import GRPC_NATIVE_MODULE
-from .compat.torch.functions import INNER_SAVE_FUNCTIONS
+from .compat.torch import INNER_SAVE_FUNCTIONS
 from .patching import quietly
 
 TYPE_CHECKING = False

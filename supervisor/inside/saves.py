@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .compat import other_libraries
-from .compat.torch import functions as torch_functions
+from .compat.torch import CHECKPOINT_FOLDER, SAVE_FRAMES, STEP_FRAMES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from types import FrameType
 
 _LIGHTNING = other_libraries.LIGHTNING_FOLDERS
-_DCP = torch_functions.CHECKPOINT_FOLDER
 _ANYWHERE = ("",)
 
 #: By a function's name, parts of the paths of the files in which it is a save.
@@ -22,18 +21,18 @@ _SAVES: dict[str, tuple[str, ...]] = {
         "/torch/export/",
         "/safetensors/",
         "/accelerate/",
-        _DCP,
+        CHECKPOINT_FOLDER,
         *_LIGHTNING,
     ),
     "export": ("/torch/onnx/",),
     "save_file": ("/safetensors/",),
     "save_model": ("/safetensors/", "/transformers/", "/accelerate/"),
     "save_state": ("/transformers/", "/accelerate/"),
-    "save_state_dict": (_DCP,),
-    "async_save": (_DCP,),
+    "save_state_dict": (CHECKPOINT_FOLDER,),
+    "async_save": (CHECKPOINT_FOLDER,),
     "save_pretrained": _ANYWHERE,
     "save_checkpoint": ("/deepspeed/", *_LIGHTNING),
-    **torch_functions.SAVE_FRAMES,
+    **SAVE_FRAMES,
     **other_libraries.SAVE_FRAMES,
 }
 #: The same for what only a step does. A collective is not among them, since checkpoints have those too.
@@ -41,7 +40,7 @@ _STEPS: dict[str, tuple[str, ...]] = {
     "backward": ("/torch/autograd/__init__.py",),
     "__next__": ("/torch/utils/data/dataloader.py",),
     "training_step": ("/transformers/trainer.py",),
-    **torch_functions.STEP_FRAMES,
+    **STEP_FRAMES,
 }
 #: The same for what runs the model only to record it, as is often done between two files of a checkpoint.
 _RECORDINGS: dict[str, tuple[str, ...]] = {

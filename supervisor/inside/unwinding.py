@@ -12,8 +12,7 @@ import sys
 from time import monotonic, sleep
 
 from . import channel, checkpoints, listener, outcome, saves, stacks
-from .compat.cpython import frames
-from .compat.cpython.exiting import RUN_HOOKS
+from .compat.cpython import RUN_HOOKS, frames
 from .compat.cpython.signals import c_signal, set_handler
 from .compat.cpython.threads import get_ident, start_new_thread
 from .patching import is_ours, quietly

@@ -7,9 +7,8 @@ import os
 import sys
 
 from .. import channel, probe
-from ..compat.cpython import processes
+from ..compat.cpython import c_socket, processes
 from ..compat.cpython.signals import c_signal
-from ..compat.cpython.sockets import c_socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from ..compat.cpython import c_socket
 from ..compat.cpython.signals import set_handler
-from ..compat.cpython.sockets import c_socket
 from ..patching import quietly
 
 TYPE_CHECKING = False

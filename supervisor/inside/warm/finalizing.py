@@ -22,8 +22,7 @@ from stat import S_ISREG
 from types import FunctionType, ModuleType
 
 from .. import listener
-from ..compat.cpython import bytecode, finalization
-from ..compat.cpython.exiting import FINALIZER_TABLE
+from ..compat.cpython import FINALIZER_TABLE, bytecode, finalization
 from ..compat.cpython.process_state import c_io
 from ..compat.cpython.threads import count_other_threads
 from ..compat.torch.state import UNREGISTER_OPERATORS

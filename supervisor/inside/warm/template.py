@@ -19,8 +19,8 @@ import time
 from collections.abc import Iterator
 
 from .. import channel, probe
+from ..compat.cpython import c_socket
 from ..compat.cpython.signals import c_signal
-from ..compat.cpython.sockets import c_socket
 from . import after_fork, finalizing, libraries, rank
 from .contents import Contents, StartOver
 from .notes import Notes
