@@ -137,6 +137,12 @@ class Connection:
             self.socket.sendmsg([data], passed, c_socket.MSG_NOSIGNAL)
 
 
+def receive_with_descriptors(socket: c_socket.socket, size: int, most_descriptors: int) -> tuple[bytes, list[int]]:
+    """One packet of up to `size` bytes, and the descriptors that came with it."""
+    data, attached, _, _ = socket.recvmsg(size, c_socket.CMSG_SPACE(4 * most_descriptors))
+    return data, [each for _, _, numbers in attached for each in memoryview(numbers).cast("i")]
+
+
 def _as_c_int(number: int) -> bytes:
     cell = memoryview(bytearray(4)).cast("i")
     cell[0] = number

@@ -9,6 +9,7 @@ import sys
 from .. import channel, probe
 from ..compat.cpython import c_socket, processes
 from ..compat.cpython.signals import c_signal
+from ..connection import receive_with_descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Start:
         self.is_over = False
         self._line = line
         #: Kept as they came, while their copies are used up.
-        self._descriptors = descriptors or _receive(line)
+        self._descriptors = descriptors or _receive_all(line)
 
     def take_the_ranks_place(self) -> None:
         parcel, stdout, stderr, *_ = self._descriptors
@@ -80,11 +81,12 @@ def main(line: int, descriptors: list[int] | None = None) -> NoReturn:
     sys.exit(start.run())
 
 
-def _receive(line: int) -> list[int]:
+def _receive_all(line: int) -> list[int]:
+    """The rank sends the descriptors in several packets, and marks all but the last with `+`."""
     connection = c_socket.socket(fileno=line)
     descriptors, mark = [], b"+"
     while mark == b"+":
-        mark, attached, _, _ = connection.recvmsg(1, c_socket.CMSG_SPACE(4 * DESCRIPTORS_A_MESSAGE))
-        descriptors += [each for _, _, data in attached for each in memoryview(data).cast("i")]
+        mark, received = receive_with_descriptors(connection, 1, DESCRIPTORS_A_MESSAGE)
+        descriptors += received
     connection.detach()
     return descriptors

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from ..compat.cpython import c_socket
 from ..compat.cpython.signals import set_handler
+from ..connection import receive_with_descriptors
 from ..patching import quietly
 
 TYPE_CHECKING = False
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG, _PR_SET_MM, _PR_SET_MM_MAP = 1, 35, 14
 _RLIMIT_LOCKS = 10
-_ROOM_FOR_DESCRIPTORS = 64
+_MOST_DESCRIPTORS = 12
 _libc = ctypes.CDLL(None)
 _libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 _libc.sbrk.restype = ctypes.c_size_t
@@ -33,10 +34,9 @@ _titles: list[object] = []
 def receive(connection: c_socket.socket) -> list[int]:
     """The descriptors of the next message. None come once the supervisor has hung up."""
     try:
-        _, attached, _, _ = connection.recvmsg(32, _ROOM_FOR_DESCRIPTORS)
+        return receive_with_descriptors(connection, 32, _MOST_DESCRIPTORS)[1]
     except ConnectionError:
         return []
-    return [each for _, _, data in attached for each in memoryview(data).cast("i")]
 
 
 def be_adopted(supervisor: int) -> None:
