@@ -8,11 +8,11 @@ from time import monotonic
 from .. import channel, imports, listener, progress, sigterm, teardown, unwinding
 from ..compat.cpython.finalization import exit_with
 from ..pool.worker import Start
-from . import after_fork, watch
+from . import after_fork, quick_exit, watch
 from .baseline import environment
 from .contents import Contents
 from .effects import in_order
-from .finalizing import Frozen
+from .freezing import Frozen
 from .layers import Layer
 from .objections import Doubt
 
@@ -32,7 +32,7 @@ def begin(contents: Contents, frozen: Frozen, config: dict[str, Any]) -> None:
     if config["may_hide"]:
         imports.observer = watch.Watcher(contents.baseline, contents.wanted, contents.notes.findings.excluded, frozen)
     frozen.is_in_a_hurry = lambda: teardown.restart_is_waiting and not unwinding.allowed
-    teardown.before_finalizing.append(lambda: frozen.finish(contents))
+    teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, contents))
 
 
 def become_pool_worker(contents: Contents, frozen: Frozen, line: int) -> NoReturn:
@@ -49,7 +49,7 @@ def become_pool_worker(contents: Contents, frozen: Frozen, line: int) -> NoRetur
     _take_over(contents)
     contents.hidden.is_in_a_worker = True
     contents.hidden.start(on_mismatch)
-    teardown.before_finalizing.append(lambda: frozen.finish(contents))
+    teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, contents))
     status = start.run()
     frozen.is_in_a_hurry = lambda: True
     exit_with(status)

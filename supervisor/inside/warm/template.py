@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from .. import channel, probe
 from ..compat.cpython import c_socket
 from ..compat.cpython.signals import c_signal
-from . import after_fork, finalizing, libraries, rank
+from . import after_fork, freezing, libraries, rank
 from .contents import Contents, StartOver
 from .notes import Notes
 
@@ -45,7 +45,7 @@ class Template:
         self._cwd = os.getcwd()
         self._forks: list[int] = []
         self._notes = Notes(self._config["cache"], self._config["notes"])
-        self._frozen = finalizing.Frozen()
+        self._frozen = freezing.Frozen()
         script = self._config["script"]
         self._script_folder = os.path.dirname(os.path.realpath(script)) if script else self._cwd
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-    from .finalizing import Frozen
+    from .freezing import Frozen
 
 #: An attempt may have to start again because of a layer, so only the imports of its start-up are learnt: those
 #: before its first step, and in its first minute. Time spent in imports does not count.

@@ -1,0 +1,57 @@
+"""Which objects have a finalizer that would still do something."""
+
+from __future__ import annotations
+
+import gc
+from types import FunctionType
+
+from ..compat.cpython import bytecode, finalization
+from ..compat.cpython.process_state import c_io
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ONLY_CLOSE_A_DESCRIPTOR = (("socket", "socket"), ("multiprocessing.connection", "Connection"))
+
+
+def still_to_finalize(objects: list[Any], ignoring: type | None = None) -> list[Any]:
+    kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)} - {ignoring}
+    return [each for each in objects if type(each) in kinds and _would_act(each)] if kinds else []
+
+
+def _has_finalizer(kind: type) -> bool:
+    finalizer = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
+    if type(finalizer) is FunctionType:
+        # One that calls nothing only lets go of other objects, and those are looked at themselves.
+        return bytecode.makes_calls(finalizer.__code__)
+    return finalizer is not None
+
+
+def _would_act(thing: Any) -> bool:
+    """Of an object that has a finalizer."""
+    if gc.is_finalized(thing):
+        return False
+    if (type(thing).__module__, type(thing).__name__) in _ONLY_CLOSE_A_DESCRIPTOR:
+        return False
+    if type(thing) in finalization.GENERATOR_TYPES:
+        frame = finalization.suspended_frame(thing)
+        return frame is not None and bytecode.may_run_on_close(frame.f_code)
+    if finalization.has_file_finalizer(type(thing)):
+        # Python flushes the standard streams itself, and the others have nothing to lose unless they can write.
+        try:
+            return bool(
+                thing.writable() and not isinstance(thing, (c_io.StringIO, c_io.BytesIO)) and thing.fileno() > 2
+            )
+        except ValueError:
+            return not _is_closed(thing)
+        except Exception:
+            return True
+    return True
+
+
+def _is_closed(file: Any) -> bool:
+    try:
+        return bool(file.closed)
+    except ValueError:
+        return True  # Detached.

@@ -1,0 +1,109 @@
+"""The end of a warm process.
+
+Normally the frozen objects are unfrozen, and Python then does all that it does for `python script.py`. With torch
+loaded that takes about a second, nearly all of it spent freeing the libraries.
+
+When a restart or a loader is waiting, Python first finalizes the script's own objects. If nothing is then left that
+would act at exit, the libraries are not freed. Otherwise they are unfrozen and freed after all.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import gc
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from stat import S_ISREG
+from types import ModuleType
+
+from ..compat.cpython import finalization
+from . import fitness, libraries
+from .contents import Contents
+from .finalizers import still_to_finalize
+from .freezing import Frozen
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_libc = ctypes.CDLL(None)
+# This also looks both up before the freeze. A ctypes function that is made later counts as the script's native code.
+_CAN_SKIP = hasattr(_libc, "on_exit") and hasattr(_libc, "fcloseall")
+_LAST_MODULE = "_rankwarden_probe.last"
+_kept_alive: list[object] = []
+
+
+def prepare(frozen: Frozen, contents: Contents) -> None:
+    """Call after the last exit hook."""
+
+    def thaw() -> None:
+        frozen.run_put_off()
+        contents.release()
+        gc.unfreeze()
+
+    if _CAN_SKIP and frozen.is_in_a_hurry() and not frozen.has_finalizers and not _has_own_native_code(frozen):
+        contents.release_main()
+        # Python collects what it can, and then clears the modules that are left, newest first.
+        last = sys.modules[_LAST_MODULE] = ModuleType(_LAST_MODULE)
+        vars(last)["decision"] = _Decision(frozen.module_ids, thaw, weakref.ref(last))
+        _kept_alive.append(last)
+    else:
+        thaw()
+
+
+class _Decision:
+    """Its end comes when the script's own objects have had theirs, and before any library is emptied."""
+
+    def __init__(self, frozen: set[int], thaw: Callable[[], None], module: weakref.ref[ModuleType]) -> None:
+        self._frozen, self._thaw, self._module = frozen, thaw, module
+
+    def __del__(self) -> None:
+        objects = gc.get_objects()
+        modules = finalization.find_modules_to_clear(objects, self._module)
+        left = still_to_finalize(objects, ignoring=_Decision)
+        if modules is None or not all(map(_is_of_a_known_library, left)) or _has_file_open_for_writing():
+            del objects, left
+            self._thaw()
+            gc.collect()
+            return
+        for each in left:
+            finalization.call_finalizer(each)
+        finalization.skip_clearing(modules, self._frozen)
+        # The C library runs these newest first, and gives `_exit` the real status.
+        for function in (_libc._exit, _libc.fcloseall):
+            _libc.on_exit(function, None)
+
+
+def _has_own_native_code(frozen: Frozen) -> bool:
+    """It may have an exit handler in C."""
+    new = fitness.shared_libraries() - frozen.shared_libraries
+    return not all(map(_belongs_to_a_known_library, new)) or any(
+        issubclass(kind, finalization.NativeFunction) for kind in set(map(type, gc.get_objects()))
+    )
+
+
+def _belongs_to_a_known_library(file: str) -> bool:
+    """A pool worker, for one, loads NumPy's generators for itself."""
+    return (
+        libraries.is_standard(file) or libraries.top(file.partition("-packages/")[2].split("/")[0]) in libraries.KNOWN
+    )
+
+
+def _is_of_a_known_library(thing: Any) -> bool:
+    """Such as a progress bar or a data set. Their finalizers do not depend on the order in which they run."""
+    return libraries.top(getattr(type(thing).__del__, "__module__", "")) in (*libraries.KNOWN, "filelock")
+
+
+def _has_file_open_for_writing() -> bool:
+    """Native code, HDF5 for one, may flush it only at the very end."""
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2}:
+        try:
+            status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        except OSError:
+            continue  # That of the listing itself.
+        if S_ISREG(status.st_mode) and status.st_nlink and flags & (os.O_WRONLY | os.O_RDWR):
+            return True
+    return False
