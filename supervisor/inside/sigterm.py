@@ -10,10 +10,10 @@ import sys
 from time import sleep
 
 from . import channel, outcome, stacks, unwinding
-from .after_save import AfterSave, is_lightnings
 from .compat.cpython.frames import get_frame
 from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler, set_wakeup_fd
 from .compat.cpython.threads import c_thread, interrupt_main
+from .lightning_sigterm import AfterSave, is_lightnings
 from .patching import quietly, replace
 
 TYPE_CHECKING = False

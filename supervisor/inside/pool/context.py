@@ -21,7 +21,7 @@ from .. import channel
 from ..compat.torch import dataloader
 from ..compat.torch.dataloader import DONE_EVENT, RESULT_QUEUE, TASK_QUEUE
 from .process import PoolProcess
-from .wires import IDLE, Board, Inbox, Outbox
+from .worker_queues import IDLE, Board, Inbox, Outbox
 
 _MOST_DEATHS = 3
 #: From a broken connection to the news that its worker has died.

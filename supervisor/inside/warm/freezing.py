@@ -16,7 +16,7 @@ from .. import listener
 from ..compat.cpython import FINALIZER_TABLE, finalization
 from ..compat.cpython.threads import count_other_threads
 from ..compat.torch.state import UNREGISTER_OPERATORS
-from . import fitness
+from . import fork_safety
 from .finalizers import still_to_finalize
 
 _give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", bool)
@@ -42,7 +42,7 @@ class Frozen:
         modules = {**sys.modules, **hidden}
         self._put_off_unregistering(modules)
         self._freeze(gc.get_objects(), modules.values())
-        self.shared_libraries = fitness.shared_libraries()
+        self.shared_libraries = fork_safety.shared_libraries()
         _give_back_memory(0)
 
     def thaw_main(self) -> None:
@@ -54,7 +54,7 @@ class Frozen:
         """In a rank, which loads a library itself until the template has learnt to."""
         if gc.isenabled() and not _has_threads():
             # Ids, because holding the objects would break a tuple that the script is still building.
-            self._scripts_objects, self._mapped = set(map(id, gc.get_objects())), fitness.shared_libraries()
+            self._scripts_objects, self._mapped = set(map(id, gc.get_objects())), fork_safety.shared_libraries()
             gc.disable()
 
     def after_import(self, modules: list[object]) -> None:
@@ -71,7 +71,7 @@ class Frozen:
                 objects.clear()  # It has itself among them.
                 self._put_off_unregistering(sys.modules)
             if modules:
-                self.shared_libraries |= fitness.shared_libraries() - self._mapped
+                self.shared_libraries |= fork_safety.shared_libraries() - self._mapped
         finally:
             gc.enable()
 

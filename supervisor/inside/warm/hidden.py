@@ -14,9 +14,9 @@ from ..compat.torch.state import WORKER_MODULES
 from ..patching import quietly
 from . import libraries, loggers, settings
 from .baseline import Baseline, Mark, environment
+from .conflicts import Doubt, Judge, Situation
 from .effects import Effect, ModuleSwap, NewLogger, in_order
 from .layers import Graph, Layer
-from .objections import Doubt, Judge, Situation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ MODULE, CLASS, OBJECT, TABLE = "module", "class", "object", "table"
 ABSENT = object()
 # These make their attributes when asked, and must keep them: tables elsewhere hold them by identity.
 _CACHES = ("torch.ops", "torch.classes")
-# Each has a rule of its own in `objections`, or is worked out at its first use and is the same whoever asks.
+# Each has a rule of its own in `conflicts`, or is worked out at its first use and is the same whoever asks.
 _LEFT_OUT = {
     **LAZY_GLOBALS,
     "tqdm": ("monitor",),

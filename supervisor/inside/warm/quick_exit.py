@@ -20,10 +20,10 @@ from stat import S_ISREG
 from types import ModuleType
 
 from ..compat.cpython import finalization
-from . import fitness, libraries
-from .contents import Contents
+from . import fork_safety, libraries
 from .finalizers import still_to_finalize
 from .freezing import Frozen
+from .preloader import Contents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class _Decision:
 
 def _has_own_native_code(frozen: Frozen) -> bool:
     """It may have an exit handler in C."""
-    new = fitness.shared_libraries() - frozen.shared_libraries
+    new = fork_safety.shared_libraries() - frozen.shared_libraries
     return not all(map(_belongs_to_a_known_library, new)) or any(
         issubclass(kind, finalization.NativeFunction) for kind in set(map(type, gc.get_objects()))
     )

@@ -10,11 +10,11 @@ from ..compat.cpython.finalization import exit_with
 from ..pool.worker import Start
 from . import after_fork, quick_exit, watch
 from .baseline import environment
-from .contents import Contents
+from .conflicts import Doubt
 from .effects import in_order
 from .freezing import Frozen
 from .layers import Layer
-from .objections import Doubt
+from .preloader import Contents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

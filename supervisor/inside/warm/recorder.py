@@ -9,14 +9,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from .. import imports
-from . import entropy, fitness, libraries
+from . import entropy, fork_safety, libraries
 from .baseline import Baseline, environment
+from .call_hooks import Spies
 from .capture import Capture
+from .effect_finder import Traces
 from .effects import HeldBack, write_output
 from .layers import Graph, Layer
-from .spies import Spies
-from .traces import Traces
-from .words import Words
+from .used_names import Words
 
 #: By package: all that its layers can reach, leading ones too.
 _reach: dict[str, set[str]] = {}
@@ -39,7 +39,7 @@ class Recorder(imports.Observer):
         self._environment = environment()
         self._capture = Capture()
         self.terminals = self._capture.terminals
-        self._fitness = fitness.Fitness()
+        self._fitness = fork_safety.Fitness()
         self._generators = entropy.SharedGenerators()
         self._spies = Spies(self)
         self._traces: Traces | None = None
@@ -203,4 +203,4 @@ class Recorder(imports.Observer):
             return f"it changes {setting} when it is imported"
         if self._fitness.has_new_shared_memory():
             return "it makes a semaphore or shared memory when it is imported"
-        return "it starts a process" if fitness.has_children() else None
+        return "it starts a process" if fork_safety.has_children() else None

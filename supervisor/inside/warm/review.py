@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from . import libraries
 from .baseline import Changes
+from .conflicts import Judge, Situation
 from .layers import Graph, Layer
-from .objections import Judge, Situation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ from .. import channel, probe
 from ..compat.cpython import c_socket
 from ..compat.cpython.signals import c_signal
 from . import after_fork, freezing, libraries, rank
-from .contents import Contents, StartOver
-from .notes import Notes
+from .history import Notes
+from .preloader import Contents, StartOver
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

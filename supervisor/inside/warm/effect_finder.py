@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from ..compat.cpython.logs import ALL_HANDLERS, FIRST_FILTERS
-from . import libraries, loggers, settings, words
+from . import libraries, loggers, settings, used_names
 from .baseline import Baseline, is_submodule
 from .effects import ListEntry, LoggerChange, ModuleSwap, NewLogger, Write
 from .layers import Graph, Layer
@@ -118,7 +118,7 @@ def _can_be_undone(write: Write) -> bool:
         return not any(settings.is_simple(each) for each in (write.old, write.new)) and _is_code(write.new)
     if write.old is None and type(write.new) is str:
         return True  # Worked out at its first use, as `tempfile.tempdir` is.
-    return write.old is ABSENT or not words.assigns_global(libraries.namespace_of(write.space.owner), write.key)
+    return write.old is ABSENT or not used_names.assigns_global(libraries.namespace_of(write.space.owner), write.key)
 
 
 def _is_code(value: object) -> bool:

@@ -9,7 +9,7 @@ from ..compat.cpython import bytecode
 from ..compat.cpython.importing import IMPORTLIB_FILES
 from ..patching import OUR_FOLDER
 
-# What importlib itself goes by has rules of its own in `objections`.
+# What importlib itself goes by has rules of its own in `conflicts`.
 _LEFT_OUT = (OUR_FOLDER, IMPORTLIB_FILES)
 _UP_TO_THE_PACKAGE = re.compile(".*/(site|dist)-packages/")
 _LONGEST_WORD = 80

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Iterator
 
 from ..compat.torch.state import GENERATED_MODULE
-from . import fitness, libraries, review
+from . import fork_safety, libraries, review
 from .baseline import Baseline, environment
+from .conflicts import VARIES, Judge, differing_variables
 from .effects import set_variable
 from .hidden import Hidden
+from .history import Entry, Notes, is_current
 from .layers import Graph, Layer, pack_keys
 from .leading import Leading
-from .notes import Entry, Notes, is_current
-from .objections import VARIES, Judge, differing_variables
 from .recorder import Recorder
 
 TYPE_CHECKING = False
@@ -68,7 +68,7 @@ class Contents:
             self.in_sight.imports.clear()
             for layer, reason in self._unfit(recorder.layers):
                 self._limit_leading(position, layer.name, reason)
-        if fitness.has_touched_cuda():
+        if fork_safety.has_touched_cuda():
             self._limit_leading(0, "torch", "an import initializes CUDA")
         # Only now, since a library may have added to the path.
         self.judge = Judge(self.graph, sys.path, self._varying)
@@ -86,7 +86,7 @@ class Contents:
             for entry in new:
                 unfit |= self._load(entry)
             self._set_environment({})
-            if fitness.has_touched_cuda():
+            if fork_safety.has_touched_cuda():
                 unfit |= {name: (name, "an import initializes CUDA") for name, _ in new}
             self.hidden.hide_all(name for name, _ in self._loaded)
         unfit |= self._turned_down()
