@@ -13,13 +13,13 @@ from .compat.cpython.threads import allocate_lock
 _LONGEST_HOLD = 60.0
 
 
-class Agreement:
+class StopAgreement:
     def __init__(self) -> None:
         self._calls = 0
         self._stop_at: int | None = None
-        self._counting = allocate_lock()
+        self._count_lock = allocate_lock()
         #: Locked from the order to hold until the decision.
-        self._gate = allocate_lock()
+        self._hold_lock = allocate_lock()
         listener.orders.update(hold=self._hold, stop_at=self._decide)
         sigterm.take_over(self._on_sigterm)
         if channel.descriptor() is not None:
@@ -27,14 +27,14 @@ class Agreement:
             channel.notice("cooperating")
 
     def should_stop(self) -> bool:
-        with self._counting:
+        with self._count_lock:
             self._calls += 1
-            held = self._gate.locked()
+            held = self._hold_lock.locked()
         if held and self._stop_at is None:
-            if not self._gate.acquire(timeout=_LONGEST_HOLD):
+            if not self._hold_lock.acquire(timeout=_LONGEST_HOLD):
                 self._stop_at = 0
             else:
-                self._gate.release()
+                self._hold_lock.release()
         return self._stop_at is not None and self._calls >= self._stop_at
 
     def _on_sigterm(self) -> None:
@@ -44,11 +44,11 @@ class Agreement:
         channel.notice("asked_to_stop")
 
     def _hold(self) -> None:
-        with self._counting:
-            self._gate.acquire(blocking=False)
+        with self._count_lock:
+            self._hold_lock.acquire(blocking=False)
             channel.send("holding", calls=self._calls)
 
     def _decide(self, call: str) -> None:
         self._stop_at = int(call)
-        if self._gate.locked():
-            self._gate.release()
+        if self._hold_lock.locked():
+            self._hold_lock.release()

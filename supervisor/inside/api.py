@@ -6,9 +6,9 @@ import os
 import sys
 
 from . import channel, listener, probe, progress, teardown
-from .agreement import Agreement
+from .agreement import StopAgreement
 from .compat.cpython.threads import allocate_lock
-from .patching import quietly
+from .patching import try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,20 +16,20 @@ if TYPE_CHECKING:
 
 _READY_LIMIT = 30.0
 
-_process = 0
-_agreement: Agreement | None = None
+_prepared_pid = 0
+_agreement: StopAgreement | None = None
 
 
 def _prepare() -> None:
     """Once in each process."""
-    global _process, _agreement
-    if _process == os.getpid():
+    global _prepared_pid, _agreement
+    if _prepared_pid == os.getpid():
         return
-    forked, _process, _agreement = _process != 0, os.getpid(), None
+    forked, _prepared_pid, _agreement = _prepared_pid != 0, os.getpid(), None
     if forked:
         for hooks in teardown.hooks.values():
             hooks.clear()
-    quietly(probe.attach_helper)
+    try_call(probe.attach_helper)
     if not probe.active:
         if forked:
             listener.forget_after_fork()
@@ -42,7 +42,7 @@ def _prepare() -> None:
 def should_stop() -> bool:
     global _agreement
     _prepare()
-    _agreement = _agreement or Agreement()
+    _agreement = _agreement or StopAgreement()
     return _agreement.should_stop()
 
 
@@ -58,12 +58,12 @@ def ready() -> None:
     if channel.descriptor() is None:
         return
     # The answer means that it is noted, even if we exit now.
-    noted = allocate_lock()
-    noted.acquire()
-    listener.orders["noted"] = noted.release
-    quietly(listener.start)
+    acknowledged = allocate_lock()
+    acknowledged.acquire()
+    listener.orders["noted"] = acknowledged.release
+    try_call(listener.start)
     channel.notice("ready")
-    noted.acquire(timeout=_READY_LIMIT)
+    acknowledged.acquire(timeout=_READY_LIMIT)
 
 
 def on_shutdown(function: Callable[[], object], stage: str) -> None:

@@ -9,7 +9,7 @@ from time import monotonic, sleep
 from .compat.cpython import quote_json_string
 from .compat.cpython.threads import allocate_lock
 from .connection import Connection
-from .connection import out_of_the_way as out_of_the_way
+from .connection import move_to_high_number as move_to_high_number
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ LONGEST_MESSAGE = 128 * 1024
 #: For a supervisor that has more connections waiting than the kernel allows.
 _CONNECT_LIMIT, _PAUSE = 1.0, 0.01
 #: Notices that describe the process, so a new connection has to repeat them.
-_LASTING = ("listening", "cooperating")
-_MOST_HELD = 100_000
+_REPEATED_NOTICES = ("listening", "cooperating")
+_MOST_QUEUED = 100_000
 #: Errors that pass once the supervisor catches up, and all that may pass.
 _BUSY = (errno.EAGAIN, errno.ETOOMANYREFS)
 _TEMPORARY = (*_BUSY, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EBADF)
@@ -39,11 +39,11 @@ _connection: Connection | None = None
 _address = ""
 _connecting = allocate_lock()
 _hello: dict[str, object] | None = None
-_greeted = False
-_lasting: list[bytes] = []
+_hello_sent = False
+_notices_to_repeat: list[bytes] = []
 #: What could not be sent yet, oldest first.
-_held: list[bytes] = []
-_sending_held = allocate_lock()
+_queued: list[bytes] = []
+_sending_queued = allocate_lock()
 _finalizing = False
 
 
@@ -74,19 +74,28 @@ def descriptor() -> int | None:
 
 def close() -> None:
     """Also forgets what was said, which in a fork was the parent's."""
-    global _connection, _address, _connecting, _hello, _greeted, _lasting, _held, _sending_held, _finalizing
+    global \
+        _connection, \
+        _address, \
+        _connecting, \
+        _hello, \
+        _hello_sent, \
+        _notices_to_repeat, \
+        _queued, \
+        _sending_queued, \
+        _finalizing
     connection, _connection, _address = _connection, None, ""
-    _hello, _greeted, _lasting, _held, _finalizing = None, False, [], [], False
-    _connecting, _sending_held = allocate_lock(), allocate_lock()
+    _hello, _hello_sent, _notices_to_repeat, _queued, _finalizing = None, False, [], [], False
+    _connecting, _sending_queued = allocate_lock(), allocate_lock()
     if connection:
         connection.close()
 
 
-def leave_open() -> None:
+def keep_until_exit() -> None:
     """The supervisor takes the end of the connection for the end of the process, so this one is the last."""
     global _finalizing
     deadline = monotonic() + _CONNECT_LIMIT
-    while not send_held() and _address and monotonic() < deadline:
+    while not send_queued() and _address and monotonic() < deadline:
         sleep(_PAUSE)
     _finalizing = True
 
@@ -96,41 +105,41 @@ def send(kind: str, attached: Sequence[int] = (), **fields: object) -> bool:
 
     It never raises. It waits only with descriptors attached, and only while a live supervisor cannot take them.
     """
-    global _hello, _greeted
+    global _hello, _hello_sent
     if not _address:
         return False
     message = _message(kind, fields)
     if kind == "hello":
         # It is never waited for, and without a connection it opens the next one.
         _hello = fields
-        _greeted = descriptor() is not None and not (_try(message, attached) and _try(message))
-        return _greeted
-    is_next = send_held()
+        _hello_sent = descriptor() is not None and not (_try_send(message, attached) and _try_send(message))
+        return _hello_sent
+    queue_is_empty = send_queued()
     if attached:
-        while (error := _try(message, attached)) in _BUSY and not _finalizing:
+        while (error := _try_send(message, attached)) in _BUSY and not _finalizing:
             sleep(_PAUSE)
         return not error
-    error = _try(message) if is_next else errno.EAGAIN
-    if error in _TEMPORARY and len(_held) < _MOST_HELD:
-        _held.append(message)
+    error = _try_send(message) if queue_is_empty else errno.EAGAIN
+    if error in _TEMPORARY and len(_queued) < _MOST_QUEUED:
+        _queued.append(message)
     return not error
 
 
 def notice(what: str) -> None:
     send("notice", what=what)
-    if what in _LASTING:
-        _lasting.append(_message("notice", {"what": what}))
+    if what in _REPEATED_NOTICES:
+        _notices_to_repeat.append(_message("notice", {"what": what}))
 
 
-def send_held() -> bool:
+def send_queued() -> bool:
     """Returns whether nothing is held any more."""
-    if _held and (lock := _sending_held).acquire(blocking=False):
+    if _queued and (lock := _sending_queued).acquire(blocking=False):
         try:
-            while _held and _try(_held[0]) not in _TEMPORARY:
-                del _held[:1]
+            while _queued and _try_send(_queued[0]) not in _TEMPORARY:
+                del _queued[:1]
         finally:
             lock.release()
-    return not _held
+    return not _queued
 
 
 def receive() -> list[str] | None:
@@ -146,7 +155,7 @@ def receive() -> list[str] | None:
         return None
 
 
-def _try(message: bytes, attached: Sequence[int] = ()) -> int:
+def _try_send(message: bytes, attached: Sequence[int] = ()) -> int:
     """Returns the error's number, or 0."""
     global _address
     try:
@@ -160,7 +169,7 @@ def _try(message: bytes, attached: Sequence[int] = ()) -> int:
 
 def _open() -> Connection:
     """The connection, made anew if the script has closed it."""
-    global _connection, _greeted
+    global _connection, _hello_sent
     if (connection := _connection) and connection.descriptor.status():
         return connection
     if _finalizing or not (lock := _connecting).acquire(blocking=False):
@@ -173,12 +182,14 @@ def _open() -> Connection:
             connection.close()
         connection = Connection(_address)
         try:
-            for message in () if _hello is None else (_message("hello", {**_hello, "again": _greeted}), *_lasting):
+            for message in (
+                () if _hello is None else (_message("hello", {**_hello, "again": _hello_sent}), *_notices_to_repeat)
+            ):
                 connection.send(message)
         except BaseException:
             connection.close()
             raise
-        _connection, _greeted = connection, _hello is not None
+        _connection, _hello_sent = connection, _hello is not None
         return connection
     finally:
         lock.release()

@@ -12,7 +12,7 @@ from time import monotonic
 from . import channel, listener, progress, saves, stacks
 from .compat.cpython.frames import current_frames
 from .compat.cpython.threads import EXECUTOR_LOOP, allocate_lock, get_ident
-from .patching import quietly, replace
+from .patching import replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,26 +25,26 @@ _PAUSE = 3.0
 #: The same once SIGTERM has been seen inside a save, where no next step will show the end.
 _PAUSE_AFTER_SIGTERM = 6.0
 #: More than this, written between two looks this far apart, is a file and not a log line.
-_FILE_BYTES, _FILE_LOOK = 256 * 1024, 0.2
+_FILE_BYTES, _FILE_INTERVAL = 256 * 1024, 0.2
 
 #: Only a unit's program tells the supervisor of its checkpoints.
 is_program = False
 #: By thread: when it was last seen saving, and how many steps had been made by then.
-_latest: dict[int, tuple[float, int]] = {}
+_last_save: dict[int, tuple[float, int]] = {}
 #: The threads that are inside one of the functions that we stand in for.
 _writing: set[int] = set()
 #: The threads that were found inside a save while SIGTERM waited.
 _found_saving: set[int] = set()
 _written: int | None = None
-_looked_at = 0.0
+_measured_at = 0.0
 _peer_is_saving = False
 _grace_is_ending = False
-_waiting = False
-_told = False
-_telling = allocate_lock()
+_sigterm_is_waiting = False
+_reported_open = False
+_reporting = allocate_lock()
 
 
-def watcher_of(name: str) -> Callable[[Any], None]:
+def patcher_for(name: str) -> Callable[[Any], None]:
     """The stack cannot show that a save has just ended, so we stand in for a private function inside it."""
     return lambda module: _watch(module, name)
 
@@ -57,7 +57,7 @@ def _watch(module: Any, name: str) -> None:
         _writing.add(thread)
         try:
             _note_save(thread)
-            quietly(_tell, True)
+            try_call(_report, True)
             return original(*arguments, **keywords)
         finally:
             _note_save(thread)
@@ -68,19 +68,19 @@ def _watch(module: Any, name: str) -> None:
 
 def hold_sigterm(main: FrameType | None) -> bool:
     """`main` is where the main thread stands."""
-    global _waiting
-    _waiting = True
+    global _sigterm_is_waiting
+    _sigterm_is_waiting = True
     frames = {**current_frames(), stacks.main_thread: main}
     for thread, frame in frames.items():
         if saves.in_save(frame):
             _found_saving.add(thread)
             _note_save(thread)
-        elif _grace_is_ending or _has_moved_on(thread, frame):
-            _latest.pop(thread, None)
-    for thread in _latest.copy().keys() - frames.keys():
-        _latest.pop(thread, None)
+        elif _grace_is_ending or _is_past_saving(thread, frame):
+            _last_save.pop(thread, None)
+    for thread in _last_save.copy().keys() - frames.keys():
+        _last_save.pop(thread, None)
     is_open = _is_open()
-    _tell(is_open)
+    _report(is_open)
     # A peer's save may need us in a collective, unless we have been through the same one.
     is_past_it = stacks.main_thread in _found_saving and saves.in_step(main)
     return is_open or (_peer_is_saving and not is_past_it and not _grace_is_ending)
@@ -88,33 +88,33 @@ def hold_sigterm(main: FrameType | None) -> bool:
 
 def is_open_elsewhere() -> bool:
     """For when the script has ended, and a daemon thread may still be saving."""
-    _latest.pop(stacks.main_thread, None)
+    _last_save.pop(stacks.main_thread, None)
     hold_sigterm(None)
-    return bool(_latest)
+    return bool(_last_save)
 
 
 def close() -> None:
     """The script has ended, so no peer needs to wait for it."""
-    _latest.pop(stacks.main_thread, None)
-    _tell(_is_open())
+    _last_save.pop(stacks.main_thread, None)
+    _report(_is_open())
 
 
 def forget_after_fork() -> None:
-    global is_program, _peer_is_saving, _waiting
-    is_program = _peer_is_saving = _waiting = False
-    for each in (_latest, _writing, _found_saving):
+    global is_program, _peer_is_saving, _sigterm_is_waiting
+    is_program = _peer_is_saving = _sigterm_is_waiting = False
+    for each in (_last_save, _writing, _found_saving):
         each.clear()
 
 
 def _note_save(thread: int) -> None:
-    _latest[thread] = monotonic(), progress.steps_made()
+    _last_save[thread] = monotonic(), progress.steps_made()
 
 
-def _has_moved_on(thread: int, frame: FrameType | None) -> bool:
+def _is_past_saving(thread: int, frame: FrameType | None) -> bool:
     if thread == stacks.main_thread or frame is None:
         return saves.in_step(frame)
     # A pool's thread, or the reader of a queue, that waits for more work.
-    places = ((each.f_code.co_filename, each.f_code.co_name) for each in saves.outwards(frame))
+    places = ((each.f_code.co_filename, each.f_code.co_name) for each in saves.walk_stack(frame))
     return frame.f_code.co_name == EXECUTOR_LOOP or any(
         file.endswith("/queue.py") and name == "get" for file, name in places
     )
@@ -122,30 +122,30 @@ def _has_moved_on(thread: int, frame: FrameType | None) -> bool:
 
 def _is_open() -> bool:
     now, steps, busy = monotonic(), progress.steps_made(), _is_writing_files()
-    for thread, (at, steps_then) in _latest.copy().items():
+    for thread, (at, steps_then) in _last_save.copy().items():
         is_main = thread == stacks.main_thread
         if thread in _writing:
             continue
         if is_main and steps != steps_then:
-            _latest.pop(thread, None)
+            _last_save.pop(thread, None)
         elif busy:
             _note_save(thread)
         elif thread not in _found_saving:
             if now - at > _PAUSE:
-                _latest.pop(thread, None)
+                _last_save.pop(thread, None)
         elif now - at > _PAUSE_AFTER_SIGTERM and not (is_main and steps):
-            _latest.pop(thread, None)
-    return bool(_latest)
+            _last_save.pop(thread, None)
+    return bool(_last_save)
 
 
 def _is_writing_files() -> bool:
     """Files that no known save writes, such as a copy of the checkpoint, are part of it."""
-    global _written, _looked_at
-    if _latest and monotonic() < _looked_at + _FILE_LOOK:
+    global _written, _measured_at
+    if _last_save and monotonic() < _measured_at + _FILE_INTERVAL:
         return False
-    before, _written, _looked_at = _written, None, monotonic()
+    before, _written, _measured_at = _written, None, monotonic()
     try:
-        if _latest:
+        if _last_save:
             with open(f"/proc/{os.getpid()}/io", "rb", buffering=0) as counts:
                 _written = int(counts.read().split()[3])
     except (OSError, IndexError):
@@ -153,20 +153,20 @@ def _is_writing_files() -> bool:
     return before is not None and _written is not None and _written - before > _FILE_BYTES
 
 
-def _tell(is_open: bool) -> None:
-    global _told
+def _report(is_open: bool) -> None:
+    global _reported_open
     # Whatever is left untold here, the next tick tells.
-    if is_open != _told and is_program and listener.running and _telling.acquire(blocking=False):
+    if is_open != _reported_open and is_program and listener.running and _reporting.acquire(blocking=False):
         try:
-            _told = is_open
+            _reported_open = is_open
             channel.notice("checkpointing" if is_open else "checkpoint_over")
         finally:
-            _telling.release()
+            _reporting.release()
 
 
 def _on_tick() -> None:
-    if (_latest or _told) and not _waiting:
-        _tell(_is_open())
+    if (_last_save or _reported_open) and not _sigterm_is_waiting:
+        _report(_is_open())
 
 
 def _on_peers(saving: str) -> None:

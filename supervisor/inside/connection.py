@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 NEW_SPOOL, SPOOLED = b"spool", b"\0"
 # Far above what a script opens. One that closes all descriptors will not soon reuse the number,
 # and below 1024 so that the usual limit allows it.
-_OUT_OF_THE_WAY = 900
+_HIGH_NUMBER = 900
 
 
-def out_of_the_way(descriptor: int) -> int:
+def move_to_high_number(descriptor: int) -> int:
     try:
-        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _OUT_OF_THE_WAY)
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_NUMBER)
     except OSError:
         return descriptor
     os.close(descriptor)
@@ -39,7 +39,7 @@ class Descriptor:
     """One of ours. The script may close it, and reuse its number."""
 
     def __init__(self, number: int) -> None:
-        self.number = out_of_the_way(number)
+        self.number = move_to_high_number(number)
         status = os.fstat(self.number)
         self._identity = status.st_dev, status.st_ino
 

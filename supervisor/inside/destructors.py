@@ -33,7 +33,7 @@ def _still_to_run() -> Iterator[tuple[CodeType, dict[str, Any]]]:
     objects = gc.get_objects()
     kinds: set[type] = set(map(type, objects))
     functions = [vars(base).get("__del__") for kind in kinds for base in type.__getattribute__(kind, "__mro__")]
-    if any(package == "weakref" for package, _ in exit_hooks.put_off):
+    if any(package == "weakref" for package, _ in exit_hooks.postponed):
         finalizers = list(getattr(sys.modules["weakref"].finalize, FINALIZER_TABLE).values())
         functions += [getattr(each.func, "__func__", each.func) for each in finalizers]
     yield from ((each.__code__, each.__globals__) for each in functions if type(each) is FunctionType)

@@ -10,7 +10,7 @@ import os
 import sys
 
 from .compat.cpython import CLEAR_HOOKS, COUNT_HOOKS, RUN_HOOKS
-from .patching import hide_our_frames, quietly, replace
+from .patching import hide_our_frames, replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,17 +35,17 @@ _TRACKERS = frozenset(
     )
 )
 # These remove temporary folders and end child processes, so they must stay behind a tracker's upload.
-_HOUSEKEEPERS = frozenset(("multiprocessing", "shutil", "tempfile", "weakref"))
+_CLEANUP_PACKAGES = frozenset(("multiprocessing", "shutil", "tempfile", "weakref"))
 
 #: Each with its package, in the order in which they are to run.
-put_off: list[tuple[str, Callable[[], object]]] = []
+postponed: list[tuple[str, Callable[[], object]]] = []
 #: The process whose exit `_last` is for.
 owner = 0
 _register, _unregister, _count = atexit.register, atexit.unregister, getattr(atexit, COUNT_HOOKS)
 _last: Callable[[], None] | None = None
 _first: Callable[[], None] | None = None
-_ours = 0
-_tracker_put_off = False
+_our_count = 0
+_tracker_postponed = False
 
 
 def run_last(hook: Callable[[], None]) -> None:
@@ -55,7 +55,7 @@ def run_last(hook: Callable[[], None]) -> None:
         _add_ours(hook)
         for name in (CLEAR_HOOKS, RUN_HOOKS):
             replace(atexit, name, _keeping_ours(getattr(atexit, name)))
-        replace(atexit, COUNT_HOOKS, lambda *given, **named: _count(*given, **named) - _ours)
+        replace(atexit, COUNT_HOOKS, lambda *given, **named: _count(*given, **named) - _our_count)
     owner = os.getpid()
 
 
@@ -77,22 +77,22 @@ def run(hook: Callable[[], object]) -> None:
 
         hide_our_frames(error)
         lines = traceback.format_exception(type(error), error, error.__traceback__)
-        quietly(sys.stderr.writelines, ["Exception ignored in an exit hook:\n", *lines])
+        try_call(sys.stderr.writelines, ["Exception ignored in an exit hook:\n", *lines])
 
 
 def _add_ours(hook: Callable[[], None]) -> None:
-    global _ours
+    global _our_count
     before = _count()
     _unregister(hook)
     _register(hook)
-    _ours += _count() - before
+    _our_count += _count() - before
 
 
 def _keeping_ours(remove_all: Callable[..., None]) -> Callable[..., None]:
     def call(*arguments: object, **keywords: object) -> None:
-        global _ours, _tracker_put_off
+        global _our_count, _tracker_postponed
         remove_all(*arguments, **keywords)
-        _ours, _tracker_put_off = 0, False
+        _our_count, _tracker_postponed = 0, False
         if _last:
             _add_ours(_last)
 
@@ -107,14 +107,14 @@ class _LateHook:
         self._package = package
 
     def __call__(self, /, *arguments: object, **keywords: object) -> None:
-        global _tracker_put_off
-        _tracker_put_off |= self._package in _TRACKERS
+        global _tracker_postponed
+        _tracker_postponed |= self._package in _TRACKERS
 
         def call() -> None:
             self._function(*arguments, **keywords)
 
-        if os.getpid() == owner and (_tracker_put_off or self._package == "logging"):
-            put_off.append((self._package, call))
+        if os.getpid() == owner and (_tracker_postponed or self._package == "logging"):
+            postponed.append((self._package, call))
         else:
             run(call)
 
@@ -126,7 +126,7 @@ def _register_in_order(*arguments: Any, **keywords: object) -> object:
     if not (arguments and callable(function := arguments[0])):
         return _register(*arguments, **keywords)
     package = str(getattr(function, "__module__", "")).partition(".")[0]
-    is_late = package == "logging" or package in _TRACKERS or package in _HOUSEKEEPERS
+    is_late = package == "logging" or package in _TRACKERS or package in _CLEANUP_PACKAGES
     _register(_LateHook(function, package) if is_late else function, *arguments[1:], **keywords)
     if _first and "threading" not in sys.modules:
         _add_ours(_first)

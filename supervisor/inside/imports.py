@@ -9,7 +9,7 @@ import os
 import sys
 
 from .compat.cpython import importing
-from .patching import OUR_FOLDER, quietly
+from .patching import OUR_FOLDER, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _after: dict[str, list[Callable[[Any], None]]] = {}
 def before_import(name: str, action: Callable[[], None]) -> None:
     """Once, and at once if the module is there already."""
     if name in sys.modules:
-        quietly(action)
+        try_call(action)
     else:
         _before.setdefault(name, []).append(action)
 
@@ -51,12 +51,12 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
     """Each time that its code has run."""
     _after.setdefault(name, []).append(action)
     if name in sys.modules:
-        quietly(action, sys.modules[name])
+        try_call(action, sys.modules[name])
 
 
 def about_to_import(name: str) -> None:
     for action in _before.pop(name, ()):
-        quietly(action)
+        try_call(action)
 
 
 def install() -> None:
@@ -67,15 +67,15 @@ def install() -> None:
         if module is not None:
             return module
         about_to_import(spec.name)
-        told, loaded = observer, False
-        told.begin(spec)
+        notified, loaded = observer, False
+        notified.begin(spec)
         try:
             module = load(spec)
             loaded = True
             for action in _after.get(spec.name, ()):
-                quietly(action, module)
+                try_call(action, module)
         finally:
-            told.end(spec, loaded)
+            notified.end(spec, loaded)
         return module
 
     def find_spec(name: str, path: object, target: object = None) -> object:

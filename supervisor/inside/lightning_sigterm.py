@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 
 
-def is_lightnings(handler: object) -> bool:
+def is_lightning_handler(handler: object) -> bool:
     """False if the script's own handler is among those that Lightning has chained."""
     if (parts := lightning_chained_handlers(handler)) is None:
         return False
     return all(str(getattr(each, "__module__", "")).startswith(_LIGHTNING) for each in (handler, *parts))
 
 
-class AfterSave:
+class DeferredHandler:
     """Calls the handler at once, or as the outermost save returns, which every rank does at the same point."""
 
     def __init__(self, handler: Any) -> None:
@@ -35,16 +35,18 @@ class AfterSave:
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if self._is_held:
             return
-        saving = [each for each in saves.outwards(frame) if saves.is_save(each.f_code.co_filename, each.f_code.co_name)]
+        saving = [
+            each for each in saves.walk_stack(frame) if saves.is_save(each.f_code.co_filename, each.f_code.co_name)
+        ]
         if not saving:
             self.handler(signum, frame)
             return
-        scripts_tracer = sys.gettrace()
+        script_tracer = sys.gettrace()
 
         def on_event(save: FrameType, event: str, argument: object) -> Any:
             if event == "return":
                 self._is_held = False
-                sys.settrace(scripts_tracer)
+                sys.settrace(script_tracer)
                 self.handler(signum, save)
             return on_event
 

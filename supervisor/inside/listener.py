@@ -14,7 +14,7 @@ from . import channel
 from .compat.cpython.signals import c_signal
 from .compat.cpython.threads import allocate_lock, get_ident, start_new_thread
 from .connection import Descriptor
-from .patching import quietly
+from .patching import try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,16 +30,16 @@ on_start: list[Callable[[], None]] = []
 running = False
 thread_id = 0
 _busy = allocate_lock()
-_errands: list[Callable[[], None]] = []
-_doorbell: tuple[Descriptor, ...] = ()
+_tasks: list[Callable[[], None]] = []
+_wakeup_pipe: tuple[Descriptor, ...] = ()
 
 
 def start() -> None:
-    global running, _doorbell
+    global running, _wakeup_pipe
     if running:
         return
     running = True
-    _doorbell = tuple(map(Descriptor, os.pipe()))
+    _wakeup_pipe = tuple(map(Descriptor, os.pipe()))
     # The thread inherits this mask, so it never takes a signal that is meant for the script.
     mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, c_signal.valid_signals())
     try:
@@ -51,20 +51,20 @@ def start() -> None:
         action()
 
 
-def hand_over(errand: Callable[[], None]) -> None:
+def submit(task: Callable[[], None]) -> None:
     """Have the thread run something. Python refuses new threads once it is exiting."""
-    _errands.append(errand)
-    if _has_doorbell():
-        os.write(_doorbell[1].number, b".")
+    _tasks.append(task)
+    if _has_wakeup_pipe():
+        os.write(_wakeup_pipe[1].number, b".")
 
 
-def halt() -> None:
+def pause_for_good() -> None:
     """For good. A thread that comes back from C++ into a finalizing Python aborts the process."""
     if running:
         _busy.acquire(timeout=2)
 
 
-def catch_up() -> None:
+def take_orders_now() -> None:
     """From another thread: have the orders carried out that the supervisor has sent by now."""
     if running and _busy.acquire(timeout=2):
         try:
@@ -77,21 +77,21 @@ def take_orders() -> bool:
     """Returns whether more can come."""
     while words := channel.receive():
         if words[0] in orders:
-            quietly(orders[words[0]], *words[1:])
+            try_call(orders[words[0]], *words[1:])
     return words is not None
 
 
 def forget_after_fork() -> None:
-    global running, thread_id, _busy, _doorbell
-    for descriptor in _doorbell:
+    global running, thread_id, _busy, _wakeup_pipe
+    for descriptor in _wakeup_pipe:
         descriptor.close()
-    _errands.clear()
-    running, thread_id, _busy, _doorbell = False, 0, allocate_lock(), ()
+    _tasks.clear()
+    running, thread_id, _busy, _wakeup_pipe = False, 0, allocate_lock(), ()
 
 
-def _has_doorbell() -> bool:
+def _has_wakeup_pipe() -> bool:
     """If the script has closed it, an errand waits for the next tick."""
-    return all(end.status() for end in _doorbell)
+    return all(end.status() for end in _wakeup_pipe)
 
 
 def _listen() -> None:
@@ -101,17 +101,17 @@ def _listen() -> None:
     while True:
         # Made anew each time, since the script may close our descriptors and the channel reconnect.
         sources = poll()
-        doorbell = _doorbell[0].number if _has_doorbell() else None
+        wakeup = _wakeup_pipe[0].number if _has_wakeup_pipe() else None
         connection = channel.descriptor() if has_orders else None
-        for source in (doorbell, connection):
+        for source in (wakeup, connection):
             if source is not None:
                 sources.register(source, POLLIN)
         ready = dict(sources.poll(1 + 1000 * (TICK - monotonic() % TICK)))
         with _busy:
             has_orders = connection not in ready or take_orders()
-            if doorbell in ready and _has_doorbell():
-                quietly(os.read, doorbell, 1)
-            while _errands:
-                quietly(_errands.pop(0))
-            for action in () if ready else (channel.send_held, *on_tick):
-                quietly(action)
+            if wakeup in ready and _has_wakeup_pipe():
+                try_call(os.read, wakeup, 1)
+            while _tasks:
+                try_call(_tasks.pop(0))
+            for action in () if ready else (channel.send_queued, *on_tick):
+                try_call(action)

@@ -14,7 +14,7 @@ from .compat.cpython.processes import START_PROGRAM
 from .compat.cpython.signals import c_signal, set_handler
 from .compat.cpython.threads import get_ident, start_new_thread
 from .compat.torch import dataloader
-from .patching import hide_our_frames, is_ours, quietly, replace
+from .patching import hide_our_frames, is_ours, replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _TERM = [sigterm.SIGTERM]
 _WORKERS_LIMIT = 1.0
 
 _iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-_shielded = False
+_ignores_sigterm = False
 
 
 def watch(module: Any) -> None:
@@ -38,7 +38,7 @@ def watch(module: Any) -> None:
         if context:
             loader.multiprocessing_context = context
         # Workers inherit the mask, which covers them until they can shield themselves.
-        mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, _TERM if _inherit_mask(loader) else [])
+        mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, _TERM if _workers_inherit_mask(loader) else [])
         try:
             start_workers(self, loader)
         except BaseException as error:
@@ -51,11 +51,11 @@ def watch(module: Any) -> None:
 
     def at_worker_start() -> None:
         stacks.around_native_handlers(set_native_handlers)
-        quietly(_become_worker)
+        try_call(_become_worker)
 
     iterator_type.__init__ = __init__
     replace(handling, dataloader.SET_WORKER_HANDLERS, at_worker_start)
-    stacks.details.append(_awaited_worker)
+    stacks.details.append(_awaited_workers)
     teardown.steps["pool"].append(_end_workers)
     os.register_at_fork(after_in_child=_forget_after_fork)
 
@@ -70,7 +70,7 @@ def _chosen_context() -> Any:
     return sys.modules["multiprocessing"].get_context(method.replace("pool", "spawn")) if method else None
 
 
-def _inherit_mask(loader: Any) -> bool:
+def _workers_inherit_mask(loader: Any) -> bool:
     context = loader.multiprocessing_context or sys.modules["multiprocessing"]
     method = context.get_start_method(allow_none=True) or ("fork" if sys.version_info < (3, 14) else "forkserver")
     if method == "spawn":
@@ -81,18 +81,18 @@ def _inherit_mask(loader: Any) -> bool:
 
 
 def _become_worker() -> None:
-    global _shielded
+    global _ignores_sigterm
     c_signal.pthread_sigmask(c_signal.SIG_BLOCK, _TERM)
     try:
         start_new_thread(_take_sigterms, (sys.modules["multiprocessing"].parent_process().pid, get_ident()))
     except BaseException:
-        _lower_shield()
+        _stop_ignoring_sigterm()
         raise
-    _shielded = True
+    _ignores_sigterm = True
     # For threads that began before the mask, as they can under a fork server.
     set_handler(sigterm.SIGTERM, lambda *_: None)
-    sigterm.on_own_handler = _lower_shield
-    imports.after_import("subprocess", _unshield_children)
+    sigterm.on_own_handler = _stop_ignoring_sigterm
+    imports.after_import("subprocess", _unblock_sigterm_in_children)
     loop = get_frame()
     while is_ours(loop) and loop.f_back:
         loop = loop.f_back
@@ -103,7 +103,7 @@ def _take_sigterms(rank: int, main_thread: int) -> None:
     c_signal.pthread_sigmask(c_signal.SIG_BLOCK, c_signal.valid_signals())
     while True:
         sender = c_signal.sigwaitinfo(_TERM).si_pid
-        if not _shielded:
+        if not _ignores_sigterm:
             c_signal.pthread_kill(main_thread, sigterm.SIGTERM)
             return
         if sender == rank:
@@ -112,21 +112,21 @@ def _take_sigterms(rank: int, main_thread: int) -> None:
             os._exit(128 + sigterm.SIGTERM)
 
 
-def _lower_shield() -> None:
+def _stop_ignoring_sigterm() -> None:
     """The worker has a handler of its own for SIGTERM, so it is to get the signal."""
-    global _shielded
-    _shielded = False
+    global _ignores_sigterm
+    _ignores_sigterm = False
     c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM)
     channel.notice("unshielded")
 
 
-def _unshield_children(subprocess: Any) -> None:
+def _unblock_sigterm_in_children(subprocess: Any) -> None:
     """A program that a worker starts would inherit the mask, and ignore `Popen.terminate`."""
     execute = getattr(subprocess.Popen, START_PROGRAM)
 
     @functools.wraps(execute)
     def start_program(*arguments: object, **keywords: object) -> object:
-        mask = c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM if _shielded else [])
+        mask = c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM if _ignores_sigterm else [])
         try:
             return execute(*arguments, **keywords)
         except BaseException as error:
@@ -139,15 +139,15 @@ def _unshield_children(subprocess: Any) -> None:
 
 
 def _forget_after_fork() -> None:
-    global _shielded
+    global _ignores_sigterm
     _iterators.clear()
-    if _shielded:
-        _shielded = False
+    if _ignores_sigterm:
+        _ignores_sigterm = False
         set_handler(sigterm.SIGTERM, c_signal.SIG_DFL)
         c_signal.pthread_sigmask(c_signal.SIG_UNBLOCK, _TERM)
 
 
-def _awaited_worker() -> dict[str, object]:
+def _awaited_workers() -> dict[str, object]:
     """The workers that owe the next batch of each loader."""
     awaited = map(dataloader.awaited_worker, list(_iterators))
     return {"owing_workers": [worker.pid for worker in awaited if worker is not None]}

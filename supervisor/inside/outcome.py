@@ -37,7 +37,7 @@ def watch_exit_calls() -> None:
     replace(sys, "exit", exit)
 
 
-def look_for_uncaught() -> None:
+def check_for_uncaught() -> None:
     """Python notes an uncaught exception before it calls any hook, so this works whoever owns that."""
     global raised
     error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
@@ -112,7 +112,7 @@ def script_is_running() -> bool:
     return _runs_the_script(_bottom_frame())
 
 
-def watch_the_script() -> None:
+def remember_script_frame() -> None:
     """Call from the main thread while the script runs."""
     global _outermost_frame
     frame = _bottom_frame()

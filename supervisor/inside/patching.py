@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
-class StandIn:
+class PatchedFunction:
     """Calls the replacement, and has the original's attributes: with `__class__`, enough to satisfy `inspect`.
 
     It is not a function, because like the built-ins that it replaces it must not bind as a method.
@@ -28,29 +28,33 @@ class StandIn:
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         try:
-            return _own(self, "replacement")(*arguments, **keywords)
+            return _own_attribute(self, "replacement")(*arguments, **keywords)
         except BaseException as error:
             hide_our_frames(error)
             raise
 
     def __getattribute__(self, name: str) -> Any:
-        return _own(self, name) if name in ("__call__", "__reduce_ex__") else getattr(_own(self, "original"), name)
+        return (
+            _own_attribute(self, name)
+            if name in ("__call__", "__reduce_ex__")
+            else getattr(_own_attribute(self, "original"), name)
+        )
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(_own(self, "original"), name, value)
+        setattr(_own_attribute(self, "original"), name, value)
 
     def __reduce_ex__(self, protocol: object) -> str:
-        return str(_own(self, "original").__name__)
+        return str(_own_attribute(self, "original").__name__)
 
     def __repr__(self) -> str:
-        return repr(_own(self, "original"))
+        return repr(_own_attribute(self, "original"))
 
 
-_own = object.__getattribute__
+_own_attribute = object.__getattribute__
 
 
 def replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
-    setattr(owner, name, StandIn(getattr(owner, name), replacement))
+    setattr(owner, name, PatchedFunction(getattr(owner, name), replacement))
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -76,10 +80,10 @@ def hide_our_frames(error: BaseException | None) -> None:
         error = error.__cause__ if error.__cause__ is not None else error.__context__
 
 
-def quietly(step: Callable[..., object], *arguments: object) -> None:
+def try_call(function: Callable[..., object], *arguments: object) -> None:
     """Run a step of our own. If it fails, the script must not notice."""
     try:
-        step(*arguments)
+        function(*arguments)
     except Exception as error:
         if os.environ.get("RANKWARDEN_DEBUG"):
-            sys.stderr.write(f"rankwarden: probe: {step!r} failed: {error!r}\n")
+            sys.stderr.write(f"rankwarden: probe: {function!r} failed: {error!r}\n")

@@ -8,7 +8,7 @@ import sys
 from . import channel, checkpoints, imports, listener, outcome, progress, sigterm, stacks, teardown, unwinding
 from .compat.other_libraries import GRPC_NATIVE_MODULE
 from .compat.torch import INNER_SAVE_FUNCTIONS
-from .patching import quietly
+from .patching import try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,21 +18,21 @@ if TYPE_CHECKING:
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle")
 _GRPC_THREADS = (b"event_engine", b"grpc_global_tim", b"lifeguard")
 #: Module and function. Every save of that module calls one of these.
-_INSIDE_SAVES = (
+_SAVE_FUNCTIONS = (
     *INNER_SAVE_FUNCTIONS,
     ("safetensors.torch", "serialize_file"),
     ("safetensors.numpy", "serialize_file"),
 )
-_LAUNCHERS_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_LAUNCHER_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 #: Connected to a supervisor. In the template it is installed, but not active.
 active = False
-_looked_at_grpc = False
+_reported_grpc = False
 _kind = ""
 #: A Python that the unit's program has started. Until it imports a framework or calls us, its signals and
 #: functions are as Python made them, and it connects only to report shared memory.
 _is_helper = False
-_stands_in = False
+_is_patched = False
 
 
 def start() -> None:
@@ -48,24 +48,24 @@ def start() -> None:
         install()
         attach()
         if (wanted := os.environ.pop(channel.WATCH_VARIABLE, None)) is not None:
-            quietly(_in("warm.watch", "start_in_cold_rank"), wanted)
+            try_call(_lazy("warm.watch", "start_in_cold_rank"), wanted)
 
 
 def install() -> None:
     """The part that has to come before any library is imported."""
     teardown.install()
-    os.register_at_fork(before=lambda: quietly(_look_for_grpc), after_in_child=lambda: quietly(_start_in_fork))
+    os.register_at_fork(before=lambda: try_call(_report_grpc_threads), after_in_child=lambda: try_call(_start_in_fork))
     imports.install()
     if not _is_helper:
-        _stand_in()
-    for module, name in _INSIDE_SAVES:
-        imports.after_import(module, checkpoints.watcher_of(name))
+        _install_patches()
+    for module, name in _SAVE_FUNCTIONS:
+        imports.after_import(module, checkpoints.patcher_for(name))
     imports.after_import("multiprocessing.resource_tracker", _on_resource_tracker)
-    imports.after_import("torch.utils.data.dataloader", _in("loaders", "watch"))
-    imports.after_import("torch.optim.optimizer", _in("torch_hooks", "watch_optimizers"))
-    imports.after_import("torch.distributed.rendezvous", _in("torch_hooks", "wait_for_the_store"))
-    imports.after_import("torch.distributed.distributed_c10d", _in("torch_hooks", "Groups"))
-    imports.after_import("torch.distributed.rpc.api", _in("torch_hooks", "Agent"))
+    imports.after_import("torch.utils.data.dataloader", _lazy("loaders", "watch"))
+    imports.after_import("torch.optim.optimizer", _lazy("torch_hooks", "watch_optimizers"))
+    imports.after_import("torch.distributed.rendezvous", _lazy("torch_hooks", "wait_for_the_store"))
+    imports.after_import("torch.distributed.distributed_c10d", _lazy("torch_hooks", "ProcessGroups"))
+    imports.after_import("torch.distributed.rpc.api", _lazy("torch_hooks", "RpcAgent"))
 
 
 def attach() -> None:
@@ -79,24 +79,24 @@ def attach() -> None:
         checkpoints.is_program = outcome.is_program = True
         sigterm.unwind_by_default()
         # srun sets some of these for the supervisor too, but only ranks that we start have LOCAL_WORLD_SIZE.
-        if "LOCAL_WORLD_SIZE" not in os.environ and any(name in os.environ for name in _LAUNCHERS_VARIABLES):
+        if "LOCAL_WORLD_SIZE" not in os.environ and any(name in os.environ for name in _LAUNCHER_VARIABLES):
             outcome.watch_exit_calls()
-    _greet(is_program)
+    _send_hello(is_program)
     teardown.install()
     for name in _FRAMEWORKS:
         imports.before_import(name, _on_framework)
 
 
 def attach_helper() -> None:
-    if _is_helper and not _stands_in:
-        _stand_in()
+    if _is_helper and not _is_patched:
+        _install_patches()
         attach()
 
 
 def _on_resource_tracker(module: Any) -> None:
     if _is_helper and not active:
         attach()
-    _in("segments", "watch")(module)
+    _lazy("segments", "watch")(module)
 
 
 def _is_program() -> bool:
@@ -104,33 +104,33 @@ def _is_program() -> bool:
     return not _is_helper and os.environ.get(channel.PROBE_VARIABLE, "").partition(":")[2] in ("", str(os.getpid()))
 
 
-def _stand_in() -> None:
-    global _stands_in
-    _stands_in = True
+def _install_patches() -> None:
+    global _is_patched
+    _is_patched = True
     sigterm.install()
     stacks.hide_faulthandler()
     teardown.order_exit_hooks()
     imports.after_import(
-        "threading", lambda threading: teardown.notice_exit_through(threading, lambda: _kind == "rank")
+        "threading", lambda threading: teardown.patch_thread_shutdown(threading, lambda: _kind == "rank")
     )
 
 
-def _in(module: str, function: str) -> Callable[[Any], None]:
+def _lazy(module: str, function: str) -> Callable[[Any], None]:
     """A function of ours whose module is loaded only if it is needed."""
     return lambda target: getattr(__import__(module, globals(), None, [function], 1), function)(target)
 
 
-def _greet(is_program: bool) -> None:
+def _send_hello(is_program: bool) -> None:
     try:
-        dump_files = [stacks.install()] if _stands_in else []
+        dump_files = [stacks.install()] if _is_patched else []
     except OSError:
         dump_files = []
-    channel.send("hello", dump_files, program=is_program, answers=_stands_in)
+    channel.send("hello", dump_files, program=is_program, answers=_is_patched)
 
 
 def _on_framework() -> None:
     attach_helper()
-    outcome.watch_the_script()
+    outcome.remember_script_frame()
     listener.orders["unwind"] = sigterm.unwind_if_swallowed
     channel.notice("framework")
     listener.start()
@@ -142,19 +142,19 @@ def _start_in_fork() -> None:
     if not active:
         return
     for module in (sigterm, unwinding, checkpoints, listener, progress, outcome, teardown):
-        quietly(module.forget_after_fork)
+        try_call(module.forget_after_fork)
     channel.close()
     if channel.connect():
-        _greet(is_program=False)
+        _send_hello(is_program=False)
 
 
-def _look_for_grpc() -> None:
-    global _looked_at_grpc
-    if _looked_at_grpc or GRPC_NATIVE_MODULE not in sys.modules:
+def _report_grpc_threads() -> None:
+    global _reported_grpc
+    if _reported_grpc or GRPC_NATIVE_MODULE not in sys.modules:
         return
     for thread in os.listdir("/proc/self/task"):
         with open(f"/proc/self/task/{thread}/comm", "rb") as name:
             if name.read().startswith(_GRPC_THREADS):
-                _looked_at_grpc = True
+                _reported_grpc = True
                 channel.notice("forked_with_grpc")
                 return

@@ -59,16 +59,16 @@ def is_step(file: str, function: str) -> bool:
 
 
 def in_save(frame: FrameType | None) -> bool:
-    return any(is_save(each.f_code.co_filename, each.f_code.co_name) for each in outwards(frame))
+    return any(is_save(each.f_code.co_filename, each.f_code.co_name) for each in walk_stack(frame))
 
 
 def in_step(frame: FrameType | None) -> bool:
-    places = [(each.f_code.co_filename, each.f_code.co_name) for each in outwards(frame)]
+    places = [(each.f_code.co_filename, each.f_code.co_name) for each in walk_stack(frame)]
     is_recording = any(part in file for file, function in places for part in _RECORDINGS.get(function, ()))
     return not is_recording and any(is_step(file, function) for file, function in places)
 
 
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def walk_stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back

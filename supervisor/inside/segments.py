@@ -7,7 +7,7 @@ import os
 from . import channel
 from .compat.cpython import processes
 from .compat.cpython.frames import get_frame
-from .patching import is_ours, quietly, replace
+from .patching import is_ours, replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,14 +21,14 @@ def watch(resource_tracker: Any) -> None:
     tracker = processes.tracker_of(resource_tracker)
     send = getattr(tracker, processes.TRACKER_SEND)
 
-    def sending(command: str, name: str, rtype: str) -> None:
+    def report_then_send(command: str, name: str, rtype: str) -> None:
         if rtype in _PREFIXES and command == "REGISTER":
-            quietly(_report_made, name, rtype)
+            try_call(_report_made, name, rtype)
         elif rtype in _PREFIXES and command == "UNREGISTER":
-            quietly(_report_released, name, rtype)
+            try_call(_report_released, name, rtype)
         send(command, name, rtype)
 
-    replace(tracker, processes.TRACKER_SEND, sending)
+    replace(tracker, processes.TRACKER_SEND, report_then_send)
 
 
 def _report_made(name: str, rtype: str) -> None:

@@ -13,8 +13,8 @@ from . import channel, outcome, stacks, unwinding
 from .compat.cpython.frames import get_frame
 from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler, set_wakeup_fd
 from .compat.cpython.threads import c_thread, interrupt_main
-from .lightning_sigterm import AfterSave, is_lightnings
-from .patching import quietly, replace
+from .lightning_sigterm import DeferredHandler, is_lightning_handler
+from .patching import replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 SIGTERM: int = c_signal.SIGTERM
 
 #: For the real signal to arrive first, if it is going to.
-_SIGNALS_LEAD = 0.1
+_WAIT_FOR_SIGNAL = 0.1
 
 received = False
 #: Set by `should_stop`, which takes the signal over.
@@ -33,7 +33,7 @@ taken_over_by: Callable[[], None] | None = None
 #: Told when the script sets a handler for SIGTERM.
 on_own_handler: Callable[[], None] | None = None
 _unwinds = False
-_scripts_wakeup = -1
+_script_wakeup_fd = -1
 _wakeup_is_ours = False
 
 
@@ -68,8 +68,8 @@ def forget_after_fork() -> None:
 def ignore_from_now_on() -> None:
     """Finalization resets handlers, and a late SIGTERM would then cost the exit code and unflushed files."""
     if is_ours():
-        stacks.absorb(SIGTERM)
-        _point_wakeup()
+        stacks.only_dump_on(SIGTERM)
+        _update_wakeup_fd()
 
 
 def _on_sigterm(signum: int, frame: FrameType | None) -> None:
@@ -78,19 +78,19 @@ def _on_sigterm(signum: int, frame: FrameType | None) -> None:
         taken_over_by()
         return
     received = True
-    quietly(outcome.look_for_uncaught)
+    try_call(outcome.check_for_uncaught)
     if unwinding.allowed and not outcome.raised:
         unwinding.on_sigterm(frame)
     else:
         channel.notice("unwinding")
 
 
-def unwind_if_swallowed(*listeners: str) -> None:
+def unwind_if_swallowed(*handler_classes: str) -> None:
     """A framework's native handler has displaced ours. That is of use only to a script with one of these classes."""
     import gc
 
-    sleep(_SIGNALS_LEAD)
-    if received or not is_ours() or any(type(each).__name__ in listeners for each in gc.get_objects()):
+    sleep(_WAIT_FOR_SIGNAL)
+    if received or not is_ours() or any(type(each).__name__ in handler_classes for each in gc.get_objects()):
         return
     channel.notice("sigterm_pending")
     if sys.version_info >= (3, 10):
@@ -105,11 +105,11 @@ def _signal(*arguments: Any, **keywords: object) -> object:
     # Whoever restores the default from inside its handler, or on its way out, wants to die of the signal.
     can_unwind = _unwinds and unwinding.allowed and not unwinding.in_flight
     ours = signum == SIGTERM and is_default and can_unwind and not _inside_handler()
-    if signum == SIGTERM and is_lightnings(handler):
-        handler = AfterSave(handler)
+    if signum == SIGTERM and is_lightning_handler(handler):
+        handler = DeferredHandler(handler)
     previous = set_handler(signum, _on_sigterm if ours else handler)
     if signum == SIGTERM:
-        _point_wakeup()
+        _update_wakeup_fd()
         if on_own_handler and not is_default:
             on_own_handler()
     elif signum in (ASK_SIGNAL, DUMP_SIGNAL):
@@ -127,9 +127,9 @@ def _inside_handler() -> bool:
 
 
 def _as_the_script_sees(handler: object) -> object:
-    if type(handler) is AfterSave:
+    if type(handler) is DeferredHandler:
         return handler.handler
-    return c_signal.SIG_DFL if handler is _on_sigterm or handler is stacks.on_ask else handler
+    return c_signal.SIG_DFL if handler is _on_sigterm or handler is stacks.on_stack_request else handler
 
 
 def _interrupt_unless_default(*arguments: object, **keywords: object) -> None:
@@ -139,15 +139,15 @@ def _interrupt_unless_default(*arguments: object, **keywords: object) -> None:
 
 
 def _set_wakeup_fd(*arguments: int, **options: bool) -> int:
-    global _scripts_wakeup, _wakeup_is_ours
+    global _script_wakeup_fd, _wakeup_is_ours
     previous = set_wakeup_fd(*arguments, **options)
-    was_ours, _scripts_wakeup = _wakeup_is_ours, arguments[0]
+    was_ours, _script_wakeup_fd = _wakeup_is_ours, arguments[0]
     _wakeup_is_ours = False
-    _point_wakeup()
+    _update_wakeup_fd()
     return -1 if was_ours else int(previous)
 
 
-def _point_wakeup() -> None:
+def _update_wakeup_fd() -> None:
     """Python's C handler writes the signal's number here even while the script is blocked in native code.
 
     That is how the supervisor tells a process that cannot begin to unwind from one whose own
@@ -155,7 +155,7 @@ def _point_wakeup() -> None:
     """
     global _wakeup_is_ours
     connection = channel.descriptor() if is_ours() and not taken_over_by else None
-    if _scripts_wakeup == -1 and (_wakeup_is_ours or connection is not None):
+    if _script_wakeup_fd == -1 and (_wakeup_is_ours or connection is not None):
         set_wakeup_fd(-1 if connection is None else connection, warn_on_full_buffer=False)
         _wakeup_is_ours = connection is not None
 
@@ -173,6 +173,6 @@ def take_over(handler: Callable[[], None]) -> None:
     try:
         set_handler(SIGTERM, both if callable(previous) and not is_ours() else _on_sigterm)
         if _unwinds:
-            _point_wakeup()
+            _update_wakeup_fd()
     except ValueError:
         return  # Not the main thread; our handler, if it is there, still sees `taken_over_by`.

@@ -9,7 +9,7 @@ from . import channel, listener
 from .compat.cpython.frames import current_frames
 from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler
 from .compat.cpython.threads import get_ident, thread_objects
-from .patching import is_ours, quietly, replace
+from .patching import is_ours, replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_FRAMES = 100
-_ROOM = channel.LONGEST_MESSAGE // 2
+_MOST_BYTES = channel.LONGEST_MESSAGE // 2
 
 #: Each adds what it knows to a report of the stacks.
 details: list[Callable[[], dict[str, object]]] = []
@@ -47,13 +47,13 @@ def install() -> int:
     """Returns the file that faulthandler writes to, for the supervisor to read even after our death."""
     global _dump_file, _reports_crashes
     inherited = _dump_file
-    _dump_file = channel.out_of_the_way(anonymous_file())
+    _dump_file = channel.move_to_high_number(anonymous_file())
     if inherited is None:
         _reports_crashes = not _is_enabled()
         listener.orders["stacks"] = report
         listener.on_start.append(_register_dump)
         if get_ident() == main_thread and get_handler(ASK_SIGNAL) == c_signal.SIG_DFL:
-            set_handler(ASK_SIGNAL, on_ask)
+            set_handler(ASK_SIGNAL, on_stack_request)
             c_signal.siginterrupt(ASK_SIGNAL, False)
         if _reports_crashes:
             _enable(_dump_file)
@@ -71,8 +71,8 @@ def forget_after_fork() -> None:
     main_thread = get_ident()
 
 
-def on_ask(signum: int, frame: FrameType | None) -> None:
-    quietly(report)
+def on_stack_request(signum: int, frame: FrameType | None) -> None:
+    try_call(report)
 
 
 def anonymous_file() -> int:
@@ -88,15 +88,15 @@ def _register_dump() -> None:
         faulthandler.register(DUMP_SIGNAL, _dump_file, all_threads=listener.running)
 
 
-def retire() -> None:
+def prepare_for_finalization() -> None:
     """Finalization resets Python's handlers, and a request that is on its way would then kill the process."""
-    if _dump_file is not None and get_handler(ASK_SIGNAL) is on_ask:
-        absorb(ASK_SIGNAL)
+    if _dump_file is not None and get_handler(ASK_SIGNAL) is on_stack_request:
+        only_dump_on(ASK_SIGNAL)
     if _dump_file is not None and get_handler(DUMP_SIGNAL) == c_signal.SIG_DFL:
-        absorb(DUMP_SIGNAL)
+        only_dump_on(DUMP_SIGNAL)
 
 
-def absorb(signum: int) -> None:
+def only_dump_on(signum: int) -> None:
     """From now on the signal only dumps the stack. Ignoring it would pass to the programs that destructors start."""
     mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, [signum])
     try:
@@ -121,18 +121,18 @@ def around_native_handlers(install_them: Callable[[], None]) -> None:
 
 def report() -> None:
     known = thread_objects()
-    threads, room = [], _ROOM
+    threads, bytes_left = [], _MOST_BYTES
     for ident, frame in sorted(current_frames().items(), key=lambda item: item[0] != main_thread):
         frames = _frames_from(frame)
-        room -= sum(len(file) + len(function) + 20 for file, _, function in frames)
+        bytes_left -= sum(len(file) + len(function) + 20 for file, _, function in frames)
         is_main = ident == main_thread
-        if room > 0 and (is_main or (frames and ident != listener.thread_id)):
+        if bytes_left > 0 and (is_main or (frames and ident != listener.thread_id)):
             threads.append(
                 {"name": "MainThread" if is_main else getattr(known.get(ident), "name", "thread"), "frames": frames}
             )
     extra: dict[str, object] = {}
     for detail in details:
-        quietly(lambda more: extra.update(more()), detail)
+        try_call(lambda more: extra.update(more()), detail)
     channel.send("stacks", threads=threads, **extra)  # type: ignore[arg-type]
 
 

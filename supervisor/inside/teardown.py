@@ -15,7 +15,7 @@ from time import monotonic, sleep
 
 from . import channel, checkpoints, exit_hooks, listener, outcome, progress, sigterm, stacks, unwinding
 from .compat.cpython.threads import WAIT_FOR_THREADS, allocate_lock
-from .patching import quietly, replace
+from .patching import replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 STAGES = ("rank", "pool", "rpc", "sink")
 #: For a step of ours that might never return: after a clean finish, and otherwise.
-_CLEAN_LIMIT, _HURRIED_LIMIT = 60.0, 3.0
+_CLEAN_LIMIT, _FAILED_LIMIT = 60.0, 3.0
 
 #: The script's `on_shutdown` functions, and then our own steps, for each stage.
 hooks: dict[str, list[Callable[[], object]]] = {stage: [] for stage in STAGES}
@@ -46,7 +46,7 @@ def order_exit_hooks() -> None:
     exit_hooks.put_in_order(first=_before_hooks)
 
 
-def notice_exit_through(threading: Any, is_rank: Callable[[], bool]) -> None:
+def patch_thread_shutdown(threading: Any, is_rank: Callable[[], bool]) -> None:
     """Python waits for the script's threads before any exit hook, and the supervisor must not wait for that."""
     wait_for_threads = getattr(threading, WAIT_FOR_THREADS)
 
@@ -57,7 +57,7 @@ def notice_exit_through(threading: Any, is_rank: Callable[[], bool]) -> None:
             return
         # A server's threads may be the server. A rank's may be saving, and get the whole grace.
         interruptible = unwinding.allowed and not sigterm.received and not is_rank()
-        quietly(_begin_exit)
+        try_call(_begin_exit)
         try:
             unwinding.allowed = interruptible
             wait_for_threads()
@@ -78,7 +78,7 @@ def is_clean_finish() -> bool:
     return not (outcome.raised or sigterm.received)
 
 
-def attempt(step: Callable[[], object]) -> None:
+def run_with_timeout(step: Callable[[], object]) -> None:
     """Run a step that might never return. If it does not, the exit goes on without it."""
     global _step_is_stuck
     if _step_is_stuck or not listener.running:
@@ -86,17 +86,17 @@ def attempt(step: Callable[[], object]) -> None:
     done = allocate_lock()
     done.acquire()
 
-    def errand() -> None:
+    def task() -> None:
         try:
             step()
         finally:
             done.release()
 
-    listener.hand_over(errand)
+    listener.submit(task)
     deadline = monotonic() + _CLEAN_LIMIT
     while not done.acquire(timeout=0.05):
         if not is_clean_finish():
-            deadline = min(deadline, monotonic() + _HURRIED_LIMIT)
+            deadline = min(deadline, monotonic() + _FAILED_LIMIT)
         if monotonic() > deadline:
             _step_is_stuck = True
             return
@@ -104,7 +104,7 @@ def attempt(step: Callable[[], object]) -> None:
 
 def _before_hooks() -> None:
     if not outcome.script_is_running():
-        quietly(_begin_exit)
+        try_call(_begin_exit)
 
 
 def _begin_exit() -> None:
@@ -113,7 +113,7 @@ def _begin_exit() -> None:
         return
     _exiting, unwinding.allowed, at = True, False, monotonic()
     unwinding.stop_tracing()
-    quietly(outcome.look_for_uncaught)
+    try_call(outcome.check_for_uncaught)
     _exit_code = outcome.exit_code()
     channel.send("exiting", at=at, code=_exit_code)
     checkpoints.close()
@@ -126,29 +126,29 @@ def _run_stages() -> None:
         return
     # A script may run the exit hooks itself, and then go on.
     if is_exit := not outcome.script_is_running():
-        quietly(_begin_exit)
+        try_call(_begin_exit)
     for stage in STAGES:
         while hooks[stage]:
             exit_hooks.run(hooks[stage].pop())
         for step in steps[stage] if is_exit else ():
-            quietly(step)
-    while exit_hooks.put_off:
-        exit_hooks.run(exit_hooks.put_off.pop(0)[1])
+            try_call(step)
+    while exit_hooks.postponed:
+        exit_hooks.run(exit_hooks.postponed.pop(0)[1])
     if is_exit:
-        quietly(_finish)
+        try_call(_finish)
         for step in before_finalizing:
-            quietly(step)
+            try_call(step)
 
 
 def _finish() -> None:
     if not _step_is_stuck:
-        listener.halt()
-        quietly(listener.take_orders)
-        quietly(progress.report)
+        listener.pause_for_good()
+        try_call(listener.take_orders)
+        try_call(progress.report)
     channel.send("finalizing", code=_exit_code)
     sigterm.ignore_from_now_on()
-    stacks.retire()
-    channel.leave_open()
+    stacks.prepare_for_finalization()
+    channel.keep_until_exit()
 
 
 def _on_restart() -> None:

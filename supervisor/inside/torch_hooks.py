@@ -9,7 +9,7 @@ import time
 from . import channel, destructors, listener, progress, sigterm, stacks, teardown
 from .compat.torch import distributed
 from .compat.torch.state import has_been_instantiated
-from .patching import quietly, replace
+from .patching import replace, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def wait_for_the_store(rendezvous: Any) -> None:
 
     def create_when_listening(host: str, port: int, rank: int, *arguments: object, **keywords: object) -> object:
         if rank != 0 and os.environ.get("MASTER_PORT") == str(port):
-            quietly(_await_listener if os.environ.get("GROUP_RANK") == "0" else _await_other_node, host, port)
+            try_call(_await_local_listener if os.environ.get("GROUP_RANK") == "0" else _await_other_node, host, port)
         return create_store(host, port, rank, *arguments, **keywords)
 
     replace(rendezvous, distributed.CREATE_STORE, create_when_listening)
@@ -66,7 +66,7 @@ def _await_other_node(host: str, port: int) -> None:
             time.sleep(pause := min(pause * 1.2, 0.05))
 
 
-def _await_listener(host: str, port: int) -> None:
+def _await_local_listener(host: str, port: int) -> None:
     import socket
 
     deadline = time.monotonic() + _STEP_LIMIT
@@ -81,20 +81,20 @@ def _await_listener(host: str, port: int) -> None:
         time.sleep(0.002)
 
 
-class Groups:
+class ProcessGroups:
     """Reads how many collectives each process group has begun, which costs the collectives nothing."""
 
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
         self._owner = 0
         self._counts: dict[str, int] = {}
-        self._retired = 0
+        self._earlier_count = 0
         self._world_count = 0
         self._left = False
         set_default = getattr(c10d, distributed.SET_DEFAULT_GROUP)
 
         def update_default(group: object) -> None:
-            quietly(self._on_new_default, group)
+            try_call(self._on_new_default, group)
             set_default(group)
 
         replace(c10d, distributed.SET_DEFAULT_GROUP, update_default)
@@ -109,7 +109,11 @@ class Groups:
             channel.send("left_group", collectives=self._world_count)
         elif group is not None:
             self._owner = os.getpid()
-            self._retired, self._counts, self._world_count = self._retired + sum(self._counts.values()), {}, 0
+            self._earlier_count, self._counts, self._world_count = (
+                self._earlier_count + sum(self._counts.values()),
+                {},
+                0,
+            )
             channel.notice("joined_group")
             listener.start()
 
@@ -123,24 +127,24 @@ class Groups:
                 continue  # Not every back end counts.
             if group is distributed.default_group(self._c10d):
                 self._world_count = self._counts[name]
-        return {"collectives": self._retired + sum(self._counts.values()), "world_collectives": self._world_count}
+        return {"collectives": self._earlier_count + sum(self._counts.values()), "world_collectives": self._world_count}
 
     def _destroy(self) -> None:
         if self._owner == os.getpid() and self._c10d.is_initialized() and not _is_needed_by(destructors.may_use_groups):
-            teardown.attempt(self._c10d.destroy_process_group)
+            teardown.run_with_timeout(self._c10d.destroy_process_group)
 
 
-class Agent:
+class RpcAgent:
     def __init__(self, api: Any) -> None:
         self._api = api
         self._peer_has_gone = False
         after_barrier = getattr(api, distributed.AFTER_RPC_BARRIER)
 
-        def past_the_barrier() -> None:
+        def notify_then_continue() -> None:
             channel.notice("winding_down")
             after_barrier()
 
-        replace(api, distributed.AFTER_RPC_BARRIER, past_the_barrier)
+        replace(api, distributed.AFTER_RPC_BARRIER, notify_then_continue)
         listener.orders["peer_gone"] = self._on_peer_gone
         teardown.steps["rpc"].insert(0, self._shut_down)
 
@@ -152,11 +156,11 @@ class Agent:
         if not distributed.has_rpc_agent(self._api) or _is_needed_by(destructors.may_use_rpc):
             return
         if teardown.is_clean_finish() and not self._peer_has_gone:
-            teardown.attempt(lambda: self._api.shutdown(graceful=True, timeout=_PEERS_LIMIT))
+            teardown.run_with_timeout(lambda: self._api.shutdown(graceful=True, timeout=_PEERS_LIMIT))
         else:
-            teardown.attempt(lambda: self._api.shutdown(graceful=False))
+            teardown.run_with_timeout(lambda: self._api.shutdown(graceful=False))
 
 
-def _is_needed_by(look: Callable[[], bool]) -> bool:
+def _is_needed_by(check: Callable[[], bool]) -> bool:
     """The look takes in the whole heap. SIGTERM under torchrun runs no destructor, and a restart must not wait."""
-    return not (sigterm.received or teardown.restart_is_waiting) and look()
+    return not (sigterm.received or teardown.restart_is_waiting) and check()

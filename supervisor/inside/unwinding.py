@@ -15,18 +15,18 @@ from . import channel, checkpoints, listener, outcome, saves, stacks
 from .compat.cpython import RUN_HOOKS, frames
 from .compat.cpython.signals import c_signal, set_handler
 from .compat.cpython.threads import get_ident, start_new_thread
-from .patching import is_ours, quietly
+from .patching import is_ours, try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-_LOOK = 0.02
+_POLL_INTERVAL = 0.02
 #: How long a destructor that SIGTERM has found running gets to finish.
 _DESTRUCTOR_LIMIT = 1.0
 #: Looks in a row with no exception being handled, after which ours has been caught and kept.
-_LOOKS_UNTIL_KEPT = 10
+_POLLS_UNTIL_KEPT = 10
 _MOST_RAISES = 10
 _PLACES_TO_RAISE = (*frames.CALLS_AND_LOOP_ENDS, *frames.RETURNS)
 
@@ -36,28 +36,28 @@ allowed = True
 raises = 0
 #: The number of the raise whose exception is on its way up, or 0.
 in_flight = 0
-_asked_at: float | None = None
+_signalled_at: float | None = None
 _deciding = False
 _resent = False
 _held = False
-_scripts_unraisablehook: Any = None
+_script_unraisablehook: Any = None
 #: By file: the lines of its `finally` blocks, and for each line of a `with` header, all of that header's.
 _cleanup_lines: dict[str, tuple[set[int], dict[int, range]]] = {}
 
 
 def on_sigterm(frame: FrameType | None) -> None:
-    global _asked_at, _resent
+    global _signalled_at, _resent
     _resent = False
-    if _asked_at is None:
-        _asked_at = monotonic()
-        quietly(start_new_thread, _watch, ())
+    if _signalled_at is None:
+        _signalled_at = monotonic()
+        try_call(start_new_thread, _resend_when_due, ())
     if not (in_flight or _deciding) and _may_raise_at(frame):
         raise _new_exit()
 
 
 def forget_after_fork() -> None:
-    global _asked_at, _held, raises, in_flight
-    _asked_at, _held, raises, in_flight = None, False, 0, 0
+    global _signalled_at, _held, raises, in_flight
+    _signalled_at, _held, raises, in_flight = None, False, 0, 0
     stop_tracing()
 
 
@@ -89,9 +89,9 @@ def _may_raise_at(frame: FrameType | None) -> bool:
 
 
 def _is_in_cleanup(frame: FrameType | None, closing_generator: bool = False) -> bool:
-    stack = list(saves.outwards(frame))
+    stack = list(saves.walk_stack(frame))
     is_destructor = closing_generator or any(each.f_code.co_name == "__del__" for each in stack)
-    if is_destructor and monotonic() < (_asked_at or 0) + _DESTRUCTOR_LIMIT:
+    if is_destructor and monotonic() < (_signalled_at or 0) + _DESTRUCTOR_LIMIT:
         return True
     # What follows the `except` that swallowed it is often the very clean-up that we unwind for.
     return raises > 0 and not saves.in_step(frame) and any(map(_is_on_cleanup_line, stack))
@@ -105,7 +105,7 @@ def _is_on_cleanup_line(frame: FrameType) -> bool:
     if file not in _cleanup_lines:
         _cleanup_lines[file] = set(), {}
         if file.endswith(".py") and not is_ours(frame):
-            quietly(_find_cleanup_lines, file)
+            try_call(_find_cleanup_lines, file)
     finally_lines, with_headers = _cleanup_lines[file]
     header = with_headers.get(frame.f_lineno)
     # What comes before `__enter__` is not clean-up: `open(path, "w")` would empty a file that is then not written.
@@ -129,7 +129,7 @@ def _find_cleanup_lines(file: str) -> None:
 def _trace(frame: FrameType | None, opcodes: bool) -> None:
     if opcodes:
         __import__("opcode")
-    for each in saves.outwards(frame):
+    for each in saves.walk_stack(frame):
         if not is_ours(each):
             each.f_trace, each.f_trace_opcodes = _on_opcode if opcodes else None, opcodes
     sys.settrace(_on_call)
@@ -137,13 +137,13 @@ def _trace(frame: FrameType | None, opcodes: bool) -> None:
 
 def _on_call(frame: FrameType, event: str, argument: object) -> None:
     code = frame.f_code
-    if saves.is_step(code.co_filename, code.co_name) and _is_due() and _may_raise_at(frame):
+    if saves.is_step(code.co_filename, code.co_name) and _needs_raise() and _may_raise_at(frame):
         raise _new_exit()
 
 
 def _on_opcode(frame: FrameType, event: str, argument: object) -> Any:
     """It raises only at a call, a loop's end or a return. Elsewhere the script's `finally` may not cover it."""
-    if event == "opcode" and _is_due():
+    if event == "opcode" and _needs_raise():
         name = sys.modules["opcode"].opname[frames.current_opcode(frame)]
         is_last = name.startswith(frames.RETURNS) and frame.f_back is None and raises > 0
         if is_last or (name.startswith(_PLACES_TO_RAISE) and _may_raise_at(frame)):
@@ -151,28 +151,28 @@ def _on_opcode(frame: FrameType, event: str, argument: object) -> Any:
     return frame.f_trace
 
 
-def _is_due() -> bool:
+def _needs_raise() -> bool:
     return allowed and not (in_flight or _deciding or outcome.raised)
 
 
 def _new_exit() -> SystemExit:
-    global raises, in_flight, _scripts_unraisablehook
+    global raises, in_flight, _script_unraisablehook
     stop_tracing()
     in_flight = raises = raises + 1
     channel.notice("unwinding")
     if raises > _MOST_RAISES:
-        _die()
+        _die_of_sigterm()
     # We may be breaking into the `finally` of the very error that brought the group down.
     if raises == 1 and isinstance(pending := sys.exc_info()[1], Exception):
-        quietly(outcome.report, pending, False)
+        try_call(outcome.report, pending, False)
     if sys.unraisablehook is not _on_unraisable:
-        _scripts_unraisablehook, sys.unraisablehook = sys.unraisablehook, _on_unraisable
+        _script_unraisablehook, sys.unraisablehook = sys.unraisablehook, _on_unraisable
     error = SystemExit(128 + c_signal.SIGTERM)
-    vars(error)["_rankwarden"] = _Tag(raises)
+    vars(error)["_rankwarden"] = _SwallowDetector(raises)
     return error
 
 
-class _Tag:
+class _SwallowDetector:
     """Freed with its exception. If the script is still running then, something has swallowed it."""
 
     def __init__(self, number: int) -> None:
@@ -194,31 +194,31 @@ class _Tag:
 
 
 def _on_unraisable(unraisable: Any) -> None:
-    if not isinstance(getattr(unraisable.exc_value, "_rankwarden", None), _Tag):
-        _scripts_unraisablehook(unraisable)
+    if not isinstance(getattr(unraisable.exc_value, "_rankwarden", None), _SwallowDetector):
+        _script_unraisablehook(unraisable)
 
 
-def _die() -> None:
+def _die_of_sigterm() -> None:
     """The script catches everything, so it dies of the signal as it would without us."""
-    quietly(getattr(atexit, RUN_HOOKS))
+    try_call(getattr(atexit, RUN_HOOKS))
     for stream in (sys.stdout, sys.stderr):
-        quietly(lambda each: each.flush(), stream)
+        try_call(lambda each: each.flush(), stream)
     set_handler(c_signal.SIGTERM, c_signal.SIG_DFL)
     os.kill(os.getpid(), c_signal.SIGTERM)
 
 
-def _watch() -> None:
+def _resend_when_due() -> None:
     global in_flight, _resent
     c_signal.pthread_sigmask(c_signal.SIG_BLOCK, c_signal.valid_signals())
-    looks = 0
+    polls = 0
     while allowed:
-        sleep(_LOOK)
+        sleep(_POLL_INTERVAL)
         if not allowed or outcome.raised or not (main := frames.current_frames().get(stacks.main_thread)):
             continue
         if in_flight:
-            looks = 0 if frames.may_be_handling_exception(stacks.main_thread) else looks + 1
-            if looks >= _LOOKS_UNTIL_KEPT:
-                in_flight = looks = 0
+            polls = 0 if frames.may_be_handling_exception(stacks.main_thread) else polls + 1
+            if polls >= _POLLS_UNTIL_KEPT:
+                in_flight = polls = 0
         elif not (checkpoints.hold_sigterm(main) or _resent or _is_in_cleanup(main)):
             _resent = True
             c_signal.pthread_kill(stacks.main_thread, c_signal.SIGTERM)

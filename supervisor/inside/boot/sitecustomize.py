@@ -20,7 +20,7 @@ if sys.hexversion >= 0x03090000 and "_rankwarden_probe" not in sys.modules:
 
 if "RANKWARDEN_TEMPLATE" in os.environ:
     try:
-        package.compat.cpython.importing.privately("_rankwarden_probe.warm.template").serve()
+        package.compat.cpython.importing.import_unlisted("_rankwarden_probe.warm.template").serve()
     except BaseException:
         # Only a fork that the supervisor has asked for may go on to the script.
         __import__("traceback").print_exc()

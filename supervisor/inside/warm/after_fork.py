@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from ..compat.cpython import c_socket
 from ..compat.cpython.signals import set_handler
 from ..connection import receive_with_descriptors
-from ..patching import quietly
+from ..patching import try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def take_on(request: dict[str, Any], descriptors: Sequence[int], line: c_socket.
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    quietly(retitle, request["argv"])
+    try_call(retitle, request["argv"])
     try:
         line.send(b"%d" % os.getpid())
         is_released = line.recv(1)

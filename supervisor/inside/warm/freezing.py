@@ -82,7 +82,7 @@ class Frozen:
     def _put_off_unregistering(self, modules: Mapping[str, object]) -> None:
         """An exit hook of torch's takes its operators out of its own tables, which is part of freeing it."""
 
-        def put_off(function: Callable[..., object], *arguments: object) -> None:
+        def postponed(function: Callable[..., object], *arguments: object) -> None:
             if self.is_in_a_hurry():
                 self._put_off.append(functools.partial(function, *arguments))
             else:
@@ -91,7 +91,7 @@ class Frozen:
         finalize = getattr(modules.get("weakref"), "finalize", None)
         for entry in getattr(finalize, FINALIZER_TABLE, {}).values():
             if getattr(entry.func, "__name__", "") == UNREGISTER_OPERATORS:
-                entry.func = functools.partial(put_off, entry.func)
+                entry.func = functools.partial(postponed, entry.func)
 
     def _freeze(self, objects: list[object], modules: Iterable[object]) -> None:
         self.has_finalizers |= bool(still_to_finalize(objects))

@@ -11,7 +11,7 @@ from .. import imports
 from ..compat.cpython.logs import LOGGING_LOCK
 from ..compat.cpython.threads import RLock
 from ..compat.torch.state import WORKER_MODULES
-from ..patching import quietly
+from ..patching import try_call
 from . import libraries, loggers, settings
 from .baseline import Baseline, Mark, environment
 from .conflicts import Doubt, Judge, Situation
@@ -105,7 +105,7 @@ class Hidden:
                 self._on_mismatch(*objection)
             self._show(modules, layers)
             if mark:
-                quietly(self._baseline.accept, mark)
+                try_call(self._baseline.accept, mark)
         return sys.modules[name]
 
     def _is_the_same_file(self, spec: ModuleSpec) -> bool:

@@ -84,7 +84,7 @@ class _Mismatches:
 
     def _would_lose_work(self, reason: str) -> bool:
         """A last checkpoint or a finished run outweighs any objection, and steps that were made outweigh a doubt."""
-        listener.catch_up()
+        listener.take_orders_now()
         if self._is_stopping or sigterm.received or not unwinding.allowed:
             return True
         is_starting = os.getpid() == self._rank and not progress.steps_made() and monotonic() < self._start_up_ends

@@ -6,7 +6,7 @@ import os
 import sys
 
 from ..compat.cpython import logs, memory, processes
-from ..compat.cpython.importing import privately
+from ..compat.cpython.importing import import_unlisted
 from ..compat.cpython.process_state import c_io, c_locale, copy_context, raw_variables
 from ..compat.cpython.signals import c_signal
 from ..compat.torch import state as torch_state
@@ -24,7 +24,7 @@ GRAD_MODE, SIGNAL_HANDLERS = "torch's grad mode", "a signal's handler"
 #: What is behind `os.environ`, even if the script puts something else in its place.
 VARIABLES: dict[bytes, bytes] = raw_variables(os.environ)
 
-_resource = privately("resource")
+_resource = import_unlisted("resource")
 _LIMITS = [getattr(_resource, f"RLIMIT_{name}") for name in ("NOFILE", "NPROC", "STACK", "AS", "MEMLOCK", "CORE")]
 _SIGNALS = [getattr(c_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "USR1", "USR2", "CHLD", "ALRM", "PIPE")]
 

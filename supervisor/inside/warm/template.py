@@ -4,7 +4,7 @@ It is started on the rank's own command line, and all of this happens inside `si
 forked rank simply returns from there, and Python goes on to run the script as it always does.
 So `__main__`, tracebacks and the interpreter's exit are the real ones.
 
-What these modules import for themselves is left out of `sys.modules`; see `importing.privately`.
+What these modules import for themselves is left out of `sys.modules`; see `importing.import_unlisted`.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ from time import monotonic
 from .. import channel, imports, progress, saves, teardown, unwinding
 from ..compat.cpython.frames import get_frame
 from ..compat.cpython.threads import get_ident
-from ..patching import is_ours, quietly
+from ..patching import is_ours, try_call
 from ..stacks import anonymous_file
 from . import libraries
 from .baseline import Baseline, Changes, Mark
@@ -66,11 +66,11 @@ class Watcher(imports.Observer):
         if self._owner == (os.getpid(), get_ident()):
             self._stack.append(current := _Import(spec, len(self._sightings)))
             if not libraries.is_probe(spec.name):
-                quietly(self._begin, current, spec)
+                try_call(self._begin, current, spec)
 
     def end(self, spec: ModuleSpec, loaded: bool) -> None:
         if self._owner == (os.getpid(), get_ident()):
-            quietly(self._end, self._stack.pop(), spec, loaded)
+            try_call(self._end, self._stack.pop(), spec, loaded)
 
     def _begin(self, current: _Import, spec: ModuleSpec) -> None:
         place = libraries.place_of(spec)
@@ -159,7 +159,7 @@ class Watcher(imports.Observer):
 
 
 def _is_in_a_users_function() -> bool:
-    codes = (frame.f_code for frame in saves.outwards(get_frame()) if not is_ours(frame))
+    codes = (frame.f_code for frame in saves.walk_stack(get_frame()) if not is_ours(frame))
     return any(code.co_name != "<module>" and libraries.is_users(code.co_filename) for code in codes)
 
 

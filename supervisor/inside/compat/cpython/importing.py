@@ -49,7 +49,7 @@ def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
         vars(sys.modules["importlib.util"])[name] = function
 
 
-def privately(name: str) -> Any:
+def import_unlisted(name: str) -> Any:
     """Import a module for our own use. Of what that loads, only our own modules stay in `sys.modules`."""
     before = set(sys.modules)
     __import__(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 
-from .importing import privately
+from .importing import import_unlisted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ LOGGING_LOCK = "logging._lock"
 #: A counter in `warnings`, from Python 3.14.
 FILTERS_VERSION = "_filters_version"
 #: The list that `warnings.filters` starts as. It is in force even before `warnings` is imported.
-FIRST_FILTERS: list[Any] = privately("_warnings").filters
+FIRST_FILTERS: list[Any] = import_unlisted("_warnings").filters
 
 
 def logger_table(manager: Any) -> Any:

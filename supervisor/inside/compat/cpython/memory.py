@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import sys
 
-from .importing import privately
+from .importing import import_unlisted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 _WORD = 8
 _HEAP_TYPE = 1 << 9
-_array = privately("array").array
+_array = import_unlisted("array").array
 #: The word that moves when the object changes: a dict's version, a list's length, a set's length.
 _COUNTER = {dict: 3, list: 2, set: 3}
 
 
 def _open() -> tuple[Any, Any, int]:
     """All of memory as words from address 8, the type of a C string, and the address of C's `environ`."""
-    native = privately("_ctypes")
+    native = import_unlisted("_ctypes")
     kinds: list[Any] = [type("Native", (native._SimpleCData,), {"_type_": code}) for code in "Bz"]
     byte, text = kinds
     words = memoryview((byte * 2**60).from_address(_WORD)).cast("B").cast("Q")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import _io
 
-from .importing import privately
+from .importing import import_unlisted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 c_io = _io
-c_locale = privately("_locale")
-copy_context = privately("_contextvars").copy_context
+c_locale = import_unlisted("_locale")
+copy_context = import_unlisted("_contextvars").copy_context
 
 #: The name under which `random` holds `os.urandom`.
 RANDOMS_URANDOM = "_urandom"
