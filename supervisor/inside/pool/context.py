@@ -21,24 +21,24 @@ from .. import channel
 from ..compat.torch import dataloader
 from ..compat.torch.dataloader import DONE_EVENT, RESULT_QUEUE, TASK_QUEUE
 from .process import PoolProcess
-from .worker_queues import IDLE, Board, Inbox, Outbox
+from .worker_queues import IDLE, ResultSender, SharedStatus, TaskReader
 
 _MOST_DEATHS = 3
 #: From a broken connection to the news that its worker has died.
-_NEWS_LIMIT = 5.0
+_DEATH_REPORT_LIMIT = 5.0
 
 
 class PoolContext(context.SpawnContext):
     """One for each iterator."""
 
     def __init__(self) -> None:
-        self._results: Results | None = None
-        self._done = Done()
+        self._results: ResultQueue | None = None
+        self._done = DoneEvent()
 
     def Queue(self, maxsize: int = 0) -> Any:
         # torch makes the queue for results first, and then one of tasks for each worker.
         if self._results is None:
-            self._results = Results()
+            self._results = ResultQueue()
             return self._results
         return Worker(self._results, self._done)
 
@@ -52,46 +52,46 @@ class PoolContext(context.SpawnContext):
         return worker
 
 
-class Done:
+class DoneEvent:
     def __init__(self) -> None:
-        self.boards: list[Board] = []
+        self.statuses: list[SharedStatus] = []
         self._is_set = False
 
     def set(self) -> None:
         self._is_set = True
-        for board in self.boards:
-            board.set()
+        for status in self.statuses:
+            status.set()
 
     def is_set(self) -> bool:
         return self._is_set
 
 
-class Results:
+class ResultQueue:
     """Read by the script's thread, or by torch's thread that pins memory."""
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.ready: deque[Any] = deque()
-        self._bell, self._bell_pull = connection.Pipe(duplex=False)
+        self._wakeup_reader, self._wakeup_writer = connection.Pipe(duplex=False)
 
     def put(self, result: Any) -> None:
         self.ready.append(result)
         if len(self.ready) == 1:
-            self._bell_pull.send_bytes(b"")
+            self._wakeup_writer.send_bytes(b"")
 
     def get(self, timeout: float) -> Any:
         deadline = time.monotonic() + timeout
         while not self.ready:
             sources = {worker.results: worker for worker in self.workers if worker.results}
             deaths = {worker.sentinel: worker for worker in sources.values()}
-            woken = connection.wait([self._bell, *sources, *deaths], deadline - time.monotonic())
+            woken = connection.wait([self._wakeup_reader, *sources, *deaths], deadline - time.monotonic())
             if not woken:
                 raise queue.Empty
-            if self._bell in woken:
-                self._bell.recv_bytes()
+            if self._wakeup_reader in woken:
+                self._wakeup_reader.recv_bytes()
             # The one that has waited longest, and one only: torch may not want the others' batches yet.
             if answering := [each for source, each in sources.items() if source in woken]:
-                min(answering, key=Worker.next_due).collect()
+                min(answering, key=Worker.oldest_pending).collect()
             else:
                 for worker in (each for sentinel, each in deaths.items() if sentinel in woken):
                     worker.on_death()
@@ -109,14 +109,14 @@ class Worker:
 
     daemon = True
 
-    def __init__(self, results: Results, done: Done) -> None:
+    def __init__(self, results: ResultQueue, done: DoneEvent) -> None:
         self.results: connection.Connection | None = None
         self._all_results = results
         self._done = done
         self._lock = threading.RLock()
-        self._owed: deque[Any] = deque()
+        self._pending: deque[Any] = deque()
         self._deaths: Counter[int] = Counter()
-        self._dismissed = False
+        self._told_to_stop = False
         self._failure: str | None = None
 
     def assign(self, target: Any, arguments: dict[str, Any]) -> None:
@@ -145,17 +145,17 @@ class Worker:
 
     def is_alive(self) -> bool:
         """Its death reaches torch as an error in a batch, or not at all."""
-        return not (self._dismissed or self._done.is_set()) or self._process.is_alive()
+        return not (self._told_to_stop or self._done.is_set()) or self._process.is_alive()
 
     def join(self, timeout: float | None = None) -> None:
         self._process.join(timeout)
 
     def terminate(self) -> None:
-        self._dismissed = True
+        self._told_to_stop = True
         self._process.terminate()
 
     def kill(self) -> None:
-        self._dismissed = True
+        self._told_to_stop = True
         self._process.kill()
 
     # As a queue
@@ -163,11 +163,11 @@ class Worker:
     def put(self, task: Any) -> None:
         with self._lock:
             if task is None:
-                self._dismissed = True
+                self._told_to_stop = True
             else:
-                self._owed.append(task)
+                self._pending.append(task)
             if self._failure:
-                self._fail_what_is_owed(self._failure)
+                self._fail_pending(self._failure)
             else:
                 self._send(task)
 
@@ -179,9 +179,9 @@ class Worker:
 
     # For Results
 
-    def next_due(self) -> int:
+    def oldest_pending(self) -> int:
         with self._lock:
-            return _number(self._owed[0]) if self._owed else sys.maxsize
+            return _batch_number(self._pending[0]) if self._pending else sys.maxsize
 
     def collect(self) -> None:
         assert self.results
@@ -190,7 +190,7 @@ class Worker:
             result = reduction.ForkingPickler.loads(self.results.recv_bytes())
         except Exception as error:
             self._process.join(
-                _NEWS_LIMIT if isinstance(error, (OSError, EOFError, RuntimeError, AssertionError)) else 0.2
+                _DEATH_REPORT_LIMIT if isinstance(error, (OSError, EOFError, RuntimeError, AssertionError)) else 0.2
             )
             if self._process.is_alive():
                 raise
@@ -199,7 +199,7 @@ class Worker:
         with self._lock:
             # Past the end of an iterable dataset, a worker passes over tasks without a word.
             answered = result[0] if isinstance(result[0], int) else IDLE
-            while self._owed and _number(self._owed.popleft()) != answered:
+            while self._pending and _batch_number(self._pending.popleft()) != answered:
                 pass
             self._deaths.pop(IDLE, None)
             self._deaths.pop(answered, None)
@@ -207,9 +207,9 @@ class Worker:
 
     def on_death(self) -> None:
         with self._lock:
-            pid, code, task = self.pid, self._process.exitcode or 0, self._board.task
+            pid, code, task = self.pid, self._process.exitcode or 0, self._status.task
             self.results = None
-            if self._dismissed or self._done.is_set():
+            if self._told_to_stop or self._done.is_set():
                 return
             how = (
                 f"was killed by {signal.Signals(-code).name}"
@@ -218,22 +218,23 @@ class Worker:
             )
             death = f"DataLoader worker (pid {pid}) {how}"
             self._deaths[task] += 1
-            if obstacle := self._obstacle_to_healing(task, code):
-                self._failure = f"{death}, and {obstacle}"
-                self._fail_what_is_owed(self._failure)
+            if reason := self._why_not_replaceable(task, code):
+                self._failure = f"{death}, and {reason}"
+                self._fail_pending(self._failure)
                 return
             if self._deaths[task] >= _MOST_DEATHS:
-                poison = next(each for each in reversed(self._owed) if _number(each) == task)
-                self._owed.remove(poison)
+                fatal_task = next(each for each in reversed(self._pending) if _batch_number(each) == task)
+                self._pending.remove(fatal_task)
                 self._fail(
-                    poison, f"{death}, as were {_MOST_DEATHS - 1} before it, while fetching indices {poison[1]!r:.500}"
+                    fatal_task,
+                    f"{death}, as were {_MOST_DEATHS - 1} before it, while fetching indices {fatal_task[1]!r:.500}",
                 )
             self._launch()
             channel.send("healed", index=self._arguments[dataloader.WORKER_ID], pid=pid, how=how)
-            for owed in self._owed:
-                self._send(owed)
+            for pending in self._pending:
+                self._send(pending)
 
-    def _obstacle_to_healing(self, task: int, code: int) -> str | None:
+    def _why_not_replaceable(self, task: int, code: int) -> str | None:
         if self._arguments[dataloader.DATASET_KIND] != dataloader.MAP_STYLE:
             return "its place in an iterable dataset cannot be recovered"
         if not (version := sys.modules["torch"].__version__).startswith(dataloader.CHECKED_VERSIONS):
@@ -243,23 +244,29 @@ class Worker:
         return None
 
     def _launch(self) -> None:
-        their_tasks, self._tasks = connection.Pipe(duplex=False)
-        results, their_results = connection.Pipe(duplex=False)
-        board = Board()
-        wires = {TASK_QUEUE: Inbox(their_tasks, board), RESULT_QUEUE: Outbox(their_results), DONE_EVENT: board}
-        self._process = PoolProcess(target=self._target, args=tuple({**self._arguments, **wires}.values()), daemon=True)
+        worker_tasks, self._tasks = connection.Pipe(duplex=False)
+        results, worker_results = connection.Pipe(duplex=False)
+        status = SharedStatus()
+        queues = {
+            TASK_QUEUE: TaskReader(worker_tasks, status),
+            RESULT_QUEUE: ResultSender(worker_results),
+            DONE_EVENT: status,
+        }
+        self._process = PoolProcess(
+            target=self._target, args=tuple({**self._arguments, **queues}.values()), daemon=True
+        )
         try:
             self._process.start()
         except Exception as error:
             raise self._explain(error) from error
         finally:
-            for end in (their_tasks, their_results, board):
+            for end in (worker_tasks, worker_results, status):
                 end.close()
-        self._done.boards[:] = [
-            *(each for each in self._done.boards if each is not getattr(self, "_board", None)),
-            board,
+        self._done.statuses[:] = [
+            *(each for each in self._done.statuses if each is not getattr(self, "_status", None)),
+            status,
         ]
-        self.results, self._board = results, board
+        self.results, self._status = results, status
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, OSError) or "bootstrapping phase" in str(error):
@@ -274,22 +281,22 @@ class Worker:
         return RuntimeError(f"--loader-start pool cannot pickle the DataLoader's {role}, {name}: {error}")
 
     def _send(self, task: Any) -> None:
-        # If it has died, the task is still owed, and `Results` will hear of the death.
+        # If it has died, the task is still owed, and `ResultQueue` will hear of the death.
         with contextlib.suppress(OSError):
             self._tasks.send(task)
 
-    def _fail_what_is_owed(self, message: str) -> None:
-        while self._owed:
-            self._fail(self._owed.popleft(), message)
+    def _fail_pending(self, message: str) -> None:
+        while self._pending:
+            self._fail(self._pending.popleft(), message)
 
     def _fail(self, task: Any, message: str) -> None:
-        if _number(task) == IDLE:
+        if _batch_number(task) == IDLE:
             self._all_results.put((task, None))
             return
         self._all_results.put((task[0], dataloader.error_as_batch("in a loader pool", RuntimeError(message))))
 
 
-def _number(task: Any) -> int:
+def _batch_number(task: Any) -> int:
     """A batch's number. The other kind of task begins a new epoch of persistent workers."""
     return int(task[0]) if type(task) is tuple else IDLE
 

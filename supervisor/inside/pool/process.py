@@ -13,7 +13,7 @@ from multiprocessing import connection, context, reduction, resource_tracker, sp
 from .. import channel
 from ..compat.cpython.processes import set_launcher
 from ..stacks import anonymous_file
-from .worker import DESCRIPTORS_A_MESSAGE
+from .worker import DESCRIPTORS_PER_MESSAGE
 
 #: In a worker: the descriptors that came with its pickle.
 inherited: list[int] = []
@@ -34,30 +34,30 @@ class Popen:
         self.returncode: int | None = None
         self._pid: int | None = None
         self._descriptors: list[int] = []
-        with open(anonymous_file(), "w+b") as parcel:
+        with open(anonymous_file(), "w+b") as payload:
             context.set_spawning_popen(self)  # type: ignore[arg-type]
             try:
-                marshal.dump({"env": dict(os.environ), "cpus": os.sched_getaffinity(0)}, parcel)
-                reduction.dump(spawn.get_preparation_data(process.name), parcel)
-                reduction.dump(process, parcel)
+                marshal.dump({"env": dict(os.environ), "cpus": os.sched_getaffinity(0)}, payload)
+                reduction.dump(spawn.get_preparation_data(process.name), payload)
+                reduction.dump(process, payload)
             finally:
                 context.set_spawning_popen(None)
-            parcel.seek(0)
-            self._launch([parcel.fileno(), 1, 2, resource_tracker.getfd() or 0, *self._descriptors])
+            payload.seek(0)
+            self._launch([payload.fileno(), 1, 2, resource_tracker.getfd() or 0, *self._descriptors])
 
     def _launch(self, descriptors: list[int]) -> None:
         # The supervisor tells us the pid on one socket, and later the status. The other goes to the worker.
-        self._news, supervisors_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._line, workers_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._news.setblocking(True)
-        self.sentinel = self._news.fileno()
-        with supervisors_end, workers_end:
-            for first in range(0, len(descriptors), DESCRIPTORS_A_MESSAGE):
-                more = first + DESCRIPTORS_A_MESSAGE < len(descriptors)
+        self._supervisor_socket, supervisor_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._worker_socket, worker_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._supervisor_socket.setblocking(True)
+        self.sentinel = self._supervisor_socket.fileno()
+        with supervisor_end, worker_end:
+            for first in range(0, len(descriptors), DESCRIPTORS_PER_MESSAGE):
+                more = first + DESCRIPTORS_PER_MESSAGE < len(descriptors)
                 socket.send_fds(
-                    self._line, [b"+" if more else b"."], descriptors[first : first + DESCRIPTORS_A_MESSAGE]
+                    self._worker_socket, [b"+" if more else b"."], descriptors[first : first + DESCRIPTORS_PER_MESSAGE]
                 )
-            channel.send("worker_wanted", (supervisors_end.fileno(), workers_end.fileno()), python=sys.executable)
+            channel.send("worker_wanted", (supervisor_end.fileno(), worker_end.fileno()), python=sys.executable)
 
     def duplicate_for_child(self, descriptor: int) -> int:
         self._descriptors.append(descriptor)
@@ -67,16 +67,16 @@ class Popen:
     def pid(self) -> int:
         """Asked for only when it is needed, so that all of a loader's workers start side by side."""
         if self._pid is None:
-            self._pid = int(self._news.recv(32) or 0)
+            self._pid = int(self._supervisor_socket.recv(32) or 0)
             if not self._pid:
                 self.returncode = 1
                 raise RuntimeError("rankwarden could not start a DataLoader worker")
         return self._pid
 
     def poll(self, timeout: float | None = 0) -> int | None:
-        if self.returncode is None and self.pid and connection.wait([self._news], timeout):
+        if self.returncode is None and self.pid and connection.wait([self._supervisor_socket], timeout):
             # Another thread may be asking too, so the status is left in the socket.
-            self.returncode = int(self._news.recv(32, socket.MSG_PEEK) or 1)
+            self.returncode = int(self._supervisor_socket.recv(32, socket.MSG_PEEK) or 1)
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
@@ -89,11 +89,11 @@ class Popen:
         self._signal(signal.SIGKILL)
 
     def close(self) -> None:
-        self._news.close()
-        self._line.close()
+        self._supervisor_socket.close()
+        self._worker_socket.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_line"):
+        if hasattr(self, "_worker_socket"):
             self.close()
 
     def _signal(self, signum: int) -> None:

@@ -16,39 +16,39 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 #: The kernel passes at most 253 descriptors in one message.
-DESCRIPTORS_A_MESSAGE = 200
+DESCRIPTORS_PER_MESSAGE = 200
 
 
-class Start:
-    def __init__(self, line: int, descriptors: list[int] | None = None) -> None:
+class WorkerStart:
+    def __init__(self, rank_socket: int, descriptors: list[int] | None = None) -> None:
         #: The worker has what it needs from the rank, and cannot start again.
         self.is_over = False
-        self._line = line
+        self._rank_socket = rank_socket
         #: Kept as they came, while their copies are used up.
-        self._descriptors = descriptors or _receive_all(line)
+        self._descriptors = descriptors or _receive_all(rank_socket)
 
-    def take_the_ranks_place(self) -> None:
-        parcel, stdout, stderr, *_ = self._descriptors
+    def copy_rank_settings(self) -> None:
+        payload, stdout, stderr, *_ = self._descriptors
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        self._parcel = open(os.dup(parcel), "rb")  # noqa: SIM115
-        self._parcel.seek(0)
-        self._rank = marshal.load(self._parcel)
+        self._payload = open(os.dup(payload), "rb")  # noqa: SIM115
+        self._payload.seek(0)
+        self._rank_settings = marshal.load(self._payload)
         os.environ.clear()
-        os.environ.update(self._rank["env"])
-        os.sched_setaffinity(0, self._rank["cpus"])
+        os.environ.update(self._rank_settings["env"])
+        os.sched_setaffinity(0, self._rank_settings["cpus"])
 
-    def again_in_a_fresh_python(self) -> NoReturn:
+    def exec_fresh_python(self) -> NoReturn:
         """A preloaded library might have loaded differently there."""
-        for descriptor in (self._line, *self._descriptors):
+        for descriptor in (self._rank_socket, *self._descriptors):
             os.set_inheritable(descriptor, True)
-        command = channel.WORKER_COMMAND.format(f"{self._line}, {self._descriptors}")
-        os.execve(sys.executable, [sys.executable, "-u", "-c", command], self._rank["env"])
+        command = channel.WORKER_COMMAND.format(f"{self._rank_socket}, {self._descriptors}")
+        os.execve(sys.executable, [sys.executable, "-u", "-c", command], self._rank_settings["env"])
 
     def run(self) -> int:
         """Returns the exit status."""
         c_signal.pthread_sigmask(c_signal.SIG_SETMASK, [c_signal.SIGTERM])
-        for descriptor in (self._line, *self._descriptors):
+        for descriptor in (self._rank_socket, *self._descriptors):
             os.set_inheritable(descriptor, False)
         if not probe.active:
             probe.attach()
@@ -62,31 +62,31 @@ class Start:
         current = current_process()
         setattr(current, processes.IS_IMPORTING_MAIN, True)
         try:
-            spawn.prepare(pickle.load(self._parcel))
-            worker = pickle.load(self._parcel)
+            spawn.prepare(pickle.load(self._payload))
+            worker = pickle.load(self._payload)
         except BaseException:
             sys.excepthook(*sys.exc_info())
             return 1
         delattr(current, processes.IS_IMPORTING_MAIN)
         self.is_over = True
-        self._parcel.close()
+        self._payload.close()
         for descriptor in self._descriptors:
             os.close(descriptor)
-        return int(processes.child_main_of(worker)(self._line))
+        return int(processes.child_main_of(worker)(self._rank_socket))
 
 
-def main(line: int, descriptors: list[int] | None = None) -> NoReturn:
-    start = Start(line, descriptors)
-    start.take_the_ranks_place()
+def main(rank_socket: int, descriptors: list[int] | None = None) -> NoReturn:
+    start = WorkerStart(rank_socket, descriptors)
+    start.copy_rank_settings()
     sys.exit(start.run())
 
 
-def _receive_all(line: int) -> list[int]:
+def _receive_all(rank_socket: int) -> list[int]:
     """The rank sends the descriptors in several packets, and marks all but the last with `+`."""
-    connection = c_socket.socket(fileno=line)
+    connection = c_socket.socket(fileno=rank_socket)
     descriptors, mark = [], b"+"
     while mark == b"+":
-        mark, received = receive_with_descriptors(connection, 1, DESCRIPTORS_A_MESSAGE)
+        mark, received = receive_with_descriptors(connection, 1, DESCRIPTORS_PER_MESSAGE)
         descriptors += received
     connection.detach()
     return descriptors

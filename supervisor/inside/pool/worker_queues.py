@@ -21,7 +21,7 @@ _DONE, _TASK = 0, 1
 IDLE = -1
 
 
-class Board:
+class SharedStatus:
     """Two numbers in shared memory: whether the loader is done, and which batch the worker is fetching."""
 
     def __init__(self, descriptor: int | None = None) -> None:
@@ -34,7 +34,7 @@ class Board:
             self.task = IDLE
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild_board, (reduction.DupFd(self._descriptor),)
+        return _rebuild_status, (reduction.DupFd(self._descriptor),)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -54,17 +54,17 @@ class Board:
         return bool(self._cells[_DONE])
 
 
-def _rebuild_board(duplicate: Any) -> Board:
-    return Board(duplicate.detach())
+def _rebuild_status(duplicate: Any) -> SharedStatus:
+    return SharedStatus(duplicate.detach())
 
 
-class Inbox:
-    def __init__(self, connection: Connection, board: Board) -> None:
+class TaskReader:
+    def __init__(self, connection: Connection, status: SharedStatus) -> None:
         self._connection = connection
-        self._board = board
+        self._status = status
 
     def get(self, timeout: float) -> Any:
-        self._board.task = IDLE
+        self._status.task = IDLE
         if not self._connection.poll(timeout):
             raise queue.Empty
         try:
@@ -72,11 +72,11 @@ class Inbox:
         except (EOFError, ConnectionError):
             os._exit(0)  # The rank has gone.
         if type(task) is tuple:
-            self._board.task = task[0]
+            self._status.task = task[0]
         return task
 
 
-class Outbox:
+class ResultSender:
     """A thread sends, so that the worker can fetch the next batch meanwhile."""
 
     def __init__(self, connection: Connection) -> None:

@@ -39,20 +39,20 @@ def receive(connection: c_socket.socket) -> list[int]:
         return []
 
 
-def be_adopted(supervisor: int) -> None:
+def reparent_to(supervisor: int) -> None:
     """Become a child of the supervisor, which is the nearest subreaper."""
-    go_between = os.getpid()
+    first_fork = os.getpid()
     if os.fork():
         os._exit(0)
     os.setsid()
-    while os.getppid() == go_between:
+    while os.getppid() == first_fork:
         time.sleep(0.0003)
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != supervisor:
         os._exit(1)
 
 
-def take_on(request: dict[str, Any], descriptors: Sequence[int], line: c_socket.socket) -> None:
+def apply_request(request: dict[str, Any], descriptors: Sequence[int], supervisor_socket: c_socket.socket) -> None:
     """Returns once the supervisor has released us. Until then nothing of the user's has run."""
     lifeline, stdout, stderr, *extra = descriptors
     # As `system/spawn.py` does for a cold process.
@@ -71,21 +71,21 @@ def take_on(request: dict[str, Any], descriptors: Sequence[int], line: c_socket.
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    try_call(retitle, request["argv"])
+    try_call(set_process_title, request["argv"])
     try:
-        line.send(b"%d" % os.getpid())
-        is_released = line.recv(1)
+        supervisor_socket.send(b"%d" % os.getpid())
+        is_released = supervisor_socket.recv(1)
     except ConnectionError:
         is_released = b""
     if not is_released:
         os._exit(0)
-    line.close()
+    supervisor_socket.close()
     for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, lifeline, *extra}:
         with contextlib.suppress(OSError):
             os.close(descriptor)
 
 
-def take_signals(shielded: bool, stop_signal: int | None) -> None:
+def set_up_signals(shielded: bool, stop_signal: int | None) -> None:
     if stop_signal and signal.getsignal(stop_signal) == signal.SIG_IGN:
         signal.signal(stop_signal, signal.SIG_DFL)
     if shielded:
@@ -93,16 +93,16 @@ def take_signals(shielded: bool, stop_signal: int | None) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * shielded)
 
 
-def follow_stdout() -> None:
+def reset_stdout_buffering() -> None:
     """Python chose the buffering by the template's stdout."""
     stdout: Any = sys.stdout
     if stdout and not stdout.write_through:
         stdout.reconfigure(line_buffering=stdout.isatty())
 
 
-def retitle(argv: Sequence[str]) -> None:
+def set_process_title(argv: Sequence[str]) -> None:
     """Set what `ps` and /proc show as our command line and environment."""
-    arguments = b"".join(os.fsencode(word) + b"\0" for word in argv)
+    arguments = b"".join(os.fsencode(argument) + b"\0" for argument in argv)
     environment = b"".join(b"%s=%s\0" % pair for pair in os.environb.items())
     with open("/proc/self/stat", "rb") as stat:
         field = [b""] * 3 + stat.read().rpartition(b") ")[2].split()

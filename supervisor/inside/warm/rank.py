@@ -7,7 +7,7 @@ from time import monotonic
 
 from .. import channel, imports, listener, progress, sigterm, teardown, unwinding
 from ..compat.cpython.finalization import exit_with
-from ..pool.worker import Start
+from ..pool.worker import WorkerStart
 from . import after_fork, quick_exit, watch
 from .baseline import environment
 from .conflicts import Doubt
@@ -25,28 +25,28 @@ _MISMATCH_STATUS = 75
 
 
 def begin(contents: Contents, frozen: Frozen, config: dict[str, Any]) -> None:
-    _take_over(contents)
+    _replay_leading_effects(contents)
     if config["arguments_vary"]:
         contents.baseline.settings.pop("its arguments")
-    contents.hidden.start(_Mismatches(contents, is_rank=True))
+    contents.hidden.start(_MismatchHandler(contents, is_rank=True))
     if config["may_hide"]:
         imports.observer = watch.Watcher(contents.baseline, contents.wanted, contents.notes.findings.excluded, frozen)
     frozen.is_in_a_hurry = lambda: teardown.restart_is_waiting and not unwinding.allowed
     teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, contents))
 
 
-def become_pool_worker(contents: Contents, frozen: Frozen, line: int) -> NoReturn:
-    start = Start(line)
-    start.take_the_ranks_place()
+def become_pool_worker(contents: Contents, frozen: Frozen, rank_socket: int) -> NoReturn:
+    start = WorkerStart(rank_socket)
+    start.copy_rank_settings()
     if contents.is_changed_by(environment()):
-        start.again_in_a_fresh_python()
+        start.exec_fresh_python()
 
     def on_mismatch(layer: Layer, reason: str) -> None:
         if not start.is_over:
-            start.again_in_a_fresh_python()
-        _Mismatches(contents, is_rank=False)(layer, reason)
+            start.exec_fresh_python()
+        _MismatchHandler(contents, is_rank=False)(layer, reason)
 
-    _take_over(contents)
+    _replay_leading_effects(contents)
     contents.hidden.is_in_a_worker = True
     contents.hidden.start(on_mismatch)
     teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, contents))
@@ -55,15 +55,15 @@ def become_pool_worker(contents: Contents, frozen: Frozen, line: int) -> NoRetur
     exit_with(status)
 
 
-def _take_over(contents: Contents) -> None:
+def _replay_leading_effects(contents: Contents) -> None:
     """Do in this process what the leading imports did once in the template."""
-    after_fork.follow_stdout()
+    after_fork.reset_stdout_buffering()
     for effect in in_order(each for layer in contents.in_sight.layers for each in layer.effects):
         effect.do()
     contents.baseline.accept_all()
 
 
-class _Mismatches:
+class _MismatchHandler:
     """What becomes of a process that must not be shown a layer, and cannot import it afresh."""
 
     def __init__(self, contents: Contents, is_rank: bool) -> None:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 #: A fork that has waited for longer than this looks at the installed files again.
-_FRESH = 0.5
+_RECHECK_AFTER = 0.5
 #: Without a fork in between.
 _MOST_STARTS = 10
 _BLOCKED = [c_signal.SIGTERM, c_signal.SIGINT, c_signal.SIGHUP, c_signal.SIGUSR1, c_signal.SIGUSR2]
@@ -51,24 +51,24 @@ class Template:
 
     def serve(self) -> None:
         """Returns only in a fork that is to run the script."""
-        self._refuse_if_unsafe()
+        self._exit_if_unsafe()
         try:
             self._serve()
         except StartOver:
             self._start_over()
 
     def _serve(self) -> None:
-        with self._as_for_the_script():
+        with self._with_script_path():
             self._contents = Contents(self._config, self._notes)
-            self._leave_if_pointless()
-            after_fork.retitle(["rankwarden-template", self._config["argv"][0]])
+            self._exit_if_useless()
+            after_fork.set_process_title(["rankwarden-template", self._config["argv"][0]])
             probe.install()
             # Collections during the imports would find nothing, and afterwards would unshare every page.
             gc.disable()
             self._contents.load_leading()
         self._learn()
         while True:
-            with self._as_for_the_script():
+            with self._with_script_path():
                 # The request stays in the socket, for the next template if this one has to start over.
                 if not (kind := self._socket.recv(32, c_socket.MSG_PEEK)):
                     os._exit(0)
@@ -83,7 +83,7 @@ class Template:
                 self._config["starts"] = 0
                 os.close(descriptor)
             else:
-                self._become_a_rank(c_socket.socket(fileno=descriptor))
+                self._become_rank(c_socket.socket(fileno=descriptor))
                 return
             self._reap(until_asked=True)
 
@@ -95,27 +95,27 @@ class Template:
 
     def _learn(self) -> None:
         self._reap(until_asked=False)
-        with self._as_for_the_script():
+        with self._with_script_path():
             self._contents.learn()
-        self._leave_if_pointless()
+        self._exit_if_useless()
         self._frozen.freeze(self._contents.graph.modules)
         modules = len(sys.modules) + len(self._contents.graph.modules)
-        self._tell(ready=True, modules=modules, left_out=self._contents.left_out())
+        self._send(ready=True, modules=modules, left_out=self._contents.left_out())
 
-    def _become_a_rank(self, line: c_socket.socket) -> None:
+    def _become_rank(self, supervisor_socket: c_socket.socket) -> None:
         self._socket.close()
-        after_fork.be_adopted(self._supervisor)
+        after_fork.reparent_to(self._supervisor)
         self._frozen.thaw_main()
         made_at = time.monotonic()
-        body, *descriptors = after_fork.receive(line) or os._exit(0)
+        body, *descriptors = after_fork.receive(supervisor_socket) or os._exit(0)
         try:
-            with self._as_for_the_script():
-                self._contents.check_files(None if time.monotonic() < made_at + _FRESH else b"later")
+            with self._with_script_path():
+                self._contents.check_files(None if time.monotonic() < made_at + _RECHECK_AFTER else b"later")
         except StartOver:
             os._exit(0)
         with open(body, "rb") as file:
             request = json.load(file)
-        after_fork.take_on(request, descriptors, line)
+        after_fork.apply_request(request, descriptors, supervisor_socket)
         argv = request["argv"]
         if hasattr(sys, "orig_argv"):
             sys.orig_argv[:] = argv
@@ -124,10 +124,10 @@ class Template:
         sys.argv[1:] = argv[self._config["head"] :]
         probe.attach()
         rank.begin(self._contents, self._frozen, self._config)
-        after_fork.take_signals(request["shielded"], request["stop_signal"])
+        after_fork.set_up_signals(request["shielded"], request["stop_signal"])
 
     @contextlib.contextmanager
-    def _as_for_the_script(self) -> Iterator[None]:
+    def _with_script_path(self) -> Iterator[None]:
         """Python puts the script's folder on the path only after `sitecustomize`."""
         folder = [] if getattr(sys.flags, "safe_path", False) else [self._script_folder]
         sys.path[:0] = folder
@@ -135,33 +135,33 @@ class Template:
         for entry in folder:
             sys.path.remove(entry)
 
-    def _refuse_if_unsafe(self) -> None:
+    def _exit_if_unsafe(self) -> None:
         if sys.gettrace() or sys.getprofile():
-            self._leave(refusal="a tracer is installed as Python starts")
+            self._send_and_exit(refusal="a tracer is installed as Python starts")
         for name in filter(libraries.is_read_at_start, self._config["varying"]):
-            self._leave(refusal=f"{name} differs between processes, and is read as they start")
+            self._send_and_exit(refusal=f"{name} differs between processes, and is read as they start")
 
-    def _leave_if_pointless(self) -> None:
+    def _exit_if_useless(self) -> None:
         if reason := self._contents.why_pointless():
-            self._leave(idle=reason, taught=self._config["taught"])
+            self._send_and_exit(idle=reason, taught=self._config["taught"])
 
     def _start_over(self) -> NoReturn:
         """Requests wait in the socket meanwhile."""
         self._config["starts"] = self._config.get("starts", 0) + 1
         if self._config["starts"] > _MOST_STARTS:
-            self._leave(refusal="the script's files or libraries keep changing")
-        self._tell(ready=False)
+            self._send_and_exit(refusal="the script's files or libraries keep changing")
+        self._send(ready=False)
         self._reap(until_asked=False)
         self._config["notes"] = self._notes.hand_on()
         environment = {**self._environment, channel.TEMPLATE_VARIABLE: json.dumps(self._config)}
         os.chdir(self._cwd)
         os.execve(sys.executable, self._config["argv"], environment)
 
-    def _leave(self, **message: object) -> NoReturn:
-        self._tell(**message)
+    def _send_and_exit(self, **message: object) -> NoReturn:
+        self._send(**message)
         os._exit(0)
 
-    def _tell(self, **message: object) -> None:
+    def _send(self, **message: object) -> None:
         self._socket.send(json.dumps(message).encode())
 
 
