@@ -9,7 +9,7 @@ from types import FunctionType, MethodType
 from ..compat.cpython.logs import FIRST_FILTERS
 from ..patching import OUR_FOLDER
 from . import libraries, loggers, settings
-from .namespaces import ABSENT, CLASS, MODULE, TABLE, Namespaces, Space
+from .namespaces import ABSENT, CLASS, MODULE, TABLE, Namespace, Namespaces
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Changes:
         return changes
 
 
-class Mark:
+class Snapshot:
     """What the script had changed when an import began. The rest of what differs at its end is the import's doing."""
 
     def __init__(self, baseline: Baseline, with_installed: bool, modules: Collection[str] | None = None) -> None:
@@ -95,40 +95,45 @@ class Baseline:
     def group_of(self, name: str) -> Namespaces:
         return self.installed if _is_in_installed_package(name) else self.standard
 
-    def differing_names(self, with_installed: bool) -> list[tuple[Space, str]]:
+    def differing_names(self, with_installed: bool) -> list[tuple[Namespace, str]]:
         return self.standard.differences() + (self.installed.differences() if with_installed else [])
 
-    def changes(self, mark: Mark) -> Changes:
+    def changes(self, snapshot: Snapshot) -> Changes:
         changes, now = Changes(), environment()
         changes.variables = {name: now.get(name) for name, _ in sorted(now.items() ^ self.environment.items())}
         changes.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         odd = sys.modules.keys() ^ self.modules.keys()
         changes.modules = sorted(
-            name for name in (*odd, *mark.swapped) if type(name) is str and not libraries.is_probe(name)
+            name for name in (*odd, *snapshot.swapped) if type(name) is str and not libraries.is_probe(name)
         )
         changes.names = sorted(
-            filter(None, (_describe(space, key) for space, key in mark.names if space.module in sys.modules)), key=str
+            filter(None, (_describe(space, key) for space, key in snapshot.names if space.module in sys.modules)),
+            key=str,
         )
-        changes.settings = [name for name, value in mark.settings.items() if self.settings.get(name, ABSENT) != value]
-        changes.loggers = {name: state[0] for name, state in mark.loggers.items() if self.loggers.get(name) != state}
-        changes.filters = [_describe_filter(*each) for each in mark.filters if each not in self.filters]
-        if any(each not in mark.filters for each in self.filters):
+        changes.settings = [
+            name for name, value in snapshot.settings.items() if self.settings.get(name, ABSENT) != value
+        ]
+        changes.loggers = {
+            name: state[0] for name, state in snapshot.loggers.items() if self.loggers.get(name) != state
+        }
+        changes.filters = [_describe_filter(*each) for each in snapshot.filters if each not in self.filters]
+        if any(each not in snapshot.filters for each in self.filters):
             changes.filters.append(("default", "", "Warning", ""))
         return changes
 
-    def accept(self, mark: Mark) -> None:
+    def accept(self, snapshot: Snapshot) -> None:
         """An import has ended, and what has changed since the mark is no doing of the script's."""
-        self.standard.accept(mark.names)
-        if mark.with_installed:
-            self.installed.accept(mark.names)
-            self.add(name for name in self.swapped(mark.modules) if name not in mark.swapped)
+        self.standard.accept(snapshot.names)
+        if snapshot.with_installed:
+            self.installed.accept(snapshot.names)
+            self.add(name for name in self.swapped(snapshot.modules) if name not in snapshot.swapped)
         for name, value in settings.read().items():
-            if mark.settings.get(name, ABSENT) != value:
+            if snapshot.settings.get(name, ABSENT) != value:
                 self.settings[name] = value
         for name, logger in loggers.current().items():
-            if self.loggers.get(name) == mark.loggers.get(name):
+            if self.loggers.get(name) == snapshot.loggers.get(name):
                 self.loggers[name] = loggers.state_of(logger)
-        self.filters += [each for each in filters() if each not in mark.filters]
+        self.filters += [each for each in filters() if each not in snapshot.filters]
 
     def accept_all(self) -> None:
         self.standard.accept({})
@@ -153,19 +158,20 @@ def filters() -> list[Any]:
     return found
 
 
-def is_submodule(space: Space, key: str, value: object) -> bool:
+def is_submodule(space: Namespace, key: str, value: object) -> bool:
     """importlib has put it on its package."""
     return space.kind == MODULE and value is sys.modules.get(f"{space.module}.{key}", space)
 
 
 def _is_in_installed_package(module: str) -> bool:
     return any(
-        libraries.is_installed(libraries.file_of(sys.modules.get(each))) for each in (libraries.top(module), module)
+        libraries.is_installed(libraries.file_of(sys.modules.get(each)))
+        for each in (libraries.top_package(module), module)
     )
 
 
-def _describe(space: Space, key: str) -> Name | None:
-    package = libraries.top(space.module) if _is_in_installed_package(space.module) else ""
+def _describe(space: Namespace, key: str) -> Name | None:
+    package = libraries.top_package(space.module) if _is_in_installed_package(space.module) else ""
     if space.kind == TABLE:
         return package, space.module, "", space.name, None, ""
     value = space.value(key)
@@ -180,7 +186,7 @@ def _describe(space: Space, key: str) -> Name | None:
 
 
 def _package_of(function: Any) -> str:
-    return libraries.top(str(function.__globals__.get("__name__")))
+    return libraries.top_package(str(function.__globals__.get("__name__")))
 
 
 def _is_users_code(value: object) -> bool:

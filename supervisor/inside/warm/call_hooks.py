@@ -17,7 +17,7 @@ from ..compat.cpython.process_state import RANDOMS_URANDOM, raw_variables
 from ..compat.torch.state import MODULE_GENERATOR
 from ..patching import is_ours
 from . import entropy, libraries, loggers
-from .effects import HeldBack, Variable
+from .effects import Deferred, VariableWrite
 from .layers import Layer
 from .namespaces import ABSENT
 
@@ -34,7 +34,7 @@ _IMPORTED_BY_NAME = (
 )
 
 
-class Spies:
+class CallHooks:
     """For one import of the template's."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -51,7 +51,7 @@ class Spies:
         self._on_imports()
         if hiding:
             FIRST_FILTERS.insert(0, _warning_filter(self._recorder))
-            self._replace(atexit, "register", self._hold_back_exit_hook)
+            self._replace(atexit, "register", self._defer_exit_hook)
         for name in ("random", "logging"):
             if name in sys.modules:
                 self.on_loaded(name, hiding)
@@ -64,9 +64,9 @@ class Spies:
 
     def remove(self) -> None:
         FIRST_FILTERS[:] = [each for each in FIRST_FILTERS if not isinstance(each[1], _Matcher)]
-        originals = {id(spy): original for _, _, original, spy in self._replaced}
-        for owner, name, original, spy in self._replaced:
-            if vars(owner).get(name) is spy:
+        originals = {id(hook): original for _, _, original, hook in self._replaced}
+        for owner, name, original, hook in self._replaced:
+            if vars(owner).get(name) is hook:
                 delattr(owner, name) if original is ABSENT else setattr(owner, name, original)
         # `from os import urandom as _urandom` has kept a spy.
         for module in self._recorder.new_modules:
@@ -76,20 +76,20 @@ class Spies:
                     namespace[name] = originals[id(namespace[name])]
         self._replaced.clear()
 
-    def is_spy(self, value: object) -> bool:
-        return any(value is spy for *_, spy in self._replaced)
+    def is_hook(self, value: object) -> bool:
+        return any(value is hook for *_, hook in self._replaced)
 
     @property
     def _layer(self) -> Layer:
         return self._recorder.layer
 
-    def _replace(self, owner: object, name: str, spy: Callable[..., Any]) -> None:
+    def _replace(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
         """The spy gets the original first. One that a library has kept passes its calls on once we are done."""
         original = getattr(owner, name)
 
         @as_importlib
         def call(*arguments: object, **keywords: object) -> object:
-            return spy(original, *arguments, **keywords) if self._replaced else original(*arguments, **keywords)
+            return hook(original, *arguments, **keywords) if self._replaced else original(*arguments, **keywords)
 
         self._replaced.append((owner, name, vars(owner).get(name, ABSENT), call))
         setattr(owner, name, call)
@@ -108,7 +108,7 @@ class Spies:
             original(mapping, key, *value)
             name, new = os.fsdecode(key), os.fsdecode(*value) if value else None
             self._writers[name], self._layer.written[name] = self._layer, new
-            self._layer.effects.append(Variable(name, new))
+            self._layer.effects.append(VariableWrite(name, new))
 
         def walk(original: Any, mapping: Any) -> Iterator[object]:
             self._layer.walks_environment = True
@@ -116,23 +116,23 @@ class Spies:
             self._walk = keys[::-1]
             return iter(keys)
 
-        for name, spy in (("__getitem__", read), ("__setitem__", write), ("__delitem__", write), ("__iter__", walk)):
-            self._replace(type(os.environ), name, spy)
+        for name, hook in (("__getitem__", read), ("__setitem__", write), ("__delitem__", write), ("__iter__", walk)):
+            self._replace(type(os.environ), name, hook)
 
     def _on_process(self) -> None:
         def getpid(original: Any) -> object:
-            if (caller := _calling_package(get_frame())) and caller not in entropy.EXPECT_FORKS:
-                self._layer.unfit = f"{self._recorder.module} asks for the process's id when it is imported"
+            if (caller := _calling_package(get_frame())) and caller not in entropy.FORK_AWARE_PACKAGES:
+                self._layer.problem = f"{self._recorder.module} asks for the process's id when it is imported"
             return original()
 
         def mkdir(original: Any, *arguments: object, **keywords: object) -> object:
             if _calling_package(get_frame()) == "tempfile" and MODULE_GENERATOR not in self._recorder.module:
-                self._layer.unfit = f"{self._recorder.module} makes a temporary folder when it is imported"
+                self._layer.problem = f"{self._recorder.module} makes a temporary folder when it is imported"
             return original(*arguments, **keywords)
 
         self._replace(os, "urandom", self._urandom)
-        for spy in (getpid, mkdir):
-            self._replace(os, spy.__name__, spy)
+        for hook in (getpid, mkdir):
+            self._replace(os, hook.__name__, hook)
         # Our output is being kept in a file for now, and a rank's goes where ours usually does.
         terminals = self._recorder.terminals
         self._replace(os, "isatty", lambda original, descriptor: descriptor in terminals or original(descriptor))
@@ -141,8 +141,8 @@ class Spies:
                 self._replace(stream, "isatty", lambda original: True)
 
     def _urandom(self, original: Any, size: int) -> object:
-        if self._recorder.module not in entropy.RENEWALS:
-            self._layer.unfit = f"{self._recorder.module} draws random bytes when it is imported"
+        if self._recorder.module not in entropy.REDO_IN_RANK:
+            self._layer.problem = f"{self._recorder.module} draws random bytes when it is imported"
         return original(size)
 
     def _on_random(self, random: ModuleType) -> None:
@@ -154,7 +154,7 @@ class Spies:
 
         self._replace(random.Random, "seed", seed)
         # `secrets` and NumPy draw through this name.
-        if not self.is_spy(vars(random)[RANDOMS_URANDOM]):
+        if not self.is_hook(vars(random)[RANDOMS_URANDOM]):
             self._replace(random, RANDOMS_URANDOM, self._urandom)
 
     def _on_logging(self, logging: ModuleType) -> None:
@@ -208,12 +208,12 @@ class Spies:
         self._replace(builtins, "__import__", statement)
         self._replace(importing.bootstrap, importing.IMPORT_BY_NAME, by_name)
 
-    def _hold_back_exit_hook(self, original: Any, hook: Any, /, *arguments: object, **keywords: object) -> object:
+    def _defer_exit_hook(self, original: Any, exit_hook: Any, /, *arguments: object, **keywords: object) -> object:
         """But for a hook of a module that was there before: `weakref` registers one once, for all its users."""
-        if _calling_package(get_frame()) not in ("", libraries.top(self._layer.name)):
-            return original(hook, *arguments, **keywords)
-        self._layer.effects.append(HeldBack(lambda: atexit.register(hook, *arguments, **keywords)))
-        return hook
+        if _calling_package(get_frame()) not in ("", libraries.top_package(self._layer.name)):
+            return original(exit_hook, *arguments, **keywords)
+        self._layer.effects.append(Deferred(lambda: atexit.register(exit_hook, *arguments, **keywords)))
+        return exit_hook
 
 
 class _Matcher:
@@ -236,7 +236,7 @@ def _warning_filter(recorder: Recorder) -> tuple[object, ...]:
                 (message.text, tuple(each.__name__ for each in category.__mro__), module.text)
             )
             if libraries.is_probe(module.text):
-                recorder.layer.unfit = "it gives a warning in the name of whoever imports it"
+                recorder.layer.problem = "it gives a warning in the name of whoever imports it"
             return False
 
     return "default", message, Asked("Asked", (Warning,), {}), module, 0
@@ -247,7 +247,7 @@ def _callers(frame: FrameType | None) -> Iterator[str]:
     while frame and frame.f_code.co_name != importing.RUN_MODULE_CODE:
         name = frame.f_globals.get("__name__", "")
         if not is_ours(frame) and not libraries.is_probe(name):
-            yield libraries.top(name)
+            yield libraries.top_package(name)
         frame = frame.f_back
 
 

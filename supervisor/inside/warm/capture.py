@@ -8,7 +8,7 @@ import sys
 from ..stacks import anonymous_file
 
 
-class Capture:
+class OutputCapture:
     def __init__(self) -> None:
         self.terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
         self._real = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

@@ -15,7 +15,7 @@ from ..compat.cpython.importing import is_importlib
 from ..compat.torch.distributed import DEFAULT_GROUP_ATTRIBUTE
 from . import libraries, loggers, settings
 from .baseline import OWN_METHOD, USERS_PATCH, Changes
-from .layers import Graph, Layer
+from .layers import ImportGraph, Layer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,11 +27,11 @@ VARIES = "\0"
 _USED_BY_ALL = ("__import__", "__build_class__", "__path__", "path_hooks")
 
 
-class Doubt(str):
+class PossibleConflict(str):
     """The reason for an objection that something may make a difference, where the others show that it would."""
 
 
-class Situation:
+class ProcessState:
     """A process that is about to import something."""
 
     def __init__(self, changes: Changes, environment: Mapping[str, str], present: Container[str]) -> None:
@@ -40,36 +40,36 @@ class Situation:
         self.present = present
 
 
-class Judge:
-    def __init__(self, graph: Graph, path: list[str], varying: Collection[str]) -> None:
+class ConflictFinder:
+    def __init__(self, graph: ImportGraph, path: list[str], varying: Collection[str]) -> None:
         self._graph = graph
         self._varying = varying
         #: As the template had them.
         self._folders = {folder: libraries.stamp_of(folder) for folder in map(os.path.abspath, path)}
 
-    def first_objection(self, modules: list[str], situation: Situation) -> tuple[Layer, str] | None:
+    def first_conflict(self, modules: list[str], process: ProcessState) -> tuple[Layer, str] | None:
         """To showing these modules together."""
         layers = self._graph.layers_of(modules)
-        differing = functools.cache(lambda layer: differing_variables(layer, situation.environment))
+        differing = functools.cache(lambda layer: differing_variables(layer, process.environment))
         by_entry = {layer.entry: layer for layer in layers}
-        doubt = None
+        possible = None
         for layer in layers:
             variables = differing(by_entry[layer.entry])
             for reasons in (
-                self.to_variables(layer, variables, situation.environment, layers),
-                _to_modules(layer, situation, self._graph.layer_of),
-                _to_names(layer, situation.changes),
-                _to_settings(layer, situation.changes),
-                _to_logging(layer, situation.changes),
-                _to_warnings(layer, situation.changes),
+                self.variable_conflicts(layer, variables, process.environment, layers),
+                _module_conflicts(layer, process, self._graph.layer_of),
+                _name_conflicts(layer, process.changes),
+                _setting_conflicts(layer, process.changes),
+                _logging_conflicts(layer, process.changes),
+                _warning_conflicts(layer, process.changes),
             ):
                 for reason in reasons:
-                    if not isinstance(reason, Doubt):
+                    if not isinstance(reason, PossibleConflict):
                         return layer, reason
-                    doubt = doubt or (layer, reason)
-        return self.to_path(modules, layers, situation.changes.path) or doubt
+                    possible = possible or (layer, reason)
+        return self.path_conflict(modules, layers, process.changes.path) or possible
 
-    def to_variables(
+    def variable_conflicts(
         self, layer: Layer, differing: Collection[str], environment: Mapping[str, str], together: Collection[Layer]
     ) -> Iterator[str]:
         for name, (value, writer) in layer.variables.items():
@@ -80,24 +80,24 @@ class Judge:
         for name in differing:
             is_launchers = name in self._varying and not libraries.is_read_natively(name)
             if not is_launchers and name not in layer.variables and _may_read(layer, name):
-                yield Doubt(f"it may read {name} when it is imported, and that has another value here")
+                yield PossibleConflict(f"it may read {name} when it is imported, and that has another value here")
 
-    def to_path(self, modules: list[str], layers: list[Layer], path: list[str]) -> tuple[Layer, str] | None:
+    def path_conflict(self, modules: list[str], layers: list[Layer], path: list[str]) -> tuple[Layer, str] | None:
         sought = {name: self._graph.layer_of[name] for name in modules if "." not in name}
         sought |= {name: layer for layer in layers for name in layer.missed if "." not in name}
-        doubtful = set()
+        to_look_up = set()
         if [folder for folder in dict.fromkeys(path) if folder in self._folders] != list(self._folders):
-            doubtful = set(sought)
+            to_look_up = set(sought)
         for folder in path:
             if self._folders.get(folder) == libraries.stamp_of(folder):
                 continue
             entries = _entries_of(folder)
-            doubtful |= set(sought) if entries is None else sought.keys() & map(libraries.top, entries)
+            to_look_up |= set(sought) if entries is None else sought.keys() & map(libraries.top_package, entries)
             if folder not in self._folders and any(each.endswith(("dist-info", "egg-info")) for each in entries or ()):
                 for layer in layers:
                     if layer.uses("entry_points") or layer.uses("packages_distributions"):
                         return layer, f"it lists the installed packages, and {folder} has more of them"
-        for name in sorted(doubtful):
+        for name in sorted(to_look_up):
             expected: Any = libraries.namespace_of(self._graph.modules.get(name)).get("__spec__")
             if expected and expected.origin in ("built-in", "frozen"):
                 continue
@@ -114,12 +114,12 @@ def differing_variables(layer: Layer, environment: Mapping[str, str]) -> list[st
 
 def _may_read(layer: Layer, variable: str) -> bool:
     """In a way that the recorder cannot see."""
-    if layer.walks_environment and variable.partition("_")[0] + "_" in layer.words:
+    if layer.walks_environment and variable.partition("_")[0] + "_" in layer.used_names:
         return True
     if libraries.is_read_when_used(variable):
         return False
     if libraries.is_read_natively(variable):
-        return bool(layer.native_files) or libraries.top(layer.name) == "torch"
+        return bool(layer.native_files) or libraries.top_package(layer.name) == "torch"
     return any(_file_has(file, variable) for file in layer.native_files)
 
 
@@ -142,16 +142,16 @@ def _entries_of(folder: str) -> list[str] | None:
         return []
 
 
-def _to_modules(layer: Layer, situation: Situation, layer_of: Mapping[str, Layer]) -> Iterator[str]:
-    for name in situation.changes.modules:
+def _module_conflicts(layer: Layer, process: ProcessState, layer_of: Mapping[str, Layer]) -> Iterator[str]:
+    for name in process.changes.modules:
         if (name in layer.imported or layer_of.get(name) is layer) and name != "__main__":
             yield f"it imports {name}, and the script has its own"
     for name in layer.missed | layer.not_loaded:
-        if name in situation.present:
-            yield Doubt(f"it asks for {name}, which only the script has loaded")
+        if name in process.present:
+            yield PossibleConflict(f"it asks for {name}, which only the script has loaded")
 
 
-def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
+def _name_conflicts(layer: Layer, changes: Changes) -> Iterator[str]:
     for package, module, owner, name, value, how in changes.names:
         if package and not layer.builds_on(package):
             continue
@@ -162,7 +162,7 @@ def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
             continue
         # Some of torch's functions have the default group as a default argument. If they are loaded before there is
         # one, they get None, which means the same group.
-        if (module, owner, name) == DEFAULT_GROUP_ATTRIBUTE and libraries.top(layer.name) == "torch":
+        if (module, owner, name) == DEFAULT_GROUP_ATTRIBUTE and libraries.top_package(layer.name) == "torch":
             continue
         if value is not None and layer.left.get((module, name)) == value:
             continue
@@ -173,14 +173,14 @@ def _to_names(layer: Layer, changes: Changes) -> Iterator[str]:
         is_in_reach = how == USERS_PATCH and package
         if is_read or is_for_all or is_printed_to or is_in_reach:
             reason = f"{'.'.join(filter(None, (module, owner, name)))} is changed before it is imported"
-            yield reason if is_read and how == USERS_PATCH else Doubt(reason)
+            yield reason if is_read and how == USERS_PATCH else PossibleConflict(reason)
 
 
-def _to_settings(layer: Layer, changes: Changes) -> Iterator[str]:
+def _setting_conflicts(layer: Layer, changes: Changes) -> Iterator[str]:
     for setting in changes.settings:
         readers = settings.readers_of(setting)
         # torch imports parts of itself inside its own `no_grad`.
-        if setting == settings.GRAD_MODE and libraries.top(layer.name) == "torch":
+        if setting == settings.GRAD_MODE and libraries.top_package(layer.name) == "torch":
             continue
         if (
             settings.ANY_CODE in readers
@@ -188,27 +188,31 @@ def _to_settings(layer: Layer, changes: Changes) -> Iterator[str]:
             or (settings.TORCH_CODE in readers and layer.builds_on("torch"))
             or any(map(layer.uses, readers))
         ):
-            yield Doubt(f"the script changes {setting} before it is imported")
+            yield PossibleConflict(f"the script changes {setting} before it is imported")
 
 
-def _to_logging(layer: Layer, changes: Changes) -> Iterator[str]:
+def _logging_conflicts(layer: Layer, changes: Changes) -> Iterator[str]:
     for name, level in changes.loggers.items():
         if name in layer.loggers:
-            yield Doubt(f"the script sets up the logger {name or 'root'!r} before it is imported")
+            yield PossibleConflict(f"the script sets up the logger {name or 'root'!r} before it is imported")
         for logger, call_level, decider, logged in layer.log_calls:
             if _is_under(logger, name) and (logged or (_is_under(name, decider) and level <= call_level)):
-                yield Doubt(f"it logs to {logger or 'root'!r} when it is imported, and the script has set that up")
+                yield PossibleConflict(
+                    f"it logs to {logger or 'root'!r} when it is imported, and the script has set that up"
+                )
 
 
 def _is_under(logger: str, other: str) -> bool:
     return other == loggers.ROOT or f"{logger}.".startswith(f"{other}.")
 
 
-def _to_warnings(layer: Layer, changes: Changes) -> Iterator[str]:
+def _warning_conflicts(layer: Layer, changes: Changes) -> Iterator[str]:
     for text, categories, module in layer.warnings:
         for action, message, category, source in changes.filters:
             applies = category in categories and re.match(message, text, re.IGNORECASE) and re.match(source, module)
             if applies and (action != "ignore" or layer.has_output):
-                yield Doubt(f"it gives a {categories[0]} when it is imported, and the script has a filter for that")
+                yield PossibleConflict(
+                    f"it gives a {categories[0]} when it is imported, and the script has a filter for that"
+                )
             if applies:
                 break

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from ..compat.cpython.logs import ALL_HANDLERS, FIRST_FILTERS
 from . import libraries, loggers, settings, used_names
 from .baseline import Baseline, is_submodule
-from .effects import ListEntry, LoggerChange, ModuleSwap, NewLogger, Write
-from .layers import Graph, Layer
-from .namespaces import ABSENT, CLASS, MODULE, Namespaces, Space
+from .effects import ListEntry, LoggerChange, ModuleSwap, NameWrite, NewLogger
+from .layers import ImportGraph, Layer
+from .namespaces import ABSENT, CLASS, MODULE, Namespace, Namespaces
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,23 +21,23 @@ _LOGGER_FIELDS = ("level", "propagate", "disabled", "handlers", "filters")
 _HARMLESS_SETTINGS = ("the environment, by putenv", settings.CONTEXT_VARIABLE)
 
 
-class Traces:
-    def __init__(self, baseline: Baseline, graph: Graph) -> None:
+class EffectFinder:
+    def __init__(self, baseline: Baseline, graph: ImportGraph) -> None:
         self._baseline = baseline
         self._graph = graph
         baseline.accept_all()
         self._lists = {name: list(entries) for name, entries in _lists().items()}
         self._loggers = {name: (loggers.state_of(each), _fields(each)) for name, each in loggers.current().items()}
         self._settings = settings.read()
-        self._writes: dict[tuple[Layer, Space, str], Write] = {}
+        self._writes: dict[tuple[Layer, Namespace, str], NameWrite] = {}
 
-    def put_down_to(self, layer: Layer, look_at_installed: bool, is_spy: Callable[[object], bool]) -> None:
+    def attribute_to(self, layer: Layer, with_installed: bool, is_hook: Callable[[object], bool]) -> None:
         """All that has changed since the last call. The standard library changes nothing in an installed one."""
-        for group in [self._baseline.standard, *[self._baseline.installed] * look_at_installed]:
+        for group in [self._baseline.standard, *[self._baseline.installed] * with_installed]:
             for change in group.accept({}):
-                if not is_spy(change[-1]):
+                if not is_hook(change[-1]):
                     self._note_write(layer, group, *change)
-        if look_at_installed:
+        if with_installed:
             self._note_swaps(layer)
         self._note_lists(layer)
         self._note_loggers(layer)
@@ -48,7 +48,7 @@ class Traces:
         layer.effects = [
             each
             for each in layer.effects
-            if not (isinstance(each, Write) and (each.old is each.new or not _can_be_undone(each)))
+            if not (isinstance(each, NameWrite) and (each.old is each.new or not _can_be_undone(each)))
             if not (isinstance(each, ListEntry) and each.entry not in lists[each.list_name])
         ]
 
@@ -56,16 +56,18 @@ class Traces:
         changed = (name for name, value in settings.read().items() if self._settings.get(name, value) != value)
         return next((name for name in changed if not name.startswith(_HARMLESS_SETTINGS)), None)
 
-    def _note_write(self, layer: Layer, group: Namespaces, space: Space, key: str, old: object, new: object) -> None:
+    def _note_write(
+        self, layer: Layer, group: Namespaces, space: Namespace, key: str, old: object, new: object
+    ) -> None:
         if is_submodule(space, key, new):
-            self._graph.bindings[f"{space.module}.{key}"] = Write(group, space, key, old, new)
+            self._graph.bindings[f"{space.module}.{key}"] = NameWrite(group, space, key, old, new)
         elif space.kind in (MODULE, CLASS):
             if settings.is_simple(new):
                 layer.left[space.module, key] = repr(new)
             if write := self._writes.get((layer, space, key)):
                 write.new = new
             else:
-                self._writes[layer, space, key] = write = Write(group, space, key, old, new)
+                self._writes[layer, space, key] = write = NameWrite(group, space, key, old, new)
                 layer.effects.append(write)
 
     def _note_swaps(self, layer: Layer) -> None:
@@ -112,7 +114,7 @@ def _fields(logger: Any) -> dict[str, Any]:
     return {key: list(value) if type(value) is list else value for key, value in values.items()}
 
 
-def _can_be_undone(write: Write) -> bool:
+def _can_be_undone(write: NameWrite) -> bool:
     """What a module or class keeps for itself, such as a counter, goes with tables that stay as they are."""
     if write.space.kind == CLASS:
         return not any(settings.is_simple(each) for each in (write.old, write.new)) and _is_code(write.new)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from ..compat.cpython import logs
 from . import baseline
-from .namespaces import Namespaces, Space
+from .namespaces import Namespace, Namespaces
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _numbers = itertools.count()
 
 class Effect:
     #: It was held back in the template, so there is nothing to undo.
-    is_for_the_rank = False
+    is_deferred = False
 
     def __init__(self) -> None:
         self.order = next(_numbers)
@@ -32,8 +32,8 @@ class Effect:
         raise NotImplementedError
 
 
-class HeldBack(Effect):
-    is_for_the_rank = True
+class Deferred(Effect):
+    is_deferred = True
 
     def __init__(self, action: Callable[[], object]) -> None:
         super().__init__()
@@ -43,8 +43,8 @@ class HeldBack(Effect):
         self._action()
 
 
-class Write(Effect):
-    def __init__(self, group: Namespaces, space: Space, key: str, old: object, new: object) -> None:
+class NameWrite(Effect):
+    def __init__(self, group: Namespaces, space: Namespace, key: str, old: object, new: object) -> None:
         super().__init__()
         self.group, self.space, self.key, self.old, self.new = group, space, key, old, new
 
@@ -69,10 +69,10 @@ class ModuleSwap(Effect):
         sys.modules[self._name] = self._old
 
 
-class Variable(Effect):
+class VariableWrite(Effect):
     """The template sets the whole environment before each import, so this has nothing to undo."""
 
-    is_for_the_rank = True
+    is_deferred = True
 
     def __init__(self, name: str, value: str | None) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class LoggerChange(Effect):
 
 
 class NewLogger(Effect):
-    """`Hidden` takes all of these out together."""
+    """`HiddenLayers` takes all of these out together."""
 
     def __init__(self, logger: Any) -> None:
         super().__init__()

@@ -28,7 +28,7 @@ def _new_thread_id(threading: Any) -> None:
 
 #: By module: how a rank does again what the module does once in each process. A `random.Random` needs no entry.
 #: Any other module that draws random bytes or numbers as it loads is not preloaded.
-RENEWALS: dict[str, Callable[[Any], object]] = {
+REDO_IN_RANK: dict[str, Callable[[Any], object]] = {
     "logging": reset_start_time,
     "multiprocess.process": _new_authkey,
     "multiprocessing.process": _new_authkey,
@@ -41,7 +41,9 @@ RENEWALS: dict[str, Callable[[Any], object]] = {
     "transformers.utils.hub": lambda hub: setattr(hub, "SESSION_ID", hub.uuid4().hex),
 }
 #: These ask for the process's id as they load in order to notice a fork, or keep nothing of the answer.
-EXPECT_FORKS = frozenset(("filelock", "fsspec", "logging", "multiprocess", "multiprocessing", "psutil", "tempfile"))
+FORK_AWARE_PACKAGES = frozenset(
+    ("filelock", "fsspec", "logging", "multiprocess", "multiprocessing", "psutil", "tempfile")
+)
 
 _SHARED_GENERATORS: dict[str, Callable[[Any], object]] = {
     "random": lambda random: random["getstate"](),
@@ -66,4 +68,4 @@ class SharedGenerators:
         before = dict(self._states)
         for module in before:
             self.note(module)
-        return [libraries.top(module) for module, state in before.items() if self._states[module] != state]
+        return [libraries.top_package(module) for module, state in before.items() if self._states[module] != state]

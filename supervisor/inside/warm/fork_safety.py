@@ -13,7 +13,7 @@ _HARMLESS_THREADS = ("jemalloc_bg_thd\n",)
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
 
 
-class Fitness:
+class ForkSafety:
     """Each trouble is reported once."""
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class Fitness:
         self._mapped = shared_libraries()
         self._shared_memory = _shared_memory()
 
-    def trouble(self) -> str | None:
+    def new_problem(self) -> str | None:
         before, self._descriptors = self._descriptors, _descriptors()
         for _, target in self._descriptors.items() - before.items():
             if target not in _HARMLESS_FILES and ".so" not in os.path.basename(target):

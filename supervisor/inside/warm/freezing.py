@@ -19,33 +19,33 @@ from ..compat.torch.state import UNREGISTER_OPERATORS
 from . import fork_safety
 from .finalizers import still_to_finalize
 
-_give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", bool)
-_MOST_TO_THAW, _WORTH_FREEZING = 100_000, 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", bool)
+_MOST_TO_UNFREEZE, _FEWEST_MODULES_TO_FREEZE = 100_000, 20
 
 
-class Frozen:
+class FrozenObjects:
     """The libraries' objects."""
 
     def __init__(self) -> None:
         #: Whether the process is ending, and something waits for that.
-        self.is_in_a_hurry: Callable[[], bool] = bool
-        self._put_off: list[Callable[[], object]] = []
+        self.is_exit_awaited: Callable[[], bool] = bool
+        self._postponed: list[Callable[[], object]] = []
         self.has_finalizers = False
         self.shared_libraries: set[str] = set()
         self.module_ids: set[int] = set()
         # While a rank imports a library
-        self._scripts_objects: set[int] | None = None
+        self._script_object_ids: set[int] | None = None
         self._mapped: set[str] = set()
 
     def freeze(self, hidden: Mapping[str, object]) -> None:
         """In the template, where every object is a library's."""
         modules = {**sys.modules, **hidden}
-        self._put_off_unregistering(modules)
+        self._postpone_unregistering(modules)
         self._freeze(gc.get_objects(), modules.values())
         self.shared_libraries = fork_safety.shared_libraries()
-        _give_back_memory(0)
+        _malloc_trim(0)
 
-    def thaw_main(self) -> None:
+    def unfreeze_main(self) -> None:
         """In a fork. The script's globals go into a dict that was made before the freeze."""
         finalization.unfreeze([sys.modules["__main__"], vars(sys.modules["__main__"])])
         gc.enable()
@@ -54,44 +54,44 @@ class Frozen:
         """In a rank, which loads a library itself until the template has learnt to."""
         if gc.isenabled() and not _has_threads():
             # Ids, because holding the objects would break a tuple that the script is still building.
-            self._scripts_objects, self._mapped = set(map(id, gc.get_objects())), fork_safety.shared_libraries()
+            self._script_object_ids, self._mapped = set(map(id, gc.get_objects())), fork_safety.shared_libraries()
             gc.disable()
 
     def after_import(self, modules: list[object]) -> None:
         """`modules`: all that it has loaded, or none if the user's code had a part in it."""
-        ids, self._scripts_objects = self._scripts_objects, None
+        ids, self._script_object_ids = self._script_object_ids, None
         if ids is None:
             return
         try:
-            if len(modules) >= _WORTH_FREEZING and len(ids) < _MOST_TO_THAW and not _has_threads():
+            if len(modules) >= _FEWEST_MODULES_TO_FREEZE and len(ids) < _MOST_TO_UNFREEZE and not _has_threads():
                 # Oldest first, which is the order in which Python finalizes a cycle.
                 objects = [*gc.get_objects(2), *gc.get_objects(1), *gc.get_objects(0)]
                 self._freeze([each for each in objects if id(each) not in ids], modules)
                 finalization.unfreeze([each for each in objects if id(each) in ids])
                 objects.clear()  # It has itself among them.
-                self._put_off_unregistering(sys.modules)
+                self._postpone_unregistering(sys.modules)
             if modules:
                 self.shared_libraries |= fork_safety.shared_libraries() - self._mapped
         finally:
             gc.enable()
 
-    def run_put_off(self) -> None:
-        while self._put_off:
-            self._put_off.pop(0)()
+    def run_postponed(self) -> None:
+        while self._postponed:
+            self._postponed.pop(0)()
 
-    def _put_off_unregistering(self, modules: Mapping[str, object]) -> None:
+    def _postpone_unregistering(self, modules: Mapping[str, object]) -> None:
         """An exit hook of torch's takes its operators out of its own tables, which is part of freeing it."""
 
-        def postponed(function: Callable[..., object], *arguments: object) -> None:
-            if self.is_in_a_hurry():
-                self._put_off.append(functools.partial(function, *arguments))
+        def postpone(function: Callable[..., object], *arguments: object) -> None:
+            if self.is_exit_awaited():
+                self._postponed.append(functools.partial(function, *arguments))
             else:
                 function(*arguments)
 
         finalize = getattr(modules.get("weakref"), "finalize", None)
         for entry in getattr(finalize, FINALIZER_TABLE, {}).values():
             if getattr(entry.func, "__name__", "") == UNREGISTER_OPERATORS:
-                entry.func = functools.partial(postponed, entry.func)
+                entry.func = functools.partial(postpone, entry.func)
 
     def _freeze(self, objects: list[object], modules: Iterable[object]) -> None:
         self.has_finalizers |= bool(still_to_finalize(objects))

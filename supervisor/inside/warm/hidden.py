@@ -13,10 +13,10 @@ from ..compat.cpython.threads import RLock
 from ..compat.torch.state import WORKER_MODULES
 from ..patching import try_call
 from . import libraries, loggers, settings
-from .baseline import Baseline, Mark, environment
-from .conflicts import Doubt, Judge, Situation
+from .baseline import Baseline, Snapshot, environment
+from .conflicts import ConflictFinder, PossibleConflict, ProcessState
 from .effects import Effect, ModuleSwap, NewLogger, in_order
-from .layers import Graph, Layer
+from .layers import ImportGraph, Layer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 _SET_IN_A_WORKER = ("sys.stdin", "multiprocessing.", "threading.", LOGGING_LOCK, WORKER_MODULES)
 
 
-class Hidden:
-    def __init__(self, graph: Graph, baseline: Baseline, judge: Judge) -> None:
+class HiddenLayers:
+    def __init__(self, graph: ImportGraph, baseline: Baseline, conflict_finder: ConflictFinder) -> None:
         self._graph = graph
         self._baseline = baseline
-        self._judge = judge
+        self._conflict_finder = conflict_finder
         #: Modules of the template's that this process has not been shown.
         self._hidden: set[str] = set()
         self._shown: set[str] = set()
@@ -78,7 +78,7 @@ class Hidden:
 
     def _all_effects(self) -> list[Effect]:
         effects = [*(each for layer in self._graph.layers for each in layer.effects), *self._graph.bindings.values()]
-        return in_order(each for each in effects if not each.is_for_the_rank)
+        return in_order(each for each in effects if not each.is_deferred)
 
     def _supply(self, spec: ModuleSpec) -> Any:
         name = spec.name
@@ -91,46 +91,46 @@ class Hidden:
                 return None
             modules = self._graph.closure(name, sys.modules)
             layers = self._graph.layers_of(modules)
-            layer, mark = self._graph.layer_of[name], None
+            layer, snapshot = self._graph.layer_of[name], None
             try:
                 asked_for = {module for each in layers for module in each.imported}
-                mark = Mark(self._baseline, not all(each.is_standard for each in layers), asked_for)
-                objection = self._objection(spec, modules, mark)
+                snapshot = Snapshot(self._baseline, not all(each.is_standard for each in layers), asked_for)
+                conflict = self._find_conflict(spec, modules, snapshot)
             except Exception as error:
-                objection = layer, Doubt(f"the check failed with {error!r}")
-            if objection and self._can_load_afresh(layer):
+                conflict = layer, PossibleConflict(f"the check failed with {error!r}")
+            if conflict and self._can_import_again(layer):
                 self._hidden -= {*layer.members}
                 return None
-            if objection:
-                self._on_mismatch(*objection)
+            if conflict:
+                self._on_mismatch(*conflict)
             self._show(modules, layers)
-            if mark:
-                try_call(self._baseline.accept, mark)
+            if snapshot:
+                try_call(self._baseline.accept, snapshot)
         return sys.modules[name]
 
     def _is_the_same_file(self, spec: ModuleSpec) -> bool:
         ours = libraries.namespace_of(self._graph.modules[spec.name]).get("__spec__")
         return ours is None or ours.name != spec.name or ours.origin == spec.origin
 
-    def _objection(self, spec: ModuleSpec, modules: list[str], mark: Mark) -> tuple[Layer, str] | None:
+    def _find_conflict(self, spec: ModuleSpec, modules: list[str], snapshot: Snapshot) -> tuple[Layer, str] | None:
         layer_of = self._graph.layer_of
         if not libraries.is_loaded_plainly(spec):
             return layer_of[spec.name], f"an import hook loads {spec.name}"
         for name in modules:
             if name not in self._hidden:
                 return layer_of[name], f"{name} has been loaded afresh, or taken out of sys.modules"
-        changes = self._baseline.changes(mark)
+        changes = self._baseline.changes(snapshot)
         if os.getpid() != self._rank or self.is_in_a_worker:
             changes.names = [each for each in changes.names if not f"{each[1]}.{each[3]}".startswith(_SET_IN_A_WORKER)]
             changes.settings = [each for each in changes.settings if each != settings.SIGNAL_HANDLERS]
-        situation = Situation(changes, environment(), sys.modules)
-        afresh = {name for name in self._graph.modules if name in sys.modules and name not in self._shown}
+        process = ProcessState(changes, environment(), sys.modules)
+        imported_again = {name for name in self._graph.modules if name in sys.modules and name not in self._shown}
         for layer in self._graph.layers_of(modules):
-            for name in sorted(afresh & layer.imported):
+            for name in sorted(imported_again & layer.imported):
                 return layer, f"it imports {name}, which has been loaded afresh"
-        return self._judge.first_objection(modules, situation) or self._objection_of_finders(spec.name, modules)
+        return self._conflict_finder.first_conflict(modules, process) or self._import_hook_conflict(spec.name, modules)
 
-    def _objection_of_finders(self, entry: str, modules: list[str]) -> tuple[Layer, str] | None:
+    def _import_hook_conflict(self, entry: str, modules: list[str]) -> tuple[Layer, str] | None:
         """The script's own finders are asked about each module, as they would be. They were asked about the entry."""
         last = max((index for index, each in enumerate(sys.meta_path) if each is libraries.PATH_FINDER), default=0)
         finders = [each for each in sys.meta_path[:last] if each not in self._finders and hasattr(each, "find_spec")]
@@ -149,7 +149,7 @@ class Hidden:
                     return self._graph.layer_of[name], f"an import hook loads {name}"
         return None
 
-    def _can_load_afresh(self, layer: Layer) -> bool:
+    def _can_import_again(self, layer: Layer) -> bool:
         """If it has left nothing behind: no native state, and nothing in the tables of another installed library."""
         if layer.is_standard:
             return True
@@ -169,9 +169,9 @@ class Hidden:
         for name in modules:
             imports.about_to_import(name)
         # Another thread takes a module in `sys.modules` for a finished one, so that comes after what it can see.
-        later = [each for each in effects if each.is_for_the_rank or isinstance(each, ModuleSwap)]
+        later = [each for each in effects if each.is_deferred or isinstance(each, ModuleSwap)]
         for effect in effects:
-            if not (effect.is_for_the_rank or isinstance(effect, ModuleSwap)):
+            if not (effect.is_deferred or isinstance(effect, ModuleSwap)):
                 effect.do()
         self._put_in(modules)
         for effect in later:

@@ -35,11 +35,11 @@ class Findings:
         self.entries: list[Entry] = []
         self.words: list[list[tuple[str, str, set[str]]]] = []
 
-    def forget_words(self) -> None:
+    def forget_used_names(self) -> None:
         self.entries, self.words = [], []
 
 
-class Notes:
+class ImportHistory:
     def __init__(self, folder: str, descriptor: int) -> None:
         """`descriptor`: a file from the supervisor, or from this template before it started over."""
         self.reports: list[dict[str, Any]] = []
@@ -85,7 +85,7 @@ class Notes:
                 marshal.dump(vars(self.findings), file)
             os.replace(draft, os.path.join(self._folder, _FINDINGS))
 
-    def hand_on(self) -> int:
+    def write_for_exec(self) -> int:
         """A descriptor that survives `exec`."""
         descriptor = anonymous_file()
         with open(descriptor, "wb", closefd=False) as file:

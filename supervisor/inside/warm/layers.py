@@ -20,7 +20,7 @@ class Layer:
         self.members: list[str] = []
         self.effects: list[Effect] = []
         #: Why a process that has loaded it must not be forked, or must not hide it.
-        self.unfit: str | None = None
+        self.problem: str | None = None
 
         # What it could see
         self.environment = environment
@@ -29,7 +29,7 @@ class Layer:
         self.written: dict[str, str | None] = {}
         self.walks_environment = False
         #: Every name and short string in the code that ran, each between newlines.
-        self.words = ""
+        self.used_names = ""
         #: The modules that it imported, and those from which it imported everything.
         self.imported: set[str] = set()
         #: Those that it can reach: its own, those that it imports, those that they import, and so on.
@@ -49,13 +49,13 @@ class Layer:
         self.left: dict[tuple[str, str], str] = {}
 
     def uses(self, name: str) -> bool:
-        return f"\n{name}\n" in self.words
+        return f"\n{name}\n" in self.used_names
 
     def builds_on(self, package: str) -> bool:
         return package in self.packages
 
 
-class Graph:
+class ImportGraph:
     """Which module imports which."""
 
     def __init__(self) -> None:

@@ -15,11 +15,11 @@ _LARGEST_SOURCE = 4 * 2**20
 _FROM_RUNPY = ("<frozen runpy>", 1, "runpy")
 
 
-class _End(Exception):
+class _EndOfLeadingImports(Exception):
     """Here comes something that is not certain."""
 
 
-class Leading:
+class LeadingImports:
     """Call with `sys.path` as the script will have it."""
 
     def __init__(self, script: str | None, module: str | None, known: Collection[str]) -> None:
@@ -36,7 +36,7 @@ class Leading:
                 self._import(f"{module}.__main__", (), _FROM_RUNPY)
             elif script:
                 self._read(os.path.abspath(script), "__main__", "")
-        except _End as end:
+        except _EndOfLeadingImports as end:
             self.ended_by = str(end)
 
     def end_at(self, position: int, reason: str) -> None:
@@ -46,12 +46,12 @@ class Leading:
         """Python runs these after the fork, and before it puts the script's folder on the path."""
         for name in ("sitecustomize", "usercustomize"):
             spec = libraries.PATH_FINDER.find_spec(name, sys.path[1:])
-            if spec and not libraries.is_standard(libraries.place_of(spec)):
-                raise _End(f"{spec.origin} runs first")
+            if spec and not libraries.is_standard(libraries.location_of(spec)):
+                raise _EndOfLeadingImports(f"{spec.origin} runs first")
 
     def _read(self, file: str, module: str, package: str) -> None:
         if file in self.stamps:
-            raise _End(f"{file} imports itself")
+            raise _EndOfLeadingImports(f"{file} imports itself")
         self.stamps[file] = libraries.stamp_of(file)
         for position, statement in enumerate(_parse(file)):
             if isinstance(statement, c_ast.Import):
@@ -60,29 +60,29 @@ class Leading:
             elif isinstance(statement, c_ast.ImportFrom):
                 above = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
                 if statement.level and package.count(".") + bool(package) < statement.level:
-                    raise _End(f"{file}:{statement.lineno} is outside its package")
+                    raise _EndOfLeadingImports(f"{file}:{statement.lineno} is outside its package")
                 name = ".".join(filter(None, (above, statement.module)))
                 self._import(name, tuple(alias.name for alias in statement.names), (file, statement.lineno, module))
             elif position or not (isinstance(statement, c_ast.Expr) and isinstance(statement.value, c_ast.Constant)):
-                raise _End(f"{file}:{statement.lineno} runs first")
+                raise _EndOfLeadingImports(f"{file}:{statement.lineno} runs first")
 
     def _import(self, name: str, taken: tuple[str, ...], where: tuple[str, int, str]) -> None:
-        package = libraries.top(name)
+        package = libraries.top_package(name)
         if package == "rankwarden":
             return  # It does nothing that a library can see.
         spec = sys.modules[package].__spec__ if package in sys.modules else getattr(bootstrap, FIND)(package, None)
-        place = libraries.place_of(spec) if spec else ""
+        place = libraries.location_of(spec) if spec else ""
         if libraries.is_standard(place) or (libraries.is_installed(place) and package in self._known):
             if where is _FROM_RUNPY:
-                raise _End(f"{name} is itself the program")
+                raise _EndOfLeadingImports(f"{name} is itself the program")
             self.imports.append((name, _statement(name, taken, *where)))
             return
         if not libraries.is_users(place):
-            raise _End(f"{package} is imported first, and is not known to be safe to preload")
+            raise _EndOfLeadingImports(f"{package} is imported first, and is not known to be safe to preload")
         parts = name.split(".")
         for depth in range(1, len(parts) + 1):
             if not spec or not libraries.is_loaded_plainly(spec) or not (spec.origin or ".py").endswith(".py"):
-                raise _End(f"{name} is imported first")
+                raise _EndOfLeadingImports(f"{name} is imported first")
             folders = spec.submodule_search_locations
             if spec.origin:
                 is_main = where is _FROM_RUNPY and not folders
@@ -94,7 +94,7 @@ class Leading:
             if depth < len(parts):
                 spec = libraries.PATH_FINDER.find_spec(parts[depth], list(folders)) if folders else None
         if taken and folders:
-            raise _End(f"names are taken from {name} first")
+            raise _EndOfLeadingImports(f"names are taken from {name} first")
 
 
 def _statement(name: str, taken: tuple[str, ...], file: str, line: int, module: str) -> Callable[[], object]:
@@ -110,13 +110,13 @@ def _parse(file: str) -> list[c_ast.stmt]:
         with open(file, "rb") as source:
             text = source.read(_LARGEST_SOURCE + 1)
         if len(text) > _LARGEST_SOURCE:
-            raise _End(f"{file} is too large to read ahead")
+            raise _EndOfLeadingImports(f"{file} is too large to read ahead")
         tree = compile(text, file, "exec", c_ast.PyCF_ONLY_AST, dont_inherit=True)
         # Some errors, such as a `return` outside a function, show only now, and then no import would run.
         assert isinstance(tree, c_ast.Module)
         compile(tree, file, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError, RecursionError):
-        raise _End(f"{file} cannot be read ahead") from None
+        raise _EndOfLeadingImports(f"{file} cannot be read ahead") from None
     finally:
         del FIRST_FILTERS[0]
     return tree.body

@@ -52,7 +52,7 @@ def is_read_at_start(variable: str) -> bool:
     return variable.startswith(_READ_BY_PYTHON) or is_read_natively(variable)
 
 
-def top(module: str) -> str:
+def top_package(module: str) -> str:
     return module.partition(".")[0]
 
 
@@ -73,7 +73,7 @@ def is_users(path: str) -> bool:
     return path.startswith("/") and not (is_installed(path) or is_standard(path) or GENERATED_MODULE in path)
 
 
-def place_of(spec: ModuleSpec) -> str:
+def location_of(spec: ModuleSpec) -> str:
     """Its file, or a namespace package's first folder. Empty for a module that some finder makes up."""
     return spec.origin or next(iter(spec.submodule_search_locations or ()), "")
 

@@ -28,10 +28,10 @@ _LEFT_OUT = {
 }
 _BOOKKEEPING = ("__warningregistry__", "__slotnames__", "__annotations__")
 #: Counters are compared this many at a time.
-_RUN = 64
+_CHUNK = 64
 
 
-class Space:
+class Namespace:
     """A dict of names, or a table whose contents we do not follow."""
 
     __slots__ = ("_baseline", "contents", "kind", "module", "name", "owner", "position")
@@ -59,7 +59,7 @@ class Space:
             return [""]
         now, baseline = self.contents.copy(), self.baseline
         keys = [key for key, value in now.items() if baseline.get(key, ABSENT) is not value]
-        left_out = (*_BOOKKEEPING, *_LEFT_OUT.get(libraries.top(self.module), ()))
+        left_out = (*_BOOKKEEPING, *_LEFT_OUT.get(libraries.top_package(self.module), ()))
         return [key for key in (*keys, *baseline.keys() - now.keys()) if type(key) is str and key not in left_out]
 
     def value(self, key: str) -> object:
@@ -72,11 +72,11 @@ class Namespaces:
     def __init__(self, with_data: bool) -> None:
         #: Also follow objects and tables. The standard library's are nearly all caches.
         self._with_data = with_data
-        self._spaces: list[Space] = []
+        self._spaces: list[Namespace] = []
         self._containers: list[object] = []
         self._places, self._counters = memory.numbers(), memory.numbers()
         self._known: set[object] = set()
-        self._differing: dict[Space, list[str]] = {}
+        self._differing: dict[Namespace, list[str]] = {}
 
     def add(self, name: str, module: object) -> None:
         if name in _CACHES or not (namespace := libraries.namespace_of(module)):
@@ -94,18 +94,18 @@ class Namespaces:
                 self._add_data(name, key, value)
         self._counters += memory.read_counters(self._places[first:], self._containers[first:])
 
-    def differences(self) -> list[tuple[Space, str]]:
+    def differences(self) -> list[tuple[Namespace, str]]:
         """The names that are not as in the baseline."""
         counters = memory.read_counters(self._places, self._containers)
-        for first in range(0, len(counters), _RUN):
-            if counters[first : first + _RUN] != self._counters[first : first + _RUN]:
-                for space in self._spaces[first : first + _RUN]:
+        for first in range(0, len(counters), _CHUNK):
+            if counters[first : first + _CHUNK] != self._counters[first : first + _CHUNK]:
+                for space in self._spaces[first : first + _CHUNK]:
                     if counters[space.position] != self._counters[space.position]:
                         self._differing[space] = space.differing_keys()
         self._counters = counters
         return [(space, key) for space, keys in self._differing.items() for key in keys]
 
-    def accept(self, but: Mapping[tuple[Space, str], int]) -> list[tuple[Space, str, object, object]]:
+    def accept(self, but: Mapping[tuple[Namespace, str], int]) -> list[tuple[Namespace, str, object, object]]:
         """Make the present the baseline, but for names whose values still have these ids. Returns the changes."""
         accepted = []
         for space, key in self.differences():
@@ -118,7 +118,7 @@ class Namespaces:
         self._differing = {space: keys for space, keys in self._differing.items() if keys}
         return accepted
 
-    def write(self, space: Space, key: str, value: object) -> None:
+    def write(self, space: Namespace, key: str, value: object) -> None:
         """Set a name, and its baseline."""
         position = slice(space.position, space.position + 1)
         where = self._places[position], self._containers[position]
@@ -142,7 +142,7 @@ class Namespaces:
     def _add_class(self, module: str, name: str, kind: type) -> None:
         contents = memory.dict_of_class(kind)
         home = contents.get("__module__", module)
-        if type(home) is str and libraries.top(home).lstrip("_") == libraries.top(module).lstrip("_"):
+        if type(home) is str and libraries.top_package(home).lstrip("_") == libraries.top_package(module).lstrip("_"):
             self._add(CLASS, module, name, kind, contents)
 
     def _add_data(self, module: str, name: str, value: object) -> None:
@@ -160,14 +160,14 @@ class Namespaces:
         key = (id(contents), name) if kind == TABLE else id(contents)
         if key not in self._known and (kind == TABLE or type(contents) is dict):
             self._known.add(key)
-            self._spaces.append(Space(kind, module, name, owner, contents, len(self._spaces)))
+            self._spaces.append(Namespace(kind, module, name, owner, contents, len(self._spaces)))
             self._containers.append(contents)
             self._places.append(memory.counter_of(contents))
 
 
 def _is_from(module: str, kind: type) -> bool:
     home = getattr(kind, "__module__", "")
-    return type(home) is str and libraries.top(home) == libraries.top(module)
+    return type(home) is str and libraries.top_package(home) == libraries.top_package(module)
 
 
 def _store(mapping: dict[str, object], key: str, value: object) -> None:

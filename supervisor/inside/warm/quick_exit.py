@@ -22,8 +22,8 @@ from types import ModuleType
 from ..compat.cpython import finalization
 from . import fork_safety, libraries
 from .finalizers import still_to_finalize
-from .freezing import Frozen
-from .preloader import Contents
+from .freezing import FrozenObjects
+from .preloader import Preloader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,37 +36,37 @@ _LAST_MODULE = "_rankwarden_probe.last"
 _kept_alive: list[object] = []
 
 
-def prepare(frozen: Frozen, contents: Contents) -> None:
+def prepare(frozen: FrozenObjects, preloader: Preloader) -> None:
     """Call after the last exit hook."""
 
-    def thaw() -> None:
-        frozen.run_put_off()
-        contents.release()
+    def unfreeze() -> None:
+        frozen.run_postponed()
+        preloader.release()
         gc.unfreeze()
 
-    if _CAN_SKIP and frozen.is_in_a_hurry() and not frozen.has_finalizers and not _has_own_native_code(frozen):
-        contents.release_main()
+    if _CAN_SKIP and frozen.is_exit_awaited() and not frozen.has_finalizers and not _has_own_native_code(frozen):
+        preloader.release_main()
         # Python collects what it can, and then clears the modules that are left, newest first.
         last = sys.modules[_LAST_MODULE] = ModuleType(_LAST_MODULE)
-        vars(last)["decision"] = _Decision(frozen.module_ids, thaw, weakref.ref(last))
+        vars(last)["decision"] = _DecideWhenFreed(frozen.module_ids, unfreeze, weakref.ref(last))
         _kept_alive.append(last)
     else:
-        thaw()
+        unfreeze()
 
 
-class _Decision:
+class _DecideWhenFreed:
     """Its end comes when the script's own objects have had theirs, and before any library is emptied."""
 
-    def __init__(self, frozen: set[int], thaw: Callable[[], None], module: weakref.ref[ModuleType]) -> None:
-        self._frozen, self._thaw, self._module = frozen, thaw, module
+    def __init__(self, frozen: set[int], unfreeze: Callable[[], None], module: weakref.ref[ModuleType]) -> None:
+        self._frozen, self._unfreeze, self._module = frozen, unfreeze, module
 
     def __del__(self) -> None:
         objects = gc.get_objects()
         modules = finalization.find_modules_to_clear(objects, self._module)
-        left = still_to_finalize(objects, ignoring=_Decision)
+        left = still_to_finalize(objects, ignoring=_DecideWhenFreed)
         if modules is None or not all(map(_is_of_a_known_library, left)) or _has_file_open_for_writing():
             del objects, left
-            self._thaw()
+            self._unfreeze()
             gc.collect()
             return
         for each in left:
@@ -77,7 +77,7 @@ class _Decision:
             _libc.on_exit(function, None)
 
 
-def _has_own_native_code(frozen: Frozen) -> bool:
+def _has_own_native_code(frozen: FrozenObjects) -> bool:
     """It may have an exit handler in C."""
     new = fork_safety.shared_libraries() - frozen.shared_libraries
     return not all(map(_belongs_to_a_known_library, new)) or any(
@@ -88,13 +88,14 @@ def _has_own_native_code(frozen: Frozen) -> bool:
 def _belongs_to_a_known_library(file: str) -> bool:
     """A pool worker, for one, loads NumPy's generators for itself."""
     return (
-        libraries.is_standard(file) or libraries.top(file.partition("-packages/")[2].split("/")[0]) in libraries.KNOWN
+        libraries.is_standard(file)
+        or libraries.top_package(file.partition("-packages/")[2].split("/")[0]) in libraries.KNOWN
     )
 
 
 def _is_of_a_known_library(thing: Any) -> bool:
     """Such as a progress bar or a data set. Their finalizers do not depend on the order in which they run."""
-    return libraries.top(getattr(type(thing).__del__, "__module__", "")) in (*libraries.KNOWN, "filelock")
+    return libraries.top_package(getattr(type(thing).__del__, "__module__", "")) in (*libraries.KNOWN, "filelock")
 
 
 def _has_file_open_for_writing() -> bool:

@@ -10,11 +10,11 @@ from ..compat.cpython.finalization import exit_with
 from ..pool.worker import WorkerStart
 from . import after_fork, quick_exit, watch
 from .baseline import environment
-from .conflicts import Doubt
+from .conflicts import PossibleConflict
 from .effects import in_order
-from .freezing import Frozen
+from .freezing import FrozenObjects
 from .layers import Layer
-from .preloader import Contents
+from .preloader import Preloader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,58 +24,60 @@ if TYPE_CHECKING:
 _MISMATCH_STATUS = 75
 
 
-def begin(contents: Contents, frozen: Frozen, config: dict[str, Any]) -> None:
-    _replay_leading_effects(contents)
+def begin(preloader: Preloader, frozen: FrozenObjects, config: dict[str, Any]) -> None:
+    _replay_leading_effects(preloader)
     if config["arguments_vary"]:
-        contents.baseline.settings.pop("its arguments")
-    contents.hidden.start(_MismatchHandler(contents, is_rank=True))
+        preloader.baseline.settings.pop("its arguments")
+    preloader.hidden.start(_MismatchHandler(preloader, is_rank=True))
     if config["may_hide"]:
-        imports.observer = watch.Watcher(contents.baseline, contents.wanted, contents.notes.findings.excluded, frozen)
-    frozen.is_in_a_hurry = lambda: teardown.restart_is_waiting and not unwinding.allowed
-    teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, contents))
+        imports.observer = watch.Watcher(
+            preloader.baseline, preloader.wanted, preloader.history.findings.excluded, frozen
+        )
+    frozen.is_exit_awaited = lambda: teardown.restart_is_waiting and not unwinding.allowed
+    teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, preloader))
 
 
-def become_pool_worker(contents: Contents, frozen: Frozen, rank_socket: int) -> NoReturn:
+def become_pool_worker(preloader: Preloader, frozen: FrozenObjects, rank_socket: int) -> NoReturn:
     start = WorkerStart(rank_socket)
     start.copy_rank_settings()
-    if contents.is_changed_by(environment()):
+    if preloader.is_changed_by(environment()):
         start.exec_fresh_python()
 
     def on_mismatch(layer: Layer, reason: str) -> None:
         if not start.is_over:
             start.exec_fresh_python()
-        _MismatchHandler(contents, is_rank=False)(layer, reason)
+        _MismatchHandler(preloader, is_rank=False)(layer, reason)
 
-    _replay_leading_effects(contents)
-    contents.hidden.is_in_a_worker = True
-    contents.hidden.start(on_mismatch)
-    teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, contents))
+    _replay_leading_effects(preloader)
+    preloader.hidden.is_in_a_worker = True
+    preloader.hidden.start(on_mismatch)
+    teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, preloader))
     status = start.run()
-    frozen.is_in_a_hurry = lambda: True
+    frozen.is_exit_awaited = lambda: True
     exit_with(status)
 
 
-def _replay_leading_effects(contents: Contents) -> None:
+def _replay_leading_effects(preloader: Preloader) -> None:
     """Do in this process what the leading imports did once in the template."""
     after_fork.reset_stdout_buffering()
-    for effect in in_order(each for layer in contents.in_sight.layers for each in layer.effects):
+    for effect in in_order(each for layer in preloader.visible.layers for each in layer.effects):
         effect.do()
-    contents.baseline.accept_all()
+    preloader.baseline.accept_all()
 
 
 class _MismatchHandler:
     """What becomes of a process that must not be shown a layer, and cannot import it afresh."""
 
-    def __init__(self, contents: Contents, is_rank: bool) -> None:
-        self._contents = contents
+    def __init__(self, preloader: Preloader, is_rank: bool) -> None:
+        self._preloader = preloader
         self._rank = os.getpid() if is_rank else 0
         self._start_up_ends = monotonic() + watch.START_UP
         self._is_stopping = False
         listener.orders["stopping"] = self._on_stopping
 
     def __call__(self, layer: Layer, reason: str) -> None:
-        trouble = {"name": layer.members[0], "is_entry": False, "trouble": str(reason)}
-        watch.send([trouble], {}, self._contents.notes.users_files())
+        sighting = {"name": layer.members[0], "is_entry": False, "trouble": str(reason)}
+        watch.send([sighting], {}, self._preloader.history.users_files())
         goes_on = self._would_lose_work(reason)
         channel.send("mismatch", what=str(reason), library=layer.name, goes_on=goes_on)
         if not goes_on:
@@ -88,7 +90,7 @@ class _MismatchHandler:
         if self._is_stopping or sigterm.received or not unwinding.allowed:
             return True
         is_starting = os.getpid() == self._rank and not progress.steps_made() and monotonic() < self._start_up_ends
-        return isinstance(reason, Doubt) and not is_starting
+        return isinstance(reason, PossibleConflict) and not is_starting
 
     def _on_stopping(self) -> None:
         self._is_stopping = True

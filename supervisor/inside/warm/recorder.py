@@ -11,15 +11,15 @@ from types import ModuleType
 from .. import imports
 from . import entropy, fork_safety, libraries
 from .baseline import Baseline, environment
-from .call_hooks import Spies
-from .capture import Capture
-from .effect_finder import Traces
-from .effects import HeldBack, write_output
-from .layers import Graph, Layer
-from .used_names import Words
+from .call_hooks import CallHooks
+from .capture import OutputCapture
+from .effect_finder import EffectFinder
+from .effects import Deferred, write_output
+from .layers import ImportGraph, Layer
+from .used_names import UsedNames
 
 #: By package: all that its layers can reach, leading ones too.
-_reach: dict[str, set[str]] = {}
+_reachable_packages: dict[str, set[str]] = {}
 
 
 class _UsersCode(BaseException):
@@ -29,7 +29,7 @@ class _UsersCode(BaseException):
 class Recorder(imports.Observer):
     """For one import. With a baseline, the import is one that will be hidden."""
 
-    def __init__(self, graph: Graph, entry: str, baseline: Baseline | None = None, profile: bool = False) -> None:
+    def __init__(self, graph: ImportGraph, entry: str, baseline: Baseline | None = None, profile: bool = False) -> None:
         self.layers: list[Layer] = []
         self.new_modules: list[str] = []
         self._graph = graph
@@ -37,13 +37,13 @@ class Recorder(imports.Observer):
         self._baseline = baseline
         self._profile = profile
         self._environment = environment()
-        self._capture = Capture()
+        self._capture = OutputCapture()
         self.terminals = self._capture.terminals
-        self._fitness = fork_safety.Fitness()
+        self._fork_safety = fork_safety.ForkSafety()
         self._generators = entropy.SharedGenerators()
-        self._spies = Spies(self)
-        self._traces: Traces | None = None
-        self._words: dict[Layer, Words] = {}
+        self._call_hooks = CallHooks(self)
+        self._effect_finder: EffectFinder | None = None
+        self._used_names: dict[Layer, UsedNames] = {}
         self._seen = set(sys.modules)
         self._loaded_extension = False
         #: The layers and the modules that are being loaded, each module with those that it has imported so far.
@@ -60,32 +60,32 @@ class Recorder(imports.Observer):
 
     def run(self, statement: Callable[[], object] | None = None) -> None:
         """`statement` makes the import as the script does."""
-        self._spies.install(hiding=self._baseline is not None)
-        self._traces = Traces(self._baseline, self._graph) if self._baseline else None
+        self._call_hooks.install(hiding=self._baseline is not None)
+        self._effect_finder = EffectFinder(self._baseline, self._graph) if self._baseline else None
         # It gets what is done outside any module's code, as by a lazy package that is asked for a name.
         outermost = self._push(self._entry, is_standard=False)
         previous, imports.observer = imports.observer, self
         try:
             statement() if statement else __import__(self._entry)
         except _UsersCode as found:
-            outermost.unfit = f"it imports {found}, which is not an installed library"
+            outermost.problem = f"it imports {found}, which is not an installed library"
         except BaseException as error:
-            outermost.unfit = f"importing it failed with {error!r}"
+            outermost.problem = f"importing it failed with {error!r}"
         imports.observer = previous
         self._pop()
-        self._spies.remove()
-        self._renew_generators()
-        outermost.unfit = outermost.unfit or self._trouble_of_the_whole()
+        self._call_hooks.remove()
+        self._reseed_generators_in_rank()
+        outermost.problem = outermost.problem or self._process_wide_problem()
         self._capture.close()
 
     def begin(self, spec: ModuleSpec) -> None:
         if libraries.is_probe(spec.name):
             return
-        place = libraries.place_of(spec)
+        place = libraries.location_of(spec)
         if libraries.is_users(place):
-            self.layer.unfit = f"it imports {place}, which is not an installed library"
+            self.layer.problem = f"it imports {place}, which is not an installed library"
             raise _UsersCode(place)
-        if len(self._modules) == 1 or libraries.top(spec.name) != libraries.top(self.layer.name):
+        if len(self._modules) == 1 or libraries.top_package(spec.name) != libraries.top_package(self.layer.name):
             self._push(spec.name, libraries.is_standard(place))
         self._modules.append((spec.name, dict.fromkeys(filter(None, [spec.name.rpartition(".")[0]]))))
         self._loaded_extension |= libraries.is_extension(spec) and not self.layer.is_standard
@@ -99,9 +99,9 @@ class Recorder(imports.Observer):
             self._add_member(name, imported)
             self._modules[-1][1][name] = None
             self._generators.note(name)
-            self._spies.on_loaded(name, hiding=self._baseline is not None)
-            if renew := entropy.RENEWALS.get(name):
-                self.layer.effects.append(HeldBack(functools.partial(renew, sys.modules[name])))
+            self._call_hooks.on_loaded(name, hiding=self._baseline is not None)
+            if redo := entropy.REDO_IN_RANK.get(name):
+                self.layer.effects.append(Deferred(functools.partial(redo, sys.modules[name])))
         else:
             self._modules[-1][1].update(imported)
             self.layer.missed.add(name)
@@ -132,54 +132,54 @@ class Recorder(imports.Observer):
 
     def _push(self, name: str, is_standard: bool) -> Layer:
         if self._open:
-            self._leave(look_at_installed=not is_standard)
+            self._pause_layer(with_installed=not is_standard)
         self._open.append(layer := Layer(name, self._entry, is_standard, self._environment))
         self.layers.append(layer)
         if self._profile:
-            self._words[layer] = Words()
-            self._words[layer].resume()
+            self._used_names[layer] = UsedNames()
+            self._used_names[layer].resume()
         return layer
 
     def _pop(self) -> None:
         layer = self.layer
-        self._leave(look_at_installed=not layer.is_standard)
+        self._pause_layer(with_installed=not layer.is_standard)
         self._add_unloaded_members()
         if self._profile:
-            layer.words, layer.not_loaded = self._words.pop(layer).collect()
-        if self._traces and self._baseline:
-            self._traces.finish(layer)
+            layer.used_names, layer.not_loaded = self._used_names.pop(layer).collect()
+        if self._effect_finder and self._baseline:
+            self._effect_finder.finish(layer)
             self._baseline.add(name for name in layer.members if name in sys.modules)
-        packages = {libraries.top(name) for name in (layer.name, *layer.imported)}
-        layer.packages = packages.union(*(_reach.get(package, ()) for package in packages))
-        _reach.setdefault(libraries.top(layer.name), set()).update(layer.packages)
+        packages = {libraries.top_package(name) for name in (layer.name, *layer.imported)}
+        layer.packages = packages.union(*(_reachable_packages.get(package, ()) for package in packages))
+        _reachable_packages.setdefault(libraries.top_package(layer.name), set()).update(layer.packages)
         layer.not_loaded -= sys.modules.keys()
         layer.missed -= sys.modules.keys()
         self._open.pop()
         if self._open and self._profile:
-            self._words[self.layer].resume()
+            self._used_names[self.layer].resume()
 
-    def _leave(self, look_at_installed: bool) -> None:
+    def _pause_layer(self, with_installed: bool) -> None:
         """Another layer is about to run."""
         layer = self.layer
         if self._profile:
-            self._words[layer].pause()
+            self._used_names[layer].pause()
         for output in self._capture.take():
             layer.has_output = True
-            layer.effects.append(HeldBack(functools.partial(write_output, *output)))
+            layer.effects.append(Deferred(functools.partial(write_output, *output)))
         if self._loaded_extension:
-            layer.native_files += self._fitness.new_shared_libraries()
+            layer.native_files += self._fork_safety.new_shared_libraries()
             self._loaded_extension = False
-        if look_at_installed:
-            layer.unfit = self._fitness.trouble() or layer.unfit
-        if self._traces:
-            self._traces.put_down_to(layer, look_at_installed, self._spies.is_spy)
+        if with_installed:
+            layer.problem = self._fork_safety.new_problem() or layer.problem
+        if self._effect_finder:
+            self._effect_finder.attribute_to(layer, with_installed, self._call_hooks.is_hook)
 
     def _add_unloaded_members(self) -> None:
         """Modules that a library has put in `sys.modules` itself go with their nearest package."""
         layer, loading = self.layer, {name for name, _ in self._modules[1:]}
-        others = {libraries.top(each.name) for each in self._open[1:-1]} - {libraries.top(layer.name)}
+        others = {libraries.top_package(each.name) for each in self._open[1:-1]} - {libraries.top_package(layer.name)}
         for name in sorted(sys.modules.keys() - self._seen - loading):
-            if not layer.members or libraries.is_probe(name) or libraries.top(name) in others:
+            if not layer.members or libraries.is_probe(name) or libraries.top_package(name) in others:
                 continue
             owner = name
             while owner and self._graph.layer_of.get(owner) is not layer:
@@ -188,19 +188,19 @@ class Recorder(imports.Observer):
             self._add_member(name, {owner: None})
             self._graph.imports[owner][name] = None
 
-    def _renew_generators(self) -> None:
-        for generator, state, layer, module in self._spies.generators:
-            if generator.getstate() != state and module not in entropy.RENEWALS:
-                layer.unfit = f"{module} draws random numbers when it is imported"
-            renewal = HeldBack(generator.seed)
-            renewal.order = -1
-            layer.effects.append(renewal)
+    def _reseed_generators_in_rank(self) -> None:
+        for generator, state, layer, module in self._call_hooks.generators:
+            if generator.getstate() != state and module not in entropy.REDO_IN_RANK:
+                layer.problem = f"{module} draws random numbers when it is imported"
+            reseed = Deferred(generator.seed)
+            reseed.order = -1
+            layer.effects.append(reseed)
 
-    def _trouble_of_the_whole(self) -> str | None:
+    def _process_wide_problem(self) -> str | None:
         for library in self._generators.used():
             return f"it uses the global generator of {library} when it is imported"
-        if self._traces and (setting := self._traces.changed_setting()):
+        if self._effect_finder and (setting := self._effect_finder.changed_setting()):
             return f"it changes {setting} when it is imported"
-        if self._fitness.has_new_shared_memory():
+        if self._fork_safety.has_new_shared_memory():
             return "it makes a semaphore or shared memory when it is imported"
         return "it starts a process" if fork_safety.has_children() else None

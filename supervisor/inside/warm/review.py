@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from . import libraries
 from .baseline import Changes
-from .conflicts import Judge, Situation
-from .layers import Graph, Layer
+from .conflicts import ConflictFinder, ProcessState
+from .layers import ImportGraph, Layer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 
-class _FirstModules:
+class _ModulesLoadedBy:
     """Those that a rank had at some moment."""
 
     def __init__(self, positions: Mapping[str, int], count: int) -> None:
@@ -26,8 +26,11 @@ class _FirstModules:
         return self._positions.get(name, self._count) < self._count
 
 
-def objections_of(
-    reports: Iterable[Mapping[str, Any]], graph: Graph, judge: Judge, environment: Mapping[str, str]
+def conflicts_in(
+    reports: Iterable[Mapping[str, Any]],
+    graph: ImportGraph,
+    conflict_finder: ConflictFinder,
+    environment: Mapping[str, str],
 ) -> Iterator[tuple[Layer, str]]:
     """`environment`: as a rank starts with it, with a mark for what differs between ranks."""
     for report in reports:
@@ -41,12 +44,14 @@ def objections_of(
             if "trouble" in sighting:
                 yield graph.layer_of[name], sighting["trouble"]
                 continue
-            changes, present = Changes.of(sighting["changes"]), _FirstModules(positions, sighting["before"])
+            changes, present = Changes.of(sighting["changes"]), _ModulesLoadedBy(positions, sighting["before"])
             changes = functools.reduce(Changes.without, repeated, changes)
             if "made" in sighting:
                 repeated.append(Changes.of(sighting["made"]))
             modules = graph.closure(name, present)
-            if found := judge.first_objection(modules, Situation(changes, changed(environment, changes), present)):
+            if found := conflict_finder.first_conflict(
+                modules, ProcessState(changes, changed(environment, changes), present)
+            ):
                 yield found
             elif sighting["after"] is not None:
                 loaded = {each: report["modules"][each] for each in names[sighting["before"] : sighting["after"]]}
@@ -57,7 +62,9 @@ def changed(environment: Mapping[str, str], changes: Changes) -> dict[str, str]:
     return {name: value for name, value in {**environment, **changes.variables}.items() if value is not None}
 
 
-def _differences(graph: Graph, entry: str, ours: list[str], theirs: Mapping[str, str]) -> Iterator[tuple[Layer, str]]:
+def _differences(
+    graph: ImportGraph, entry: str, ours: list[str], theirs: Mapping[str, str]
+) -> Iterator[tuple[Layer, str]]:
     """Between the modules that one import loaded here and in a rank."""
     for name in ours:
         if name not in theirs:

@@ -22,8 +22,8 @@ from .. import channel, probe
 from ..compat.cpython import c_socket
 from ..compat.cpython.signals import c_signal
 from . import after_fork, freezing, libraries, rank
-from .history import Notes
-from .preloader import Contents, StartOver
+from .history import ImportHistory
+from .preloader import Preloader, StartOver
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ class Template:
         self._supervisor = os.getppid()
         self._cwd = os.getcwd()
         self._forks: list[int] = []
-        self._notes = Notes(self._config["cache"], self._config["notes"])
-        self._frozen = freezing.Frozen()
+        self._history = ImportHistory(self._config["cache"], self._config["notes"])
+        self._frozen = freezing.FrozenObjects()
         script = self._config["script"]
         self._script_folder = os.path.dirname(os.path.realpath(script)) if script else self._cwd
 
@@ -59,24 +59,24 @@ class Template:
 
     def _serve(self) -> None:
         with self._with_script_path():
-            self._contents = Contents(self._config, self._notes)
+            self._preloader = Preloader(self._config, self._history)
             self._exit_if_useless()
             after_fork.set_process_title(["rankwarden-template", self._config["argv"][0]])
             probe.install()
             # Collections during the imports would find nothing, and afterwards would unshare every page.
             gc.disable()
-            self._contents.load_leading()
+            self._preloader.load_leading()
         self._learn()
         while True:
             with self._with_script_path():
                 # The request stays in the socket, for the next template if this one has to start over.
                 if not (kind := self._socket.recv(32, c_socket.MSG_PEEK)):
                     os._exit(0)
-                self._contents.check_files(kind)
+                self._preloader.check_files(kind)
             (descriptor,) = after_fork.receive(self._socket)
             if kind.isdigit():
                 self._config["taught"] = int(kind)
-                self._notes.read(descriptor)
+                self._history.read(descriptor)
                 self._learn()
             elif fork := os.fork():
                 self._forks.append(fork)
@@ -96,21 +96,21 @@ class Template:
     def _learn(self) -> None:
         self._reap(until_asked=False)
         with self._with_script_path():
-            self._contents.learn()
+            self._preloader.learn()
         self._exit_if_useless()
-        self._frozen.freeze(self._contents.graph.modules)
-        modules = len(sys.modules) + len(self._contents.graph.modules)
-        self._send(ready=True, modules=modules, left_out=self._contents.left_out())
+        self._frozen.freeze(self._preloader.graph.modules)
+        modules = len(sys.modules) + len(self._preloader.graph.modules)
+        self._send(ready=True, modules=modules, left_out=self._preloader.left_out())
 
     def _become_rank(self, supervisor_socket: c_socket.socket) -> None:
         self._socket.close()
         after_fork.reparent_to(self._supervisor)
-        self._frozen.thaw_main()
+        self._frozen.unfreeze_main()
         made_at = time.monotonic()
         body, *descriptors = after_fork.receive(supervisor_socket) or os._exit(0)
         try:
             with self._with_script_path():
-                self._contents.check_files(None if time.monotonic() < made_at + _RECHECK_AFTER else b"later")
+                self._preloader.check_files(None if time.monotonic() < made_at + _RECHECK_AFTER else b"later")
         except StartOver:
             os._exit(0)
         with open(body, "rb") as file:
@@ -120,10 +120,10 @@ class Template:
         if hasattr(sys, "orig_argv"):
             sys.orig_argv[:] = argv
         if request["pool_worker"]:
-            rank.become_pool_worker(self._contents, self._frozen, descriptors[-1])
+            rank.become_pool_worker(self._preloader, self._frozen, descriptors[-1])
         sys.argv[1:] = argv[self._config["head"] :]
         probe.attach()
-        rank.begin(self._contents, self._frozen, self._config)
+        rank.begin(self._preloader, self._frozen, self._config)
         after_fork.set_up_signals(request["shielded"], request["stop_signal"])
 
     @contextlib.contextmanager
@@ -142,7 +142,7 @@ class Template:
             self._send_and_exit(refusal=f"{name} differs between processes, and is read as they start")
 
     def _exit_if_useless(self) -> None:
-        if reason := self._contents.why_pointless():
+        if reason := self._preloader.why_useless():
             self._send_and_exit(idle=reason, taught=self._config["taught"])
 
     def _start_over(self) -> NoReturn:
@@ -152,7 +152,7 @@ class Template:
             self._send_and_exit(refusal="the script's files or libraries keep changing")
         self._send(ready=False)
         self._reap(until_asked=False)
-        self._config["notes"] = self._notes.hand_on()
+        self._config["notes"] = self._history.write_for_exec()
         environment = {**self._environment, channel.TEMPLATE_VARIABLE: json.dumps(self._config)}
         os.chdir(self._cwd)
         os.execve(sys.executable, self._config["argv"], environment)

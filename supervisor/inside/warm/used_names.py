@@ -12,10 +12,10 @@ from ..patching import OUR_FOLDER
 # What importlib itself goes by has rules of its own in `conflicts`.
 _LEFT_OUT = (OUR_FOLDER, IMPORTLIB_FILES)
 _UP_TO_THE_PACKAGE = re.compile(".*/(site|dist)-packages/")
-_LONGEST_WORD = 80
+_LONGEST_NAME = 80
 
 
-class Words:
+class UsedNames:
     def __init__(self) -> None:
         self._profiler = bytecode.Profiler()
 
@@ -30,17 +30,17 @@ class Words:
 
         Each package whose code ran is among the words, as `<package>`.
         """
-        words: set[str] = set()
+        names: set[str] = set()
         modules: set[str] = set()
         for entry in self._profiler.getstats():
             code = entry.code
             if isinstance(code, CodeType) and not code.co_filename.startswith(_LEFT_OUT):
                 # A special method is called without being named.
-                words.update(code.co_names, [code.co_name], _strings_in(code.co_consts))
-                words.add(f"<{_UP_TO_THE_PACKAGE.sub('', code.co_filename).partition('/')[0].removesuffix('.py')}>")
+                names.update(code.co_names, [code.co_name], _strings_in(code.co_consts))
+                names.add(f"<{_UP_TO_THE_PACKAGE.sub('', code.co_filename).partition('/')[0].removesuffix('.py')}>")
                 if "modules" in code.co_names:
                     modules |= bytecode.keys_looked_up_in_modules(code)
-        return "\n".join(["", *words, ""]), modules
+        return "\n".join(["", *names, ""]), modules
 
 
 def _strings_in(constants: tuple[object, ...]) -> list[str]:
@@ -48,7 +48,7 @@ def _strings_in(constants: tuple[object, ...]) -> list[str]:
     for each in constants:
         if isinstance(each, (tuple, frozenset)):
             found += _strings_in(tuple(each))
-        elif isinstance(each, str) and len(each) <= _LONGEST_WORD and each.isascii() and " " not in each:
+        elif isinstance(each, str) and len(each) <= _LONGEST_NAME and each.isascii() and " " not in each:
             found += each.split(".")
     return found
 

@@ -13,7 +13,7 @@ from ..compat.cpython.threads import get_ident
 from ..patching import is_ours, try_call
 from ..stacks import anonymous_file
 from . import libraries
-from .baseline import Baseline, Changes, Mark
+from .baseline import Baseline, Changes, Snapshot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-    from .freezing import Frozen
+    from .freezing import FrozenObjects
 
 #: An attempt may have to start again because of a layer, so only the imports of its start-up are learnt: those
 #: before its first step, and in its first minute. Time spent in imports does not count.
@@ -35,21 +35,25 @@ class _Import:
         #: The sightings from here on are of imports that this one made.
         self.first_inner = first_inner
         self.began = monotonic()
-        self.package = libraries.top(spec.name)
+        self.package = libraries.top_package(spec.name)
         self.sighting: dict[str, Any] | None = None
         #: Set if the template could repeat this import.
-        self.mark: Mark | None = None
+        self.snapshot: Snapshot | None = None
 
 
 class Watcher(imports.Observer):
     def __init__(
-        self, baseline: Baseline, wanted: Collection[str], settled: Collection[str], frozen: Frozen | None = None
+        self,
+        baseline: Baseline,
+        wanted: Collection[str],
+        rejected: Collection[str],
+        frozen: FrozenObjects | None = None,
     ) -> None:
-        """`wanted`: packages that the user has asked for. `settled`: imports that the template has turned down."""
+        """`wanted`: packages that the user has asked for. `rejected`: imports that the template has turned down."""
         self._baseline = baseline
         self._worth_a_report = {*libraries.HEAVY, *wanted}
         self._known = {*libraries.KNOWN, *wanted}
-        self._settled = settled
+        self._rejected = rejected
         self._frozen = frozen
         self._owner = os.getpid(), get_ident()
         self._until = monotonic() + START_UP
@@ -73,14 +77,14 @@ class Watcher(imports.Observer):
             try_call(self._end, self._stack.pop(), spec, loaded)
 
     def _begin(self, current: _Import, spec: ModuleSpec) -> None:
-        place = libraries.place_of(spec)
+        place = libraries.location_of(spec)
         is_users, is_plain = libraries.is_users(place), libraries.is_loaded_plainly(spec)
         if is_users or not is_plain:
             self._users.add(spec.name)
         if self._open and self._open.sighting:
             if spec.name in self._users:
-                trouble = f"it imports {place}, which is not an installed library"
-                self._open.sighting["trouble"] = trouble if is_users else f"an import hook loads {spec.name}"
+                problem = f"it imports {place}, which is not an installed library"
+                self._open.sighting["trouble"] = problem if is_users else f"an import hook loads {spec.name}"
             return
         if (
             monotonic() > self._until
@@ -94,8 +98,8 @@ class Watcher(imports.Observer):
         is_inner = len(self._stack) > 1 and self._stack[-2].package == current.package
         if spec.name in self._users or (is_inner and not is_known):
             return
-        mark = Mark(self._baseline, with_installed=not is_standard)
-        changes = vars(self._baseline.changes(mark))
+        snapshot = Snapshot(self._baseline, with_installed=not is_standard)
+        changes = vars(self._baseline.changes(snapshot))
         # A function may run early in one attempt and hours into the next, when starting again would cost those hours.
         is_entry = is_known and (current.package in self._worth_a_report or not _is_in_a_users_function())
         current.sighting = {
@@ -105,7 +109,7 @@ class Watcher(imports.Observer):
             "changes": changes,
         }
         if is_known or is_standard:
-            current.mark, self._open = mark, current
+            current.snapshot, self._open = snapshot, current
         if is_known and self._frozen:
             self._frozen.before_import()
 
@@ -126,23 +130,23 @@ class Watcher(imports.Observer):
             name
             for name in new
             if name in sys.modules and name not in self._baseline.modules
-            if not {name, libraries.top(name)} & self._users and libraries.top(name) not in in_progress
-            if current.mark or libraries.top(name) == current.package
+            if not {name, libraries.top_package(name)} & self._users and libraries.top_package(name) not in in_progress
+            if current.snapshot or libraries.top_package(name) == current.package
         )
-        if current.mark:
-            self._baseline.accept(current.mark)
+        if current.snapshot:
+            self._baseline.accept(current.snapshot)
         else:
             # The template may load this library too, as a part of another, and will then make the same changes.
-            now = self._baseline.changes(Mark(self._baseline, with_installed=True))
+            now = self._baseline.changes(Snapshot(self._baseline, with_installed=True))
             made = now.without(Changes.of(current.sighting["changes"]))
             for inner in self._sightings[current.first_inner :]:
                 made = made.without(Changes.of(inner.get("made", {})))
             current.sighting["made"] = vars(made)
         if loaded:
-            self._sightings.append(current.sighting | {"after": after if current.mark else None})
-            is_news = is_known and spec.name not in self._settled
+            self._sightings.append(current.sighting | {"after": after if current.snapshot else None})
+            is_new = is_known and spec.name not in self._rejected
             # At once, since the process may be killed at any moment.
-            if is_news and not self._worth_a_report.isdisjoint(self._modules):
+            if is_new and not self._worth_a_report.isdisjoint(self._modules):
                 send(self._sightings, self._modules, self._users_files)
 
     def _count_modules(self) -> int:
@@ -165,8 +169,8 @@ def _is_in_a_users_function() -> bool:
 
 def send(sightings: list[dict[str, Any]], modules: dict[str, str], stamps: dict[str, tuple[int, int]]) -> None:
     """A report holds until one of the user's files in `stamps` has changed."""
-    arguments = (word.rpartition("=")[2] for word in getattr(sys, "orig_argv", sys.argv))
-    settings_files = [".env", *(word for word in arguments if word.endswith(_SETTINGS_FILES))]
+    arguments = (argument.rpartition("=")[2] for argument in getattr(sys, "orig_argv", sys.argv))
+    settings_files = [".env", *(argument for argument in arguments if argument.endswith(_SETTINGS_FILES))]
     report = {
         "sightings": sightings,
         "modules": modules,
