@@ -1,8 +1,8 @@
 """`should_stop`: true at the same call on every rank, with no collective.
 
-On a stop the supervisor has every rank hold, and learns how many calls each has made. It then
+On a stop the supervisor has every rank pause, and learns how many calls each has made. It then
 names the first call that none has reached. The probe's thread answers, so a rank that is waiting
-in a collective holds nobody up.
+in a collective does not delay the others.
 """
 
 from __future__ import annotations

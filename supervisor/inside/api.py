@@ -1,4 +1,4 @@
-"""What stands behind the functions of `rankwarden`. It works with the probe, without it, and with no supervisor."""
+"""The implementation of the public functions. It works with the probe, without it, and with no supervisor."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _agreement: StopAgreement | None = None
 
 
 def _prepare() -> None:
-    """Once in each process."""
+    """Connect, once in each process."""
     global _prepared_pid, _agreement
     if _prepared_pid == os.getpid():
         return
@@ -57,7 +57,7 @@ def ready() -> None:
     _prepare()
     if channel.descriptor() is None:
         return
-    # The answer means that it is noted, even if we exit now.
+    # Wait for the answer, so that the supervisor has recorded it even if the script exits right away.
     acknowledged = allocate_lock()
     acknowledged.acquire()
     listener.orders["noted"] = acknowledged.release

@@ -1,4 +1,4 @@
-"""A process's connection to its supervisor. We send JSON objects, and it sends short lines of words."""
+"""A process's messages to and from its supervisor. We send JSON objects, and it sends short text orders."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ ADDRESS_VARIABLE = "RANKWARDEN_SOCKET"
 #: The role's kind, where the probe is wanted. The first Python process of a unit adds `:PID`.
 PROBE_VARIABLE = "RANKWARDEN_PROBE"
 TEMPLATE_VARIABLE = "RANKWARDEN_TEMPLATE"
-#: Has a cold process report its imports. It lists the packages of --preload.
+#: If set, a cold process reports its imports. The value lists the packages of --preload.
 WATCH_VARIABLE = "RANKWARDEN_WATCH"
 LOADER_VARIABLE = "RANKWARDEN_LOADER_START"
 #: Starts a pool worker in a fresh Python.
 WORKER_COMMAND = "from _rankwarden_probe.pool.worker import main; main({})"
 LONGEST_MESSAGE = 128 * 1024
-#: For a supervisor that has more connections waiting than the kernel allows.
+#: Seconds to keep trying, and between tries, while the supervisor's queue of connections is full.
 _CONNECT_LIMIT, _PAUSE = 1.0, 0.01
 #: Notices that describe the process, so a new connection has to repeat them.
 _REPEATED_NOTICES = ("listening", "cooperating")
 _MOST_QUEUED = 100_000
-#: Errors that pass once the supervisor catches up, and all that may pass.
+#: Errors that end once the supervisor catches up, and all errors that are worth another try.
 _BUSY = (errno.EAGAIN, errno.ETOOMANYREFS)
 _TEMPORARY = (*_BUSY, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EBADF)
 
@@ -73,7 +73,7 @@ def descriptor() -> int | None:
 
 
 def close() -> None:
-    """Also forgets what was said, which in a fork was the parent's."""
+    """Also reset all state, which in a fork is the parent's."""
     global \
         _connection, \
         _address, \
@@ -92,7 +92,7 @@ def close() -> None:
 
 
 def keep_until_exit() -> None:
-    """The supervisor takes the end of the connection for the end of the process, so this one is the last."""
+    """Send what is queued, and never reconnect: the supervisor takes a closed connection for the process's exit."""
     global _finalizing
     deadline = monotonic() + _CONNECT_LIMIT
     while not send_queued() and _address and monotonic() < deadline:
@@ -101,7 +101,7 @@ def keep_until_exit() -> None:
 
 
 def send(kind: str, attached: Sequence[int] = (), **fields: object) -> bool:
-    """Returns whether the supervisor is sure to get it. If not, it is held, and goes before the next one.
+    """Returns whether the supervisor is sure to get it. If not, it is queued, and sent before the next message.
 
     It never raises. It waits only with descriptors attached, and only while a live supervisor cannot take them.
     """
@@ -110,7 +110,7 @@ def send(kind: str, attached: Sequence[int] = (), **fields: object) -> bool:
         return False
     message = _message(kind, fields)
     if kind == "hello":
-        # It is never waited for, and without a connection it opens the next one.
+        # A hello is never queued or waited for. `_open` sends it first on each new connection.
         _hello = fields
         _hello_sent = descriptor() is not None and not (_try_send(message, attached) and _try_send(message))
         return _hello_sent
@@ -132,7 +132,7 @@ def notice(what: str) -> None:
 
 
 def send_queued() -> bool:
-    """Returns whether nothing is held any more."""
+    """Returns whether the queue is now empty."""
     if _queued and (lock := _sending_queued).acquire(blocking=False):
         try:
             while _queued and _try_send(_queued[0]) not in _TEMPORARY:
@@ -143,7 +143,7 @@ def send_queued() -> bool:
 
 
 def receive() -> list[str] | None:
-    """The next order's words: none if there is no order yet, and None if this connection will bring no more."""
+    """The next order, split into words. Empty if there is none yet, and None if the connection has ended."""
     connection = _connection
     if connection is None or not connection.descriptor.status():
         return None

@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 _PAUSE = 3.0
 #: The same once SIGTERM has been seen inside a save, where no next step will show the end.
 _PAUSE_AFTER_SIGTERM = 6.0
-#: More than this, written between two looks this far apart, is a file and not a log line.
+#: Writing more than this many bytes in this many seconds counts as saving a file, and not as logging.
 _FILE_BYTES, _FILE_INTERVAL = 256 * 1024, 0.2
 
 #: Only a unit's program tells the supervisor of its checkpoints.
 is_program = False
 #: By thread: when it was last seen saving, and how many steps had been made by then.
 _last_save: dict[int, tuple[float, int]] = {}
-#: The threads that are inside one of the functions that we stand in for.
+#: The threads that are inside a patched save function.
 _writing: set[int] = set()
 #: The threads that were found inside a save while SIGTERM waited.
 _found_saving: set[int] = set()
@@ -45,7 +45,7 @@ _reporting = allocate_lock()
 
 
 def patcher_for(name: str) -> Callable[[Any], None]:
-    """The stack cannot show that a save has just ended, so we stand in for a private function inside it."""
+    """The stack cannot show that a save has just ended, so a function that the save calls is patched."""
     return lambda module: _watch(module, name)
 
 
@@ -67,7 +67,7 @@ def _watch(module: Any, name: str) -> None:
 
 
 def hold_sigterm(main: FrameType | None) -> bool:
-    """`main` is where the main thread stands."""
+    """Returns whether SIGTERM has to wait. `main` is the main thread's current frame."""
     global _sigterm_is_waiting
     _sigterm_is_waiting = True
     frames = {**current_frames(), stacks.main_thread: main}
@@ -113,7 +113,7 @@ def _note_save(thread: int) -> None:
 def _is_past_saving(thread: int, frame: FrameType | None) -> bool:
     if thread == stacks.main_thread or frame is None:
         return saves.in_step(frame)
-    # A pool's thread, or the reader of a queue, that waits for more work.
+    # An executor's thread, or the reader of a queue, that is waiting for more work.
     places = ((each.f_code.co_filename, each.f_code.co_name) for each in saves.walk_stack(frame))
     return frame.f_code.co_name == EXECUTOR_LOOP or any(
         file.endswith("/queue.py") and name == "get" for file, name in places
@@ -155,7 +155,7 @@ def _is_writing_files() -> bool:
 
 def _report(is_open: bool) -> None:
     global _reported_open
-    # Whatever is left untold here, the next tick tells.
+    # If the lock is taken, the next tick reports the change.
     if is_open != _reported_open and is_program and listener.running and _reporting.acquire(blocking=False):
         try:
             _reported_open = is_open

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 #: The packet that comes with a spool's descriptor, and the one that says that there is more in it.
 NEW_SPOOL, SPOOLED = b"spool", b"\0"
-# Far above what a script opens. One that closes all descriptors will not soon reuse the number,
-# and below 1024 so that the usual limit allows it.
+# Far above the numbers that a script uses, so one that closes all descriptors will not soon reuse ours.
+# Below 1024, so that the usual limit allows it.
 _HIGH_NUMBER = 900
 
 
@@ -36,7 +36,7 @@ def move_to_high_number(descriptor: int) -> int:
 
 
 class Descriptor:
-    """One of ours. The script may close it, and reuse its number."""
+    """A descriptor of the probe's. The script may close it, and reuse its number."""
 
     def __init__(self, number: int) -> None:
         self.number = move_to_high_number(number)
@@ -44,7 +44,7 @@ class Descriptor:
         self._identity = status.st_dev, status.st_ino
 
     def status(self) -> os.stat_result | None:
-        """None once it is no longer ours."""
+        """None if the script has closed it."""
         try:
             status = os.fstat(self.number)
         except OSError:
@@ -58,7 +58,7 @@ class Descriptor:
 
 class _Socket(c_socket.socket):
     def __del__(self) -> None:
-        """Stays open: the number may be the script's by now, and destructors still send at exit."""
+        """Do not close: the number may be the script's by now, and destructors still send at exit."""
 
 
 class Connection:
@@ -95,7 +95,7 @@ class Connection:
         return bool(sources.poll(0))
 
     def _add_to_spool(self, message: bytes) -> bool:
-        # The first newline ends a line that an earlier write may have left torn.
+        # The first newline ends any line that an earlier write left incomplete.
         line = b"\n%s\n" % message
         try:
             spool = self._spool if self._spool and self._spool.status() else self._make_spool()

@@ -1,4 +1,4 @@
-"""Whether code of the script's may still use torch.distributed after our teardown, as it can under torchrun."""
+"""Whether a destructor of the script's may still use torch.distributed after our teardown, as under torchrun."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def may_use_groups() -> bool:
 
 
 def may_use_rpc() -> bool:
-    """Stricter, since an agent that is left running can abort the process."""
+    """Needs more evidence than `may_use_groups`, since an agent that is left running can abort the process."""
     relevant = (code for code, names in _still_to_run() if _may_use_torch(code, names))
     return any("rpc" in name.lower() or name in ("to_here", "remote") for code in relevant for name in code.co_names)
 
 
 def _still_to_run() -> Iterator[tuple[CodeType, dict[str, Any]]]:
-    """The code and globals of destructors, of suspended generators, and of finalizers that we have put off."""
+    """The code and globals of destructors, of suspended generators, and of finalizers that we have postponed."""
     objects = gc.get_objects()
     kinds: set[type] = set(map(type, objects))
     functions = [vars(base).get("__del__") for kind in kinds for base in type.__getattribute__(kind, "__mro__")]

@@ -1,6 +1,6 @@
-"""Our place among the `atexit` hooks: the oldest, so the last to run, and not to be seen or removed.
+"""Ordering the `atexit` hooks. Ours runs last, and the script can neither count nor remove it.
 
-The hooks of logging and of trackers would come before ours, and are put off.
+The hooks of logging and of trackers would run before ours, so they are postponed until after it.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ _TRACKERS = frozenset(
         "wandb",
     )
 )
-# These remove temporary folders and end child processes, so they must stay behind a tracker's upload.
+# These remove temporary folders and end child processes, so they must still run after a tracker's upload.
 _CLEANUP_PACKAGES = frozenset(("multiprocessing", "shutil", "tempfile", "weakref"))
 
-#: Each with its package, in the order in which they are to run.
+#: Package and hook, in the order in which they are to run.
 postponed: list[tuple[str, Callable[[], object]]] = []
-#: The process whose exit `_last` is for.
+#: The pid of the process that `_last` is to run in.
 owner = 0
 _register, _unregister, _count = atexit.register, atexit.unregister, getattr(atexit, COUNT_HOOKS)
 _last: Callable[[], None] | None = None

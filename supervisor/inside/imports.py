@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Observer:
-    """Is told of each module that is really loaded."""
+    """Is notified of each module whose code is run, and of each that is not found."""
 
     def begin(self, spec: ModuleSpec) -> None:
         """Its code is about to run."""
@@ -40,7 +40,7 @@ _after: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def before_import(name: str, action: Callable[[], None]) -> None:
-    """Once, and at once if the module is there already."""
+    """Call `action` once before the module is imported, or now if it already is."""
     if name in sys.modules:
         try_call(action)
     else:
@@ -48,7 +48,7 @@ def before_import(name: str, action: Callable[[], None]) -> None:
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:
-    """Each time that its code has run."""
+    """Call `action` each time that the module's code has run, and now if it is already imported."""
     _after.setdefault(name, []).append(action)
     if name in sys.modules:
         try_call(action, sys.modules[name])

@@ -1,6 +1,6 @@
-"""Keeping Lightning's SIGTERM handler out of a save.
+"""Delaying Lightning's SIGTERM handler until a save has ended.
 
-It broadcasts to the other ranks. Inside a save they are in a barrier, so it deadlocks or raises.
+The handler broadcasts to the other ranks. During a save they are in a barrier, so it would deadlock or raise.
 """
 
 from __future__ import annotations

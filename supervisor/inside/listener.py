@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 #: Every process samples at the same moments of the node's clock, so their counts can be compared.
 TICK = 0.25
 
-#: By the first word of an order; each gets the other words.
+#: Handlers by an order's first word. The other words are their arguments.
 orders: dict[str, Callable[..., None]] = {}
 on_tick: list[Callable[[], None]] = []
 on_start: list[Callable[[], None]] = []
@@ -59,13 +59,13 @@ def submit(task: Callable[[], None]) -> None:
 
 
 def pause_for_good() -> None:
-    """For good. A thread that comes back from C++ into a finalizing Python aborts the process."""
+    """Stop the thread from running anything more. If it returned from C++ while Python finalizes, it would abort."""
     if running:
         _busy.acquire(timeout=2)
 
 
 def take_orders_now() -> None:
-    """From another thread: have the orders carried out that the supervisor has sent by now."""
+    """Carry out, in the calling thread, the orders that the supervisor has sent by now."""
     if running and _busy.acquire(timeout=2):
         try:
             take_orders()
@@ -74,7 +74,7 @@ def take_orders_now() -> None:
 
 
 def take_orders() -> bool:
-    """Returns whether more can come."""
+    """Returns whether the connection is still open."""
     while words := channel.receive():
         if words[0] in orders:
             try_call(orders[words[0]], *words[1:])
@@ -90,7 +90,7 @@ def forget_after_fork() -> None:
 
 
 def _has_wakeup_pipe() -> bool:
-    """If the script has closed it, an errand waits for the next tick."""
+    """If the script has closed the pipe, a task waits for the next tick."""
     return all(end.status() for end in _wakeup_pipe)
 
 

@@ -1,4 +1,4 @@
-"""DataLoader workers: known to the supervisor, and deaf to a SIGTERM that is meant for everyone."""
+"""DataLoader workers: reporting them to the supervisor, and making them ignore SIGTERM unless their rank sent it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def watch(module: Any) -> None:
         own_context, context = loader.multiprocessing_context, _chosen_context()
         if context:
             loader.multiprocessing_context = context
-        # Workers inherit the mask, which covers them until they can shield themselves.
+        # Workers inherit the mask, which blocks SIGTERM until `_become_worker` has run.
         mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, _TERM if _workers_inherit_mask(loader) else [])
         try:
             start_workers(self, loader)
@@ -74,7 +74,7 @@ def _workers_inherit_mask(loader: Any) -> bool:
     context = loader.multiprocessing_context or sys.modules["multiprocessing"]
     method = context.get_start_method(allow_none=True) or ("fork" if sys.version_info < (3, 14) else "forkserver")
     if method == "spawn":
-        # Starting it would unblock the signal again.
+        # Start the tracker now: starting it later would unblock the signal again.
         __import__("multiprocessing.resource_tracker").resource_tracker.ensure_running()
     # A fork server would pass the mask on to processes that are no workers.
     return method != "forkserver"
@@ -148,7 +148,7 @@ def _forget_after_fork() -> None:
 
 
 def _awaited_workers() -> dict[str, object]:
-    """The workers that owe the next batch of each loader."""
+    """For each loader, the worker that has not yet delivered the next batch."""
     awaited = map(dataloader.awaited_worker, list(_iterators))
     return {"owing_workers": [worker.pid for worker in awaited if worker is not None]}
 

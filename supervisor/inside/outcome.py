@@ -25,7 +25,7 @@ _outermost_frame: FrameType | None = None
 
 
 def watch_exit_calls() -> None:
-    """For a rank inside a launcher such as mpirun, whose status the supervisor never sees. It serves only blame."""
+    """Record the code of `sys.exit`. Under mpirun the supervisor never sees a rank's status. Used only for blame."""
     original = sys.exit
 
     def exit(*arguments: Any, **keywords: Any) -> None:
@@ -38,7 +38,7 @@ def watch_exit_calls() -> None:
 
 
 def check_for_uncaught() -> None:
-    """Python notes an uncaught exception before it calls any hook, so this works whoever owns that."""
+    """Python sets `sys.last_value` before it calls `sys.excepthook`, so this works whatever hook is installed."""
     global raised
     error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     # pytest and consoles set these too, but only a real one has come up through the outermost frame.
@@ -71,7 +71,7 @@ def _hook_may_exit() -> bool:
 
 
 def _exit_by_sigint_again() -> None:
-    """Python means to if the last string that it ran raised this, and our imports have run others since."""
+    """Python exits by SIGINT if the last source string that it ran raised this. Our imports have run others since."""
     try:
         exec("raise KeyboardInterrupt")
     except KeyboardInterrupt:
@@ -128,7 +128,7 @@ def _bottom_frame() -> FrameType:
 
 
 def exit_code() -> int | None:
-    """What Python is about to exit with, which it tells no exit hook. None if we cannot know."""
+    """The status that Python is about to exit with, or None if unknown. Exit hooks are not told it."""
     global _outermost_frame
     frame, _outermost_frame = _outermost_frame, None
     if raised:

@@ -1,4 +1,4 @@
-"""Standing in for a function without showing: not by name, not in a pickle, not in a traceback."""
+"""Replacing a function so that the script cannot tell, by its name, by a pickle or by a traceback."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def hide_our_frames(error: BaseException | None) -> None:
 
 
 def try_call(function: Callable[..., object], *arguments: object) -> None:
-    """Run a step of our own. If it fails, the script must not notice."""
+    """Call a function of ours, and ignore its errors so that they never reach the script."""
     try:
         function(*arguments)
     except Exception as error:

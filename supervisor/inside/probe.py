@@ -29,8 +29,8 @@ _LAUNCHER_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX
 active = False
 _reported_grpc = False
 _kind = ""
-#: A Python that the unit's program has started. Until it imports a framework or calls us, its signals and
-#: functions are as Python made them, and it connects only to report shared memory.
+#: True in a Python that the unit's main program has started. Until it imports a framework or calls rankwarden,
+#: nothing in it is patched, and it connects only to report shared memory.
 _is_helper = False
 _is_patched = False
 
@@ -52,7 +52,7 @@ def start() -> None:
 
 
 def install() -> None:
-    """The part that has to come before any library is imported."""
+    """Install the hooks that must precede any library's import. Forks of the template inherit them."""
     teardown.install()
     os.register_at_fork(before=lambda: try_call(_report_grpc_threads), after_in_child=lambda: try_call(_start_in_fork))
     imports.install()
@@ -69,7 +69,7 @@ def install() -> None:
 
 
 def attach() -> None:
-    """The part that is about this very process."""
+    """Connect this process to the supervisor."""
     global active, _kind
     active = True
     channel.connect()
@@ -116,7 +116,7 @@ def _install_patches() -> None:
 
 
 def _lazy(module: str, function: str) -> Callable[[Any], None]:
-    """A function of ours whose module is loaded only if it is needed."""
+    """A function of ours whose module is imported at the first call. Errors are ignored, so a test checks the names."""
     return lambda target: getattr(__import__(module, globals(), None, [function], 1), function)(target)
 
 
@@ -137,7 +137,7 @@ def _on_framework() -> None:
 
 
 def _start_in_fork() -> None:
-    """It gets a connection of its own, and so is never taken for its parent."""
+    """A fork gets its own connection, so that the supervisor does not take it for its parent."""
     stacks.forget_after_fork()
     if not active:
         return

@@ -1,4 +1,4 @@
-"""Counting what shows that the job is getting somewhere. The probe's thread sends the counts."""
+"""Counting steps and heartbeats. The probe's thread sends the counts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-#: Each gives a framework's own counts.
+#: Functions that return further counts, such as a framework's collectives.
 sources: list[Callable[[], dict[str, object]]] = []
 _steps = 0
 _heartbeats = 0

@@ -35,14 +35,14 @@ _SAVES: dict[str, tuple[str, ...]] = {
     **SAVE_FRAMES,
     **other_libraries.SAVE_FRAMES,
 }
-#: The same for what only a step does. A collective is not among them, since checkpoints have those too.
+#: The same for functions that only a training step calls. Collectives are left out, since checkpoints use them too.
 _STEPS: dict[str, tuple[str, ...]] = {
     "backward": ("/torch/autograd/__init__.py",),
     "__next__": ("/torch/utils/data/dataloader.py",),
     "training_step": ("/transformers/trainer.py",),
     **STEP_FRAMES,
 }
-#: The same for what runs the model only to record it, as is often done between two files of a checkpoint.
+#: The same for functions that run the model only to record it, often between two files of a checkpoint.
 _RECORDINGS: dict[str, tuple[str, ...]] = {
     "trace": ("/torch/jit/",),
     "trace_module": ("/torch/jit/",),

@@ -44,5 +44,6 @@ def _report_made(name: str, rtype: str) -> None:
 def _report_released(name: str, rtype: str) -> None:
     name = _PREFIXES[rtype] + name.lstrip("/")
     if not channel.send("segment", name=name, inode=None) and os.path.isfile(path := f"/dev/shm/{name}"):
-        # This needs no descriptor. The supervisor leaves a file with the bit, and Linux ignores it.
+        # The message was not sent, so set the sticky bit: the supervisor never removes such a file.
+        # It needs no descriptor, and Linux ignores the bit on files.
         os.chmod(path, os.stat(path).st_mode | _STICKY)

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 SIGTERM: int = c_signal.SIGTERM
 
-#: For the real signal to arrive first, if it is going to.
+#: Seconds for the real signal to reach our handler, if it is going to.
 _WAIT_FOR_SIGNAL = 0.1
 
 received = False
 #: Set by `should_stop`, which takes the signal over.
 taken_over_by: Callable[[], None] | None = None
-#: Told when the script sets a handler for SIGTERM.
+#: Called when the script sets a handler for SIGTERM.
 on_own_handler: Callable[[], None] | None = None
 _unwinds = False
 _script_wakeup_fd = -1
@@ -86,7 +86,7 @@ def _on_sigterm(signum: int, frame: FrameType | None) -> None:
 
 
 def unwind_if_swallowed(*handler_classes: str) -> None:
-    """A framework's native handler has displaced ours. That is of use only to a script with one of these classes."""
+    """Run our handler if a framework's native one took the signal, unless an object of these classes acts on it."""
     import gc
 
     sleep(_WAIT_FOR_SIGNAL)
@@ -102,7 +102,7 @@ def _signal(*arguments: Any, **keywords: object) -> object:
         return set_handler(*arguments, **keywords)
     signum, handler = arguments
     is_default = type(handler) is int and handler == c_signal.SIG_DFL
-    # Whoever restores the default from inside its handler, or on its way out, wants to die of the signal.
+    # A script that restores the default inside its handler, or while it exits, wants to die of the signal.
     can_unwind = _unwinds and unwinding.allowed and not unwinding.in_flight
     ours = signum == SIGTERM and is_default and can_unwind and not _inside_handler()
     if signum == SIGTERM and is_lightning_handler(handler):
@@ -133,7 +133,7 @@ def _as_the_script_sees(handler: object) -> object:
 
 
 def _interrupt_unless_default(*arguments: object, **keywords: object) -> None:
-    """It does nothing for a signal with the default action."""
+    """Python's `interrupt_main` does nothing for a signal with the default action, which SIGTERM seems to have."""
     if not (arguments == (SIGTERM,) and is_ours()):
         interrupt_main(*arguments, **keywords)
 
@@ -148,8 +148,9 @@ def _set_wakeup_fd(*arguments: int, **options: bool) -> int:
 
 
 def _update_wakeup_fd() -> None:
-    """Python's C handler writes the signal's number here even while the script is blocked in native code.
+    """Make our socket the wakeup descriptor while our handler is in force and the script has set none.
 
+    Python's C handler writes the signal's number there even while the script is blocked in native code.
     That is how the supervisor tells a process that cannot begin to unwind from one whose own
     handler, in Python or in C, is entitled to the whole grace.
     """

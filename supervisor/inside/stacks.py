@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 _MOST_FRAMES = 100
 _MOST_BYTES = channel.LONGEST_MESSAGE // 2
 
-#: Each adds what it knows to a report of the stacks.
+#: Functions that return further fields for a report of the stacks.
 details: list[Callable[[], dict[str, object]]] = []
 main_thread = get_ident()
 _dump_file: int | None = None
-#: faulthandler is on for our sake alone, so to the script it is off.
+#: Only the probe has enabled faulthandler, so the script is told that it is disabled.
 _reports_crashes = False
 _enable, _disable, _is_enabled = faulthandler.enable, faulthandler.disable, faulthandler.is_enabled
 
@@ -82,14 +82,14 @@ def anonymous_file() -> int:
 
 
 def _register_dump() -> None:
-    # faulthandler reads stacks without the GIL, which is safe only for threads that stand still. If
-    # our own thread cannot answer then all of them do; with no such thread we know that of one only.
+    # faulthandler reads stacks without the GIL, which is safe only for threads that are not running. The signal is
+    # sent when the probe's thread cannot answer, and then none is. Without that thread, dump only the current one.
     if _dump_file is not None and get_handler(DUMP_SIGNAL) == c_signal.SIG_DFL:
         faulthandler.register(DUMP_SIGNAL, _dump_file, all_threads=listener.running)
 
 
 def prepare_for_finalization() -> None:
-    """Finalization resets Python's handlers, and a request that is on its way would then kill the process."""
+    """Finalization resets Python's handlers, and a late request for stacks would then kill the process."""
     if _dump_file is not None and get_handler(ASK_SIGNAL) is on_stack_request:
         only_dump_on(ASK_SIGNAL)
     if _dump_file is not None and get_handler(DUMP_SIGNAL) == c_signal.SIG_DFL:
@@ -97,7 +97,7 @@ def prepare_for_finalization() -> None:
 
 
 def only_dump_on(signum: int) -> None:
-    """From now on the signal only dumps the stack. Ignoring it would pass to the programs that destructors start."""
+    """Make the signal only dump the stack. SIG_IGN alone would be inherited by programs that destructors start."""
     mask = c_signal.pthread_sigmask(c_signal.SIG_BLOCK, [signum])
     try:
         faulthandler.unregister(signum)
@@ -110,7 +110,7 @@ def only_dump_on(signum: int) -> None:
 
 
 def around_native_handlers(install_them: Callable[[], None]) -> None:
-    """Keep a crash's stack coming to us, and then go on to the handlers that this installs."""
+    """Install native crash handlers so that ours still dumps the stack first, and then calls them."""
     if _reports_crashes and _dump_file is not None:
         _disable()
         install_them()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 STAGES = ("rank", "pool", "rpc", "sink")
-#: For a step of ours that might never return: after a clean finish, and otherwise.
+#: Seconds allowed for a step of ours that might never return: after a clean finish, and otherwise.
 _CLEAN_LIMIT, _FAILED_LIMIT = 60.0, 3.0
 
 #: The script's `on_shutdown` functions, and then our own steps, for each stage.
@@ -47,15 +47,15 @@ def order_exit_hooks() -> None:
 
 
 def patch_thread_shutdown(threading: Any, is_rank: Callable[[], bool]) -> None:
-    """Python waits for the script's threads before any exit hook, and the supervisor must not wait for that."""
+    """Report the exit before Python waits for the script's threads, which it does before any exit hook."""
     wait_for_threads = getattr(threading, WAIT_FOR_THREADS)
 
     def shutdown(*arguments: object, **keywords: object) -> None:
         if outcome.script_is_running():
-            # As multiprocessing does in its children.
+            # Called by running code, as multiprocessing does in its children. This is not Python's exit.
             wait_for_threads(*arguments, **keywords)
             return
-        # A server's threads may be the server. A rank's may be saving, and get the whole grace.
+        # SIGTERM may interrupt the wait for a server's threads. A rank's may be saving, and get the whole grace.
         interruptible = unwinding.allowed and not sigterm.received and not is_rank()
         try_call(_begin_exit)
         try:

@@ -25,7 +25,7 @@ def watch_optimizers(module: Any) -> None:
     torch, has_optimizer = sys.modules["torch"], False
 
     def after_step(optimizer: object, arguments: object, keywords: object) -> None:
-        # In a compiled step this is traced, and must leave no mark on the graph.
+        # torch.compile traces this hook, and it must add nothing to the graph.
         if not hasattr(torch.compiler, "is_compiling") or not torch.compiler.is_compiling():
             progress.count_step()
 
@@ -43,7 +43,7 @@ def watch_optimizers(module: Any) -> None:
 
 
 def wait_for_the_store(rendezvous: Any) -> None:
-    """A rank that knocks before rank 0 listens is made to sleep half a second, which is most of a warm restart."""
+    """Connect only once rank 0 listens. torch would sleep half a second before it retries, most of a warm restart."""
     create_store = getattr(rendezvous, distributed.CREATE_STORE)
 
     def create_when_listening(host: str, port: int, rank: int, *arguments: object, **keywords: object) -> object:
@@ -71,7 +71,8 @@ def _await_local_listener(host: str, port: int) -> None:
 
     deadline = time.monotonic() + _STEP_LIMIT
     while time.monotonic() < deadline:
-        # Binding like this fails only once there is a listener, and is in nobody's way. Connecting would be logged.
+        # This bind fails only once there is a listener, and does not keep one from starting.
+        # torch would log a test connection.
         with socket.socket() as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             try:
@@ -82,7 +83,7 @@ def _await_local_listener(host: str, port: int) -> None:
 
 
 class ProcessGroups:
-    """Reads how many collectives each process group has begun, which costs the collectives nothing."""
+    """Counts and destroys process groups. It reads torch's own counters, so collectives are not slowed."""
 
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
@@ -162,5 +163,5 @@ class RpcAgent:
 
 
 def _is_needed_by(check: Callable[[], bool]) -> bool:
-    """The look takes in the whole heap. SIGTERM under torchrun runs no destructor, and a restart must not wait."""
+    """The check walks the whole heap. Skip it after SIGTERM (torchrun runs no destructors then), or for a restart."""
     return not (sigterm.received or teardown.restart_is_waiting) and check()

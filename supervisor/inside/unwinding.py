@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _POLL_INTERVAL = 0.02
 #: How long a destructor that SIGTERM has found running gets to finish.
 _DESTRUCTOR_LIMIT = 1.0
-#: Looks in a row with no exception being handled, after which ours has been caught and kept.
+#: After this many polls in a row with no exception being handled, the script has caught ours and stored it.
 _POLLS_UNTIL_KEPT = 10
 _MOST_RAISES = 10
 _PLACES_TO_RAISE = (*frames.CALLS_AND_LOOP_ENDS, *frames.RETURNS)
@@ -34,7 +34,7 @@ _PLACES_TO_RAISE = (*frames.CALLS_AND_LOOP_ENDS, *frames.RETURNS)
 allowed = True
 #: How many times we have raised.
 raises = 0
-#: The number of the raise whose exception is on its way up, or 0.
+#: Which raise, counted from 1, is propagating now. 0 if none is.
 in_flight = 0
 _signalled_at: float | None = None
 _deciding = False
@@ -67,7 +67,7 @@ def stop_tracing() -> None:
 
 
 def _may_raise_at(frame: FrameType | None) -> bool:
-    """In the main thread. If not, the trace function is left to find the place."""
+    """Call in the main thread. If the answer is no, a trace function is set to find a later place."""
     global _deciding, _held
     _deciding = True
     try:
@@ -93,7 +93,7 @@ def _is_in_cleanup(frame: FrameType | None, closing_generator: bool = False) -> 
     is_destructor = closing_generator or any(each.f_code.co_name == "__del__" for each in stack)
     if is_destructor and monotonic() < (_signalled_at or 0) + _DESTRUCTOR_LIMIT:
         return True
-    # What follows the `except` that swallowed it is often the very clean-up that we unwind for.
+    # The code after the `except` that swallowed our exception is often the clean-up that has to run.
     return raises > 0 and not saves.in_step(frame) and any(map(_is_on_cleanup_line, stack))
 
 
@@ -162,7 +162,7 @@ def _new_exit() -> SystemExit:
     channel.notice("unwinding")
     if raises > _MOST_RAISES:
         _die_of_sigterm()
-    # We may be breaking into the `finally` of the very error that brought the group down.
+    # We may be interrupting the `finally` of the error that made the group stop, so report that error.
     if raises == 1 and isinstance(pending := sys.exc_info()[1], Exception):
         try_call(outcome.report, pending, False)
     if sys.unraisablehook is not _on_unraisable:
@@ -173,7 +173,7 @@ def _new_exit() -> SystemExit:
 
 
 class _SwallowDetector:
-    """Freed with its exception. If the script is still running then, something has swallowed it."""
+    """Stored on our SystemExit, and freed with it. If the script is still running then, it has swallowed the exit."""
 
     def __init__(self, number: int) -> None:
         self._number = number

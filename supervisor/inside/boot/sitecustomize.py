@@ -1,6 +1,6 @@
 """Python imports this at start-up, because the supervisor puts its folder on PYTHONPATH.
 
-It starts the probe, then steps aside for the `sitecustomize` that it hides. Any Python may run
+It starts the probe, then imports any other `sitecustomize` on the path. Any Python may run
 this, so it keeps to syntax that all of them accept.
 """
 
@@ -26,6 +26,6 @@ if "RANKWARDEN_TEMPLATE" in os.environ:
         __import__("traceback").print_exc()
         os._exit(70)
 
-# If there is no other, `site` passes over the ImportError in silence. Python 2 needs us kept alive.
+# If there is no other, `site` ignores the ImportError. Python 2 would clear our globals if nothing held the module.
 this_module = sys.modules.pop("sitecustomize")
 __import__("sitecustomize")

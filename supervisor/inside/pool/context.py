@@ -1,7 +1,7 @@
 """The multiprocessing context that a DataLoader is given under `--loader-start pool`.
 
-torch asks it for queues, an event and processes. What it gets keeps track of the batches that each
-worker owes, so that when one dies another can take its place and torch need never know.
+torch asks it for queues, an event and processes. These keep track of each worker's pending
+batches, so that a dead worker can be replaced without torch noticing.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from .process import PoolProcess
 from .worker_queues import IDLE, ResultSender, SharedStatus, TaskReader
 
 _MOST_DEATHS = 3
-#: From a broken connection to the news that its worker has died.
+#: Seconds to wait, after a connection breaks, for the supervisor to report the worker's death.
 _DEATH_REPORT_LIMIT = 5.0
 
 
@@ -89,7 +89,7 @@ class ResultQueue:
                 raise queue.Empty
             if self._wakeup_reader in woken:
                 self._wakeup_reader.recv_bytes()
-            # The one that has waited longest, and one only: torch may not want the others' batches yet.
+            # Read one worker only, the one with the oldest task: torch may not want the others' batches yet.
             if answering := [each for source, each in sources.items() if source in woken]:
                 min(answering, key=Worker.oldest_pending).collect()
             else:
@@ -105,7 +105,7 @@ class ResultQueue:
 
 
 class Worker:
-    """To torch, both a worker's queue of tasks and its process, through any number of real ones."""
+    """To torch, both a worker's task queue and its process. The real process behind it may be replaced."""
 
     daemon = True
 
@@ -144,7 +144,7 @@ class Worker:
         return self._process.exitcode
 
     def is_alive(self) -> bool:
-        """Its death reaches torch as an error in a batch, or not at all."""
+        """True even after a death, which torch sees as an error in a batch, or not at all."""
         return not (self._told_to_stop or self._done.is_set()) or self._process.is_alive()
 
     def join(self, timeout: float | None = None) -> None:
@@ -177,7 +177,7 @@ class Worker:
     def close(self) -> None:
         self._tasks.close()
 
-    # For Results
+    # For ResultQueue
 
     def oldest_pending(self) -> int:
         with self._lock:
@@ -197,7 +197,7 @@ class Worker:
             self.on_death()
             return
         with self._lock:
-            # Past the end of an iterable dataset, a worker passes over tasks without a word.
+            # Past the end of an iterable dataset, a worker skips tasks without answering.
             answered = result[0] if isinstance(result[0], int) else IDLE
             while self._pending and _batch_number(self._pending.popleft()) != answered:
                 pass
@@ -281,7 +281,7 @@ class Worker:
         return RuntimeError(f"--loader-start pool cannot pickle the DataLoader's {role}, {name}: {error}")
 
     def _send(self, task: Any) -> None:
-        # If it has died, the task is still owed, and `ResultQueue` will hear of the death.
+        # If the worker has died, the task stays pending, and `ResultQueue` will notice the death.
         with contextlib.suppress(OSError):
             self._tasks.send(task)
 

@@ -46,7 +46,7 @@ class Popen:
             self._launch([payload.fileno(), 1, 2, resource_tracker.getfd() or 0, *self._descriptors])
 
     def _launch(self, descriptors: list[int]) -> None:
-        # The supervisor tells us the pid on one socket, and later the status. The other goes to the worker.
+        # The supervisor sends the pid, and later the status, on the first socket. The second leads to the worker.
         self._supervisor_socket, supervisor_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._worker_socket, worker_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._supervisor_socket.setblocking(True)

@@ -24,7 +24,7 @@ class WorkerStart:
         #: The worker has what it needs from the rank, and cannot start again.
         self.is_over = False
         self._rank_socket = rank_socket
-        #: Kept as they came, while their copies are used up.
+        #: Only copies are used, so that these can still be passed to a fresh Python.
         self._descriptors = descriptors or _receive_all(rank_socket)
 
     def copy_rank_settings(self) -> None:
@@ -39,7 +39,7 @@ class WorkerStart:
         os.sched_setaffinity(0, self._rank_settings["cpus"])
 
     def exec_fresh_python(self) -> NoReturn:
-        """A preloaded library might have loaded differently there."""
+        """For when a preloaded library might have loaded differently in a fresh Python."""
         for descriptor in (self._rank_socket, *self._descriptors):
             os.set_inheritable(descriptor, True)
         command = channel.WORKER_COMMAND.format(f"{self._rank_socket}, {self._descriptors}")

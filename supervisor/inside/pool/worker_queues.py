@@ -90,10 +90,10 @@ class ResultSender:
         self._results.put(result)
 
     def cancel_join_thread(self) -> None:
-        """Nobody joins it."""
+        """Part of the queue interface. The thread is never joined."""
 
     def close(self) -> None:
-        """The connection ends with the process."""
+        """Part of the queue interface. The connection closes when the process ends."""
 
     def _send(self, results: queue.SimpleQueue[tuple[object, object]]) -> None:
         while True:

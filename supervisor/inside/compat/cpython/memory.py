@@ -1,6 +1,6 @@
-"""Reading this process's own memory.
+"""The memory layout of Python's objects, and of C's environment.
 
-Looking at a Python object writes its reference count, which costs a forked rank a copy of the page.
+Touching a Python object writes its reference count, which costs a forked rank a copy of the page.
 Reading a counter inside the object does not, and is quick enough to do for every library at every import.
 """
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _WORD = 8
 _HEAP_TYPE = 1 << 9
 _array = import_unlisted("array").array
-#: The word that moves when the object changes: a dict's version, a list's length, a set's length.
+#: The index of the 8-byte word that changes with the object: a dict's version, a list's length, a set's length.
 _COUNTER = {dict: 3, list: 2, set: 3}
 
 
@@ -39,7 +39,7 @@ except (ImportError, OverflowError):
 
 
 def counter_of(container: object) -> int:
-    """Where `read_counters` reads."""
+    """The position of the container's counter, for `read_counters`."""
     kind = next(kind for kind in _COUNTER if issubclass(type(container), kind))
     return id(container) // _WORD - 1 + _COUNTER[kind]
 
@@ -61,7 +61,7 @@ has_counters = _counters_move()
 
 
 def read_counters(places: Sequence[int], containers: Sequence[Any]) -> Any:
-    """An array with a number for each container that is another once the container has changed."""
+    """One number for each container, which changes when the container does."""
     return numbers(map(_words.__getitem__, places) if has_counters else map(_summary, containers))
 
 

@@ -1,4 +1,4 @@
-"""The built-in half of `signal`, which spares us the import of `enum`."""
+"""The C module behind `signal`. Using it avoids importing `enum`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ if TYPE_CHECKING:
 
 c_signal: Any = __import__("_signal")
 
-#: The functions as they were before the probe stood in for them.
+#: The original functions. `sigterm` patches the ones in the module.
 set_handler = c_signal.signal
 get_handler = c_signal.getsignal
 set_wakeup_fd = c_signal.set_wakeup_fd
 
 #: Asks a process that has no probe thread for its stacks.
 ASK_SIGNAL: int = c_signal.SIGRTMAX - 6
-#: Has faulthandler write them, which needs no GIL.
+#: Makes faulthandler write the stacks, which needs no GIL.
 DUMP_SIGNAL: int = c_signal.SIGRTMAX - 5
