@@ -32,7 +32,7 @@ _titles: list[object] = []
 
 
 def receive(connection: c_socket.socket) -> list[int]:
-    """The descriptors of the next message. None come once the supervisor has hung up."""
+    """The descriptors of the next message. Empty once the supervisor has closed the connection."""
     try:
         return receive_with_descriptors(connection, 32, _MOST_DESCRIPTORS)[1]
     except ConnectionError:
@@ -53,7 +53,7 @@ def reparent_to(supervisor: int) -> None:
 
 
 def apply_request(request: dict[str, Any], descriptors: Sequence[int], supervisor_socket: c_socket.socket) -> None:
-    """Returns once the supervisor has released us. Until then nothing of the user's has run."""
+    """Set up descriptors, limits and environment, then wait for the supervisor's permission to run the script."""
     lifeline, stdout, stderr, *extra = descriptors
     # As `system/spawn.py` does for a cold process.
     with contextlib.suppress(OSError):
@@ -121,6 +121,6 @@ def set_process_title(argv: Sequence[str]) -> None:
     ]
     struct.pack_into("12Q2I", layout, 0, *places, 0, 0, 0xFFFFFFFF)
     if _libc.prctl(_PR_SET_MM, _PR_SET_MM_MAP, ctypes.addressof(layout), len(layout), 0):
-        # Not every kernel lets us move them, so write over the old arguments as far as they go.
+        # Some kernels refuse to move them. Overwrite the old arguments, as far as the space allows.
         room = int(shown[1]) - int(shown[0])
         ctypes.memmove(int(shown[0]), arguments[: room - 1].ljust(room, b"\0"), room)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     #: and what is known of a function that has taken another's place.
     Name = tuple[str, str, str, str, str | None, str]
 
-#: The user's code in the place of a library's; and a library's in its own class, as torch wraps an optimizer's `step`.
+#: Kinds of replacement: the user's code replaces a library's; or a library replaces a method of its own class,
+#: as torch wraps an optimizer's `step`.
 USERS_PATCH, OWN_METHOD = "user", "own"
 
 
@@ -56,7 +57,7 @@ class Changes:
 
 
 class Snapshot:
-    """What the script had changed when an import began. The rest of what differs at its end is the import's doing."""
+    """What the script had changed when an import began. Any further change by its end was made by the import."""
 
     def __init__(self, baseline: Baseline, with_installed: bool, modules: Collection[str] | None = None) -> None:
         """`modules`: all that the import will ask for, where that is known."""
@@ -80,14 +81,14 @@ class Baseline:
         self.accept_all()
 
     def add(self, names: Iterable[str]) -> None:
-        """These modules of libraries have been loaded."""
+        """Start following these modules of libraries, which have just been loaded."""
         for name in list(names):
             module = self.modules[name] = sys.modules[name]
             if libraries.namespace_of(module).get("__name__") != "__main__" and not libraries.is_probe(name):
                 self.group_of(name).add(name, module)
 
     def swapped(self, among: Collection[str] | None = None) -> list[str]:
-        """The modules in whose place something else stands now."""
+        """The modules that have been replaced in `sys.modules`."""
         known = self.modules
         names = list(known) if among is None else filter(known.__contains__, among)
         return [name for name in names if sys.modules.get(name, known[name]) is not known[name]]
@@ -122,7 +123,7 @@ class Baseline:
         return changes
 
     def accept(self, snapshot: Snapshot) -> None:
-        """An import has ended, and what has changed since the mark is no doing of the script's."""
+        """After an import: add the changes since the snapshot to the baseline, as the script did not make them."""
         self.standard.accept(snapshot.names)
         if snapshot.with_installed:
             self.installed.accept(snapshot.names)
@@ -142,14 +143,14 @@ class Baseline:
         self.loggers = {name: loggers.state_of(each) for name, each in loggers.current().items()}
 
     def release(self) -> None:
-        """Python ends a module that nobody holds sooner than one that is held."""
+        """Drop our references, so that Python finalizes the modules in its usual order."""
         self.standard.release()
         self.installed.release()
         self.modules.clear()
 
 
 def environment() -> dict[str, str]:
-    """Without going through the methods that the recorder listens to."""
+    """The variables, read without the methods of `os.environ`, which the recorder wraps."""
     return {os.fsdecode(name): os.fsdecode(value) for name, value in settings.VARIABLES.copy().items()}
 
 
@@ -159,7 +160,7 @@ def filters() -> list[Any]:
 
 
 def is_submodule(space: Namespace, key: str, value: object) -> bool:
-    """importlib has put it on its package."""
+    """Whether the value is a submodule that importlib has set on its package."""
     return space.kind == MODULE and value is sys.modules.get(f"{space.module}.{key}", space)
 
 

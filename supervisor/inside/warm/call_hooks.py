@@ -1,4 +1,4 @@
-"""While the template imports: listening to the calls that leave no trace to compare afterwards."""
+"""Wrapping functions while the template imports, to record calls that a later comparison could not find."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class CallHooks:
         for owner, name, original, hook in self._replaced:
             if vars(owner).get(name) is hook:
                 delattr(owner, name) if original is ABSENT else setattr(owner, name, original)
-        # `from os import urandom as _urandom` has kept a spy.
+        # A module that ran `from os import urandom` still holds our wrapper.
         for module in self._recorder.new_modules:
             namespace = libraries.namespace_of(sys.modules.get(module))
             for name in _IMPORTED_BY_NAME:
@@ -84,7 +84,7 @@ class CallHooks:
         return self._recorder.layer
 
     def _replace(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
-        """The spy gets the original first. One that a library has kept passes its calls on once we are done."""
+        """The hook's first argument is the original. After `remove`, a leftover wrapper only calls the original."""
         original = getattr(owner, name)
 
         @as_importlib
@@ -133,7 +133,7 @@ class CallHooks:
         self._replace(os, "urandom", self._urandom)
         for hook in (getpid, mkdir):
             self._replace(os, hook.__name__, hook)
-        # Our output is being kept in a file for now, and a rank's goes where ours usually does.
+        # Our output is being captured in a file, so answer for the real one, which a rank will have.
         terminals = self._recorder.terminals
         self._replace(os, "isatty", lambda original, descriptor: descriptor in terminals or original(descriptor))
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
@@ -209,7 +209,7 @@ class CallHooks:
         self._replace(importing.bootstrap, importing.IMPORT_BY_NAME, by_name)
 
     def _defer_exit_hook(self, original: Any, exit_hook: Any, /, *arguments: object, **keywords: object) -> object:
-        """But for a hook of a module that was there before: `weakref` registers one once, for all its users."""
+        """A module that was loaded earlier registers at once: `weakref` has one hook for all its users."""
         if _calling_package(get_frame()) not in ("", libraries.top_package(self._layer.name)):
             return original(exit_hook, *arguments, **keywords)
         self._layer.effects.append(Deferred(lambda: atexit.register(exit_hook, *arguments, **keywords)))
@@ -217,7 +217,7 @@ class CallHooks:
 
 
 class _Matcher:
-    """In the place of a filter's pattern."""
+    """Used as a warning filter's pattern. It matches everything, and records the text."""
 
     pattern = text = ""
 
@@ -227,7 +227,7 @@ class _Matcher:
 
 
 def _warning_filter(recorder: Recorder) -> tuple[object, ...]:
-    """It matches nothing. It is asked about just those warnings that a filter of the script's would be asked about."""
+    """A filter that matches nothing, and records the warnings that a filter of the script's would be tried on."""
     message, module = _Matcher(), _Matcher()
 
     class Asked(type):

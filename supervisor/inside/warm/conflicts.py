@@ -28,7 +28,7 @@ _USED_BY_ALL = ("__import__", "__build_class__", "__path__", "path_hooks")
 
 
 class PossibleConflict(str):
-    """The reason for an objection that something may make a difference, where the others show that it would."""
+    """The text of a conflict that may change how a layer loads. A plain `str` is one that certainly does."""
 
 
 class ProcessState:
@@ -44,11 +44,11 @@ class ConflictFinder:
     def __init__(self, graph: ImportGraph, path: list[str], varying: Collection[str]) -> None:
         self._graph = graph
         self._varying = varying
-        #: As the template had them.
+        #: The folders on the template's path, with their stamps.
         self._folders = {folder: libraries.stamp_of(folder) for folder in map(os.path.abspath, path)}
 
     def first_conflict(self, modules: list[str], process: ProcessState) -> tuple[Layer, str] | None:
-        """To showing these modules together."""
+        """The layer and the reason, if these modules cannot be shown together. Certain conflicts come first."""
         layers = self._graph.layers_of(modules)
         differing = functools.cache(lambda layer: differing_variables(layer, process.environment))
         by_entry = {layer.entry: layer for layer in layers}
@@ -102,7 +102,7 @@ class ConflictFinder:
             if expected and expected.origin in ("built-in", "frozen"):
                 continue
             found = libraries.PATH_FINDER.find_spec(name, path)
-            # A folder with no __init__.py gives way to a module further on, and is nothing that a library could use.
+            # A folder with no __init__.py loses to a module later on the path, and a library could not use it.
             if (found and found.origin) != (expected and expected.origin) and (found or expected.has_location):
                 return sought[name], f"{name} is at {found.origin}" if found else f"{name} is not on the path"
         return None
@@ -113,7 +113,7 @@ def differing_variables(layer: Layer, environment: Mapping[str, str]) -> list[st
 
 
 def _may_read(layer: Layer, variable: str) -> bool:
-    """In a way that the recorder cannot see."""
+    """Whether it may read the variable in a way that the recorder cannot see."""
     if layer.walks_environment and variable.partition("_")[0] + "_" in layer.used_names:
         return True
     if libraries.is_read_when_used(variable):
@@ -155,7 +155,7 @@ def _name_conflicts(layer: Layer, changes: Changes) -> Iterator[str]:
     for package, module, owner, name, value, how in changes.names:
         if package and not layer.builds_on(package):
             continue
-        # What a class keeps to itself, as tqdm does its lock, is read by its own package's code.
+        # A private attribute of a class, such as tqdm's lock, is read only by its own package's code.
         if package and owner and name[0] == "_" != name[-1] and how != USERS_PATCH and not layer.uses(f"<{package}>"):
             continue
         if how == OWN_METHOD and not layer.uses(owner):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LOGGER_FIELDS = ("level", "propagate", "disabled", "handlers", "filters")
-# Native code keeps these to itself, and the script's own `os.environ` is unchanged.
+# Only native code sees a putenv, and the script's own `os.environ` is unchanged.
 _HARMLESS_SETTINGS = ("the environment, by putenv", settings.CONTEXT_VARIABLE)
 
 
@@ -32,7 +32,7 @@ class EffectFinder:
         self._writes: dict[tuple[Layer, Namespace, str], NameWrite] = {}
 
     def attribute_to(self, layer: Layer, with_installed: bool, is_hook: Callable[[object], bool]) -> None:
-        """All that has changed since the last call. The standard library changes nothing in an installed one."""
+        """Add all changes since the last call to the layer. A standard module changes no installed library."""
         for group in [self._baseline.standard, *[self._baseline.installed] * with_installed]:
             for change in group.accept({}):
                 if not is_hook(change[-1]):
@@ -43,7 +43,7 @@ class EffectFinder:
         self._note_loggers(layer)
 
     def finish(self, layer: Layer) -> None:
-        """Leave out what the layer has taken back itself."""
+        """Drop the effects that the layer has reverted itself, and those that cannot be undone."""
         lists = _lists()
         layer.effects = [
             each
@@ -115,7 +115,7 @@ def _fields(logger: Any) -> dict[str, Any]:
 
 
 def _can_be_undone(write: NameWrite) -> bool:
-    """What a module or class keeps for itself, such as a counter, goes with tables that stay as they are."""
+    """False for a module's or class's own state, such as a counter: it must match tables that are not undone."""
     if write.space.kind == CLASS:
         return not any(settings.is_simple(each) for each in (write.old, write.new)) and _is_code(write.new)
     if write.old is None and type(write.new) is str:

@@ -19,7 +19,7 @@ _numbers = itertools.count()
 
 
 class Effect:
-    #: It was held back in the template, so there is nothing to undo.
+    #: True if it was not carried out in the template, so there is nothing to undo.
     is_deferred = False
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class NameWrite(Effect):
 
 
 class ModuleSwap(Effect):
-    """Something else in the place of an earlier layer's module. Transformers does it to its own package."""
+    """The replacement of an earlier layer's module in `sys.modules`. Transformers replaces its own package."""
 
     def __init__(self, name: str, old: Any, new: Any) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class VariableWrite(Effect):
 
 
 class ListEntry(Effect):
-    """In `sys.path`, `sys.meta_path`, `sys.path_hooks`, the warning filters or logging's list of handlers."""
+    """An entry added to `sys.path`, `sys.meta_path`, `sys.path_hooks`, the warning filters or logging's handlers."""
 
     def __init__(self, list_name: str, entries: list[Any], entry: object, in_front: bool) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class ListEntry(Effect):
 
 
 class LoggerChange(Effect):
-    """To a logger that was there before."""
+    """A change to a logger that already existed."""
 
     def __init__(self, logger: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class LoggerChange(Effect):
 
 
 class NewLogger(Effect):
-    """`HiddenLayers` takes all of these out together."""
+    """`undo` does nothing, because `HiddenLayers` removes all new loggers at once."""
 
     def __init__(self, logger: Any) -> None:
         super().__init__()

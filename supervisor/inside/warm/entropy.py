@@ -1,4 +1,4 @@
-"""What a library draws from the system as it loads, and so has to differ between ranks."""
+"""Random seeds and ids that a library takes when it is imported, and that have to differ between ranks."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ def _new_thread_id(threading: Any) -> None:
     set_native_id(threading.main_thread(), os.getpid())
 
 
-#: By module: how a rank does again what the module does once in each process. A `random.Random` needs no entry.
-#: Any other module that draws random bytes or numbers as it loads is not preloaded.
+#: By module: how a rank repeats what the module does once in each process. A `random.Random` needs no entry.
+#: Any other module that draws random bytes or numbers when it is imported is not preloaded.
 REDO_IN_RANK: dict[str, Callable[[Any], object]] = {
     "logging": reset_start_time,
     "multiprocess.process": _new_authkey,
@@ -53,7 +53,7 @@ _SHARED_GENERATORS: dict[str, Callable[[Any], object]] = {
 
 
 class SharedGenerators:
-    """An import that seeds one of these, or draws from it, changes the numbers that the script gets."""
+    """Detects an import that seeds a global generator or draws from it, and so changes the script's numbers."""
 
     def __init__(self) -> None:
         self._states: dict[str, object] = {}

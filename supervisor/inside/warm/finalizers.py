@@ -23,13 +23,13 @@ def still_to_finalize(objects: list[Any], ignoring: type | None = None) -> list[
 def _has_finalizer(kind: type) -> bool:
     finalizer = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
     if type(finalizer) is FunctionType:
-        # One that calls nothing only lets go of other objects, and those are looked at themselves.
+        # A finalizer that calls nothing can only release other objects, and those are checked separately.
         return bytecode.makes_calls(finalizer.__code__)
     return finalizer is not None
 
 
 def _would_act(thing: Any) -> bool:
-    """Of an object that has a finalizer."""
+    """Call only for an object that has a finalizer."""
     if gc.is_finalized(thing):
         return False
     if (type(thing).__module__, type(thing).__name__) in _ONLY_CLOSE_A_DESCRIPTOR:

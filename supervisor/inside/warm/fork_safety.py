@@ -14,7 +14,7 @@ _HARMLESS_FILES = ("/dev/null", "/dev/urandom")
 
 
 class ForkSafety:
-    """Each trouble is reported once."""
+    """Compares the process with its earlier state. Each problem is reported once."""
 
     def __init__(self) -> None:
         self._descriptors = _descriptors()
@@ -36,7 +36,7 @@ class ForkSafety:
         return None
 
     def has_new_shared_memory(self) -> bool:
-        """A semaphore of multiprocessing's is that, and has no descriptor."""
+        """This also finds multiprocessing's semaphores, which have no descriptor."""
         return not _shared_memory() <= self._shared_memory
 
     def new_shared_libraries(self) -> list[str]:
@@ -58,7 +58,7 @@ def has_children() -> bool:
 
 
 def has_touched_cuda() -> bool:
-    """Only a child can tell."""
+    """Some uses of CUDA show only in a fork."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda is not None and in_a_fork(lambda: cuda.is_initialized() or parent_used_cuda(cuda))
 
@@ -96,5 +96,5 @@ def _descriptors() -> dict[str, str]:
         try:
             links[number] = os.readlink(f"/proc/self/fd/{number}")
         except OSError:
-            continue  # That of the listing itself.
+            continue  # The descriptor that `listdir` used.
     return links

@@ -24,10 +24,10 @@ _MOST_TO_UNFREEZE, _FEWEST_MODULES_TO_FREEZE = 100_000, 20
 
 
 class FrozenObjects:
-    """The libraries' objects."""
+    """The libraries' objects, which the collector skips."""
 
     def __init__(self) -> None:
-        #: Whether the process is ending, and something waits for that.
+        #: Whether the process is ending, and a restart or a loader is waiting for that.
         self.is_exit_awaited: Callable[[], bool] = bool
         self._postponed: list[Callable[[], object]] = []
         self.has_finalizers = False
@@ -46,19 +46,19 @@ class FrozenObjects:
         _malloc_trim(0)
 
     def unfreeze_main(self) -> None:
-        """In a fork. The script's globals go into a dict that was made before the freeze."""
+        """Call in a fork. The script's globals go into a dict that was made, and so frozen, in the template."""
         finalization.unfreeze([sys.modules["__main__"], vars(sys.modules["__main__"])])
         gc.enable()
 
     def before_import(self) -> None:
-        """In a rank, which loads a library itself until the template has learnt to."""
+        """Call before a rank imports a library that the template does not have yet. Its objects are frozen too."""
         if gc.isenabled() and not _has_threads():
             # Ids, because holding the objects would break a tuple that the script is still building.
             self._script_object_ids, self._mapped = set(map(id, gc.get_objects())), fork_safety.shared_libraries()
             gc.disable()
 
     def after_import(self, modules: list[object]) -> None:
-        """`modules`: all that it has loaded, or none if the user's code had a part in it."""
+        """`modules`: all that the import loaded. Empty if it failed or ran the user's code."""
         ids, self._script_object_ids = self._script_object_ids, None
         if ids is None:
             return
@@ -68,7 +68,7 @@ class FrozenObjects:
                 objects = [*gc.get_objects(2), *gc.get_objects(1), *gc.get_objects(0)]
                 self._freeze([each for each in objects if id(each) not in ids], modules)
                 finalization.unfreeze([each for each in objects if id(each) in ids])
-                objects.clear()  # It has itself among them.
+                objects.clear()  # The list contains itself.
                 self._postpone_unregistering(sys.modules)
             if modules:
                 self.shared_libraries |= fork_safety.shared_libraries() - self._mapped
@@ -80,7 +80,7 @@ class FrozenObjects:
             self._postponed.pop(0)()
 
     def _postpone_unregistering(self, modules: Mapping[str, object]) -> None:
-        """An exit hook of torch's takes its operators out of its own tables, which is part of freeing it."""
+        """An exit hook of torch's unregisters its operators. That is needed only if torch is going to be freed."""
 
         def postpone(function: Callable[..., object], *arguments: object) -> None:
             if self.is_exit_awaited():

@@ -1,4 +1,4 @@
-"""Keeping layers out of sight until the script imports them, and showing one only if nothing speaks against it."""
+"""Keeping layers out of `sys.modules` until the script imports them, and showing one only if it has no conflict."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class HiddenLayers:
         self._shown: set[str] = set()
         #: The layers whose effects are in force.
         self._done: set[Layer] = set()
-        #: Those that the template had, or that a layer adds.
+        #: The entries of `sys.meta_path` that the template had, or that a layer adds.
         self._finders: list[object] = []
         self._lock = RLock()
         self.is_in_a_worker = False
@@ -60,7 +60,7 @@ class HiddenLayers:
         self._baseline.accept_all()
 
     def show_all(self) -> None:
-        """In the template, which is to load more."""
+        """Call in the template, before it loads more."""
         self._hidden.clear()
         self._put_in(list(self._graph.modules))
         for effect in self._all_effects():
@@ -131,7 +131,7 @@ class HiddenLayers:
         return self._conflict_finder.first_conflict(modules, process) or self._import_hook_conflict(spec.name, modules)
 
     def _import_hook_conflict(self, entry: str, modules: list[str]) -> tuple[Layer, str] | None:
-        """The script's own finders are asked about each module, as they would be. They were asked about the entry."""
+        """Ask the script's own finders about each module, as a cold import would. Python has asked about the entry."""
         last = max((index for index, each in enumerate(sys.meta_path) if each is libraries.PATH_FINDER), default=0)
         finders = [each for each in sys.meta_path[:last] if each not in self._finders and hasattr(each, "find_spec")]
         for name in reversed(modules) if finders else ():
@@ -150,7 +150,7 @@ class HiddenLayers:
         return None
 
     def _can_import_again(self, layer: Layer) -> bool:
-        """If it has left nothing behind: no native state, and nothing in the tables of another installed library."""
+        """True if it has left nothing behind: no native state, and nothing in another installed library's tables."""
         if layer.is_standard:
             return True
         outside = layer.imported.difference(layer.members)
@@ -168,7 +168,7 @@ class HiddenLayers:
         self._shown.update(modules)
         for name in modules:
             imports.about_to_import(name)
-        # Another thread takes a module in `sys.modules` for a finished one, so that comes after what it can see.
+        # Other threads take a module in `sys.modules` for complete, so first apply the effects that they could see.
         later = [each for each in effects if each.is_deferred or isinstance(each, ModuleSwap)]
         for effect in effects:
             if not (effect.is_deferred or isinstance(effect, ModuleSwap)):

@@ -23,7 +23,10 @@ Entry = tuple[str, dict[str, "str | None"]]
 
 
 class Findings:
-    """They hold for as long as the files in `stamps` are unchanged."""
+    """What the template has worked out. It is valid while the files in `stamps` are unchanged.
+
+    The attribute names are keys in the cache on disk.
+    """
 
     def __init__(self) -> None:
         self.stamps: dict[str, tuple[int, int]] = {}
@@ -31,7 +34,8 @@ class Findings:
         self.leading_limit: tuple[int, str, str] | None = None
         #: By entry: the layer that keeps it out, and why.
         self.excluded: dict[str, tuple[str, str]] = {}
-        #: The entries that have been loaded with the profiler on, in order, and the words of each one's layers.
+        #: The entries that have been loaded with the profiler on, in order. For each, `words` has its layers' names,
+        #: `used_names` and `not_loaded`.
         self.entries: list[Entry] = []
         self.words: list[list[tuple[str, str, set[str]]]] = []
 
@@ -57,7 +61,7 @@ class ImportHistory:
             return True in [self._take(each) for each in _records(file.read())]
 
     def entries(self, asked_for: Iterable[str]) -> list[Entry]:
-        """Those that are worth loading, with the ones whose words are known first."""
+        """The entries that are worth loading, beginning with those that have been profiled."""
         found = dict(self.findings.entries)
         for sighting in self.sightings():
             if sighting["is_entry"] and "trouble" in sighting:
@@ -86,7 +90,7 @@ class ImportHistory:
             os.replace(draft, os.path.join(self._folder, _FINDINGS))
 
     def write_for_exec(self) -> int:
-        """A descriptor that survives `exec`."""
+        """Write everything to a file, and return a descriptor that survives `exec`."""
         descriptor = anonymous_file()
         with open(descriptor, "wb", closefd=False) as file:
             for record in (*self.reports, vars(self.findings)):
@@ -131,7 +135,7 @@ def is_current(stamps: Mapping[str, tuple[int, int]]) -> bool:
 
 
 def _is_part_of(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
-    """A rank reports all that it has seen so far, again and again."""
+    """Each report of a rank repeats its earlier ones."""
     return bool(later["sightings"][: len(earlier["sightings"])] == earlier["sightings"])
 
 

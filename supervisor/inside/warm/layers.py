@@ -32,10 +32,10 @@ class Layer:
         self.used_names = ""
         #: The modules that it imported, and those from which it imported everything.
         self.imported: set[str] = set()
-        #: Those that it can reach: its own, those that it imports, those that they import, and so on.
+        #: Its own package, and all that it imports, directly or not.
         self.packages: set[str] = set()
         self.starred: set[str] = set()
-        #: Modules that it looked for in vain, on the path and in `sys.modules`.
+        #: Modules that it looked for and did not find: on the path, and in `sys.modules`.
         self.missed: set[str] = set()
         self.not_loaded: set[str] = set()
         self.native_files: list[str] = []
@@ -63,7 +63,7 @@ class ImportGraph:
         self.modules: dict[str, object] = {}
         self.layer_of: dict[str, Layer] = {}
         self.imports: dict[str, dict[str, None]] = {}
-        #: Puts a module on a package that is of another layer.
+        #: By module: the effect that sets it as an attribute of a package from another layer.
         self.bindings: dict[str, Effect] = {}
         self._walks: dict[str, list[str]] = {}
 

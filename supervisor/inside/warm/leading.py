@@ -16,7 +16,7 @@ _FROM_RUNPY = ("<frozen runpy>", 1, "runpy")
 
 
 class _EndOfLeadingImports(Exception):
-    """Here comes something that is not certain."""
+    """The next statement cannot safely be run early. The text says why."""
 
 
 class LeadingImports:
@@ -25,7 +25,7 @@ class LeadingImports:
     def __init__(self, script: str | None, module: str | None, known: Collection[str]) -> None:
         #: Each is a module, and a statement that imports it from the same file and line as the script does.
         self.imports: list[tuple[str, Callable[[], object]]] = []
-        #: What comes next.
+        #: Why the leading imports end where they do.
         self.ended_by = "the script names no heavy library at its top"
         self.stamps: dict[str, tuple[int, int]] = {}
         self._known = known
@@ -98,7 +98,7 @@ class LeadingImports:
 
 
 def _statement(name: str, taken: tuple[str, ...], file: str, line: int, module: str) -> Callable[[], object]:
-    """A warning about an import is given, or not, by where the import stands."""
+    """Whether an import's warning is shown depends on the file and line of the statement, so both are kept."""
     text = "\n" * (line - 1) + (f"from {name} import {', '.join(taken)}" if taken else f"import {name}")
     return lambda: exec(compile(text, file, "exec", dont_inherit=True), {"__name__": module, "__file__": file})
 

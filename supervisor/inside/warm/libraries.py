@@ -8,7 +8,7 @@ from types import ModuleType
 from ..compat.cpython.importing import external
 from ..compat.torch.state import GENERATED_MODULE
 
-#: Worth a template by themselves.
+#: Slow enough to import that one of them makes a template worthwhile.
 HEAVY = frozenset(
     ("accelerate", "diffusers", "peft", "timm", "torch", "torchaudio", "torchmetrics", "torchvision", "transformers")
 )
@@ -89,7 +89,7 @@ def is_loaded_plainly(spec: ModuleSpec) -> bool:
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """Without waking a lazy module. Empty for what only stands in for a module."""
+    """The module's globals, without making a lazy module load. Empty for an object that is not a module."""
     return _dict_of_module(module) or {} if issubclass(type(module), ModuleType) else {}
 
 

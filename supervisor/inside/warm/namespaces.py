@@ -44,7 +44,7 @@ class Namespace:
         self.owner = owner
         self.contents = contents
         self.position = position
-        # A third of a dict's size, for the many that never change.
+        # A tuple until it is needed: that takes a third of a dict's memory, and most namespaces never change.
         self._baseline: Any = () if kind == TABLE else (*contents, *contents.values())
 
     @property
@@ -67,7 +67,7 @@ class Namespace:
 
 
 class Namespaces:
-    """It holds no value that the script has made, so the script's objects end when they would without us."""
+    """Finds changed names. It holds no value that the script has made, so the script's objects are freed as usual."""
 
     def __init__(self, with_data: bool) -> None:
         #: Also follow objects and tables. The standard library's are nearly all caches.
@@ -106,7 +106,7 @@ class Namespaces:
         return [(space, key) for space, keys in self._differing.items() for key in keys]
 
     def accept(self, but: Mapping[tuple[Namespace, str], int]) -> list[tuple[Namespace, str, object, object]]:
-        """Make the present the baseline, but for names whose values still have these ids. Returns the changes."""
+        """Make the current values the baseline, except for names whose values have these ids. Returns the changes."""
         accepted = []
         for space, key in self.differences():
             new = space.value(key)

@@ -1,4 +1,4 @@
-"""What the template holds: the script's leading imports, in sight, and the layers that it has learnt, hidden."""
+"""Loading the template's libraries: the script's leading imports, visible, and the learnt layers, hidden."""
 
 from __future__ import annotations
 
@@ -101,9 +101,9 @@ class Preloader:
             raise StartOver
 
     def check_files(self, start_id: bytes | None) -> None:
-        """The script may have been edited since the last attempt, or a package installed.
+        """Start over if the script has been edited since the last attempt, or a package installed.
 
-        Processes that start together come with one `start_id`, and share one look at the installed files.
+        Processes that start together have one `start_id`, and share one check of the installed files.
         """
         stamps = self._leading.stamps | self.history.users_files()
         if start_id and start_id != self._checked_start_id:
@@ -115,7 +115,7 @@ class Preloader:
             raise StartOver
 
     def is_changed_by(self, variables: dict[str, str]) -> bool:
-        """Whether a library itself would have loaded differently in this environment. Its parts may not be needed."""
+        """Whether a library would have loaded differently with these variables. Optional submodules do not count."""
         layers = [*self.visible.layers, *(layer for layer in self.graph.layers if "." not in layer.entry)]
         for layer in layers:
             differing = differing_variables(layer, variables)
@@ -129,7 +129,7 @@ class Preloader:
                 modules.pop(name, None)
 
     def release(self) -> None:
-        """Python ends a module that nobody holds sooner than one that is held."""
+        """Drop our references, so that Python finalizes the modules in its usual order."""
         self.hidden.release()
         self.baseline.release()
         for graph in (self.visible, self.graph):
@@ -146,7 +146,7 @@ class Preloader:
         raise StartOver
 
     def _load(self, entry: Entry) -> dict[str, tuple[str, str]]:
-        """Returns why it cannot stay, if it cannot."""
+        """Returns {entry: (layer, reason)} if the entry cannot be preloaded, and otherwise nothing."""
         findings, position = self.history.findings, len(self._loaded)
         is_known = findings.entries[position : position + 1] == [entry]
         self._loaded.append(entry)
@@ -174,7 +174,7 @@ class Preloader:
                     yield layer, f"it reads {name} when it is imported, and that differs between processes"
 
     def _rejected_entries(self) -> dict[str, tuple[str, str]]:
-        """The entries that rest on a layer to which there is an objection."""
+        """The entries that need a layer which has a problem or a conflict."""
         graph, reports = self.graph, self.history.reports
         at_start = self._environment | dict.fromkeys(self._varying, VARIES)
         conflicts = dict(self._problems(graph.layers))

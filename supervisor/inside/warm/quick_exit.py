@@ -55,7 +55,7 @@ def prepare(frozen: FrozenObjects, preloader: Preloader) -> None:
 
 
 class _DecideWhenFreed:
-    """Its end comes when the script's own objects have had theirs, and before any library is emptied."""
+    """Python frees this after the script's own objects, and before it clears any library's module."""
 
     def __init__(self, frozen: set[int], unfreeze: Callable[[], None], module: weakref.ref[ModuleType]) -> None:
         self._frozen, self._unfreeze, self._module = frozen, unfreeze, module
@@ -78,7 +78,7 @@ class _DecideWhenFreed:
 
 
 def _has_own_native_code(frozen: FrozenObjects) -> bool:
-    """It may have an exit handler in C."""
+    """Native code that the script has loaded may have an exit handler in C."""
     new = fork_safety.shared_libraries() - frozen.shared_libraries
     return not all(map(_belongs_to_a_known_library, new)) or any(
         issubclass(kind, finalization.NativeFunction) for kind in set(map(type, gc.get_objects()))
@@ -86,7 +86,7 @@ def _has_own_native_code(frozen: FrozenObjects) -> bool:
 
 
 def _belongs_to_a_known_library(file: str) -> bool:
-    """A pool worker, for one, loads NumPy's generators for itself."""
+    """For example, a pool worker loads NumPy's generators itself."""
     return (
         libraries.is_standard(file)
         or libraries.top_package(file.partition("-packages/")[2].split("/")[0]) in libraries.KNOWN
@@ -104,7 +104,7 @@ def _has_file_open_for_writing() -> bool:
         try:
             status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
         except OSError:
-            continue  # That of the listing itself.
+            continue  # The descriptor that `listdir` used.
         if S_ISREG(status.st_mode) and status.st_nlink and flags & (os.O_WRONLY | os.O_RDWR):
             return True
     return False

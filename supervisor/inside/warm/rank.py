@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-#: The supervisor starts the attempt again, and does not report this.
+#: The supervisor starts the attempt again, and does not report this status.
 _MISMATCH_STATUS = 75
 
 
@@ -66,7 +66,7 @@ def _replay_leading_effects(preloader: Preloader) -> None:
 
 
 class _MismatchHandler:
-    """What becomes of a process that must not be shown a layer, and cannot import it afresh."""
+    """Decides what to do when a layer has a conflict and cannot be imported again: exit, or go on with a warning."""
 
     def __init__(self, preloader: Preloader, is_rank: bool) -> None:
         self._preloader = preloader
@@ -85,7 +85,7 @@ class _MismatchHandler:
             os._exit(_MISMATCH_STATUS)
 
     def _would_lose_work(self, reason: str) -> bool:
-        """A last checkpoint or a finished run outweighs any objection, and steps that were made outweigh a doubt."""
+        """Never exit during a stop or an exit hook. After start-up, exit only for a conflict that is certain."""
         listener.take_orders_now()
         if self._is_stopping or sigterm.received or not unwinding.allowed:
             return True

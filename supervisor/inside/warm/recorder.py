@@ -18,12 +18,12 @@ from .effects import Deferred, write_output
 from .layers import ImportGraph, Layer
 from .used_names import UsedNames
 
-#: By package: all that its layers can reach, leading ones too.
+#: By package: every package that its layers import, directly or not. Leading imports count too.
 _reachable_packages: dict[str, set[str]] = {}
 
 
 class _UsersCode(BaseException):
-    """No Exception, so that the library does not take it for a module that is missing."""
+    """Not an Exception, so that the library does not catch it and take the module for missing."""
 
 
 class Recorder(imports.Observer):
@@ -62,7 +62,7 @@ class Recorder(imports.Observer):
         """`statement` makes the import as the script does."""
         self._call_hooks.install(hiding=self._baseline is not None)
         self._effect_finder = EffectFinder(self._baseline, self._graph) if self._baseline else None
-        # It gets what is done outside any module's code, as by a lazy package that is asked for a name.
+        # This layer gets what happens outside any module's code, as when a lazy package is asked for a name.
         outermost = self._push(self._entry, is_standard=False)
         previous, imports.observer = imports.observer, self
         try:
@@ -159,7 +159,7 @@ class Recorder(imports.Observer):
             self._used_names[self.layer].resume()
 
     def _pause_layer(self, with_installed: bool) -> None:
-        """Another layer is about to run."""
+        """Assign what has happened so far to the current layer, because another is about to run."""
         layer = self.layer
         if self._profile:
             self._used_names[layer].pause()

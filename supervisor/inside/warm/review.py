@@ -1,4 +1,4 @@
-"""Holding the layers that the template has loaded against what the ranks saw of the same imports."""
+"""Checking the template's layers against the ranks' reports of the same imports."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class _ModulesLoadedBy:
-    """Those that a rank had at some moment."""
+    """The first `count` modules that a rank loaded."""
 
     def __init__(self, positions: Mapping[str, int], count: int) -> None:
         self._positions, self._count = positions, count
@@ -32,11 +32,11 @@ def conflicts_in(
     conflict_finder: ConflictFinder,
     environment: Mapping[str, str],
 ) -> Iterator[tuple[Layer, str]]:
-    """`environment`: as a rank starts with it, with a mark for what differs between ranks."""
+    """`environment`: as a rank starts with it, with `VARIES` for the values that differ between ranks."""
     for report in reports:
         names = list(report["modules"])
         positions = {name: position for position, name in enumerate(names)}
-        # In the order of their ends, so these are the changes of libraries that were complete by then.
+        # Sightings are in the order in which the imports ended, so these come from libraries already complete.
         repeated: list[Changes] = []
         for sighting in report["sightings"]:
             if (name := sighting["name"]) not in graph.modules:
@@ -65,7 +65,7 @@ def changed(environment: Mapping[str, str], changes: Changes) -> dict[str, str]:
 def _differences(
     graph: ImportGraph, entry: str, ours: list[str], theirs: Mapping[str, str]
 ) -> Iterator[tuple[Layer, str]]:
-    """Between the modules that one import loaded here and in a rank."""
+    """Differences between the modules that one import loaded here and in a rank."""
     for name in ours:
         if name not in theirs:
             yield graph.layer_of[entry], f"it imports {name} here, and did not in the script"

@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-#: Who can see a setting, if not the code that uses some name.
+#: Readers of a setting. Any other reader is a name, and stands for the code that uses that name.
 ANY_CODE, NATIVE_CODE, TORCH_CODE = "any code", "native code", "torch's users"
 CONTEXT_VARIABLE = "the setting "
 
@@ -55,7 +55,7 @@ def _level_names() -> object:
     return {level: name for level, name in names.items() if level % 10}
 
 
-#: What to call it -> how to read it, and who can see it.
+#: A setting's name in messages -> the function that reads it, and its readers.
 SETTINGS: dict[str, tuple[Callable[[], object], tuple[str, ...]]] = {
     "the working directory": (os.getcwd, ("getcwd", "getcwdb")),
     "its arguments": (lambda: sys.argv[1:], ("argv",)),

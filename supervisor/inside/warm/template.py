@@ -29,9 +29,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-#: A fork that has waited for longer than this looks at the installed files again.
+#: A fork that has waited for more seconds than this checks the installed files again.
 _RECHECK_AFTER = 0.5
-#: Without a fork in between.
+#: How often the template may start over with no fork in between.
 _MOST_STARTS = 10
 _BLOCKED = [c_signal.SIGTERM, c_signal.SIGINT, c_signal.SIGHUP, c_signal.SIGUSR1, c_signal.SIGUSR2]
 
@@ -88,7 +88,7 @@ class Template:
             self._reap(until_asked=True)
 
     def _reap(self, until_asked: bool) -> None:
-        """Each fork leaves a fork of its own to the supervisor, and ends."""
+        """Each fork forks again and exits, so that the supervisor adopts the second one."""
         with contextlib.suppress(ChildProcessError):
             while self._forks and not (until_asked and select.select([self._socket], [], [], 0)[0]):
                 os.waitpid(self._forks.pop(), 0)
@@ -146,7 +146,7 @@ class Template:
             self._send_and_exit(idle=reason, taught=self._config["taught"])
 
     def _start_over(self) -> NoReturn:
-        """Requests wait in the socket meanwhile."""
+        """Replace this process with a new template. Requests wait in the socket meanwhile."""
         self._config["starts"] = self._config.get("starts", 0) + 1
         if self._config["starts"] > _MOST_STARTS:
             self._send_and_exit(refusal="the script's files or libraries keep changing")

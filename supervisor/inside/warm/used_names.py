@@ -1,4 +1,4 @@
-"""The names that an import used, from the code that ran. What it never names, it cannot have read."""
+"""The names in the code that ran during an import. An import cannot have read a name that is not among them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..compat.cpython import bytecode
 from ..compat.cpython.importing import IMPORTLIB_FILES
 from ..patching import OUR_FOLDER
 
-# What importlib itself goes by has rules of its own in `conflicts`.
+# What importlib reads has its own rules in `conflicts`.
 _LEFT_OUT = (OUR_FOLDER, IMPORTLIB_FILES)
 _UP_TO_THE_PACKAGE = re.compile(".*/(site|dist)-packages/")
 _LONGEST_NAME = 80
@@ -26,9 +26,9 @@ class UsedNames:
         self._profiler.disable()
 
     def collect(self) -> tuple[str, set[str]]:
-        """The words, each between newlines, and the names that were looked up in `sys.modules`.
+        """The names, each between newlines, and the keys that were looked up in `sys.modules`.
 
-        Each package whose code ran is among the words, as `<package>`.
+        Each package whose code ran is among the names, as `<package>`.
         """
         names: set[str] = set()
         modules: set[str] = set()

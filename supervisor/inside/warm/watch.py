@@ -49,7 +49,7 @@ class Watcher(imports.Observer):
         rejected: Collection[str],
         frozen: FrozenObjects | None = None,
     ) -> None:
-        """`wanted`: packages that the user has asked for. `rejected`: imports that the template has turned down."""
+        """`wanted`: packages that the user has asked for. `rejected`: imports that the template will not preload."""
         self._baseline = baseline
         self._worth_a_report = {*libraries.HEAVY, *wanted}
         self._known = {*libraries.KNOWN, *wanted}
@@ -60,7 +60,7 @@ class Watcher(imports.Observer):
         self._stack: list[_Import] = []
         #: The outermost import in progress that the template could repeat.
         self._open: _Import | None = None
-        #: Every module in the order of its coming, with the file of those that we saw found.
+        #: Every module in the order of loading, with its file if it is a top-level one.
         self._modules: dict[str, str] = {}
         self._users: set[str] = set()
         self._sightings: list[dict[str, Any]] = []
@@ -145,13 +145,13 @@ class Watcher(imports.Observer):
         if loaded:
             self._sightings.append(current.sighting | {"after": after if current.snapshot else None})
             is_new = is_known and spec.name not in self._rejected
-            # At once, since the process may be killed at any moment.
+            # Send now, since the process may be killed at any moment.
             if is_new and not self._worth_a_report.isdisjoint(self._modules):
                 send(self._sightings, self._modules, self._users_files)
 
     def _count_modules(self) -> int:
         modules = sys.modules.copy()
-        # It was there, with no file, before the script began.
+        # `__main__` is in `sys.modules` before the script begins, but has no file until then.
         if (script := libraries.file_of(modules.get("__main__"))) and script not in self._users_files:
             self._users_files[script] = libraries.stamp_of(script)
         for name in sorted(each for each in modules.keys() - self._modules.keys() if type(each) is str):
@@ -168,7 +168,7 @@ def _is_in_a_users_function() -> bool:
 
 
 def send(sightings: list[dict[str, Any]], modules: dict[str, str], stamps: dict[str, tuple[int, int]]) -> None:
-    """A report holds until one of the user's files in `stamps` has changed."""
+    """Send a report. It is valid until one of the user's files in `stamps` changes."""
     arguments = (argument.rpartition("=")[2] for argument in getattr(sys, "orig_argv", sys.argv))
     settings_files = [".env", *(argument for argument in arguments if argument.endswith(_SETTINGS_FILES))]
     report = {
