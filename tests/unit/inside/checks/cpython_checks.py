@@ -1,0 +1,526 @@
+"""`compat/cpython` against the Python that runs this file."""
+
+import ast
+import asyncio
+import atexit
+import contextvars
+import ctypes
+import faulthandler
+import functools
+import gc
+import importlib.util
+import io
+import json
+import locale
+import logging
+import multiprocessing
+import opcode
+import os
+import platform
+import random
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import context, resource_tracker
+from pathlib import Path
+
+from runner import error_of, record_calls, run
+
+# isort: split
+from _rankwarden_probe.compat import cpython
+from _rankwarden_probe.compat.cpython import (
+    bytecode,
+    finalization,
+    frames,
+    importing,
+    logs,
+    memory,
+    process_state,
+    processes,
+    signals,
+    threads,
+)
+
+
+def python(code):
+    """Run code in a new Python that can import the probe's package."""
+    start = f"import sys; sys.path.append({os.path.dirname(__file__)!r}); import runner\n"
+    command = [sys.executable, "-c", start + code, sys.argv[1]]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def changed_names(namespace, action):
+    before = dict(namespace)
+    action()
+    return {name for name, value in namespace.items() if before.get(name, before) is not value}
+
+
+# The package itself
+
+
+def check_sockets_and_json():
+    ours, theirs = cpython.c_socket.socketpair()
+    ours.sendmsg([b"x"], [], cpython.c_socket.MSG_NOSIGNAL)
+    assert socket.socket(fileno=theirs.detach()).recv(1) == b"x"
+    assert cpython.quote_json_string('é"\n') == json.dumps('é"\n')
+
+
+def check_exit_hooks():
+    ran = []
+    getattr(atexit, cpython.CLEAR_HOOKS)()
+    assert getattr(atexit, cpython.COUNT_HOOKS)() == 0
+    atexit.register(ran.append, 1)
+    assert getattr(atexit, cpython.COUNT_HOOKS)() == 1
+    getattr(atexit, cpython.RUN_HOOKS)()
+    assert ran == [1]
+
+
+def check_the_finalizer_table():
+    ran, watched = [], set()
+    weakref.finalize(watched, ran.append, "original")
+    *_, entry = getattr(weakref.finalize, cpython.FINALIZER_TABLE).values()
+    assert entry.func == ran.append
+    entry.func = lambda text: ran.append("replaced")
+    del watched
+    assert ran == ["replaced"]
+
+
+# signals
+
+
+def check_signal_handlers():
+    seen, (reader, writer) = [], os.pipe2(os.O_NONBLOCK)
+    signals.set_handler(signals.ASK_SIGNAL, handler := lambda signum, frame: seen.append(signum))
+    signals.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    signal.raise_signal(signals.ASK_SIGNAL)
+    assert signals.get_handler(signals.ASK_SIGNAL) is handler
+    assert seen == list(os.read(reader, 9)) == [signals.ASK_SIGNAL]
+    faulthandler.register(signals.DUMP_SIGNAL, writer, all_threads=False)
+    signal.raise_signal(signals.DUMP_SIGNAL)
+    assert b"check_signal_handlers" in os.read(reader, 9999)
+
+
+def check_that_signal_calls_the_c_module_with_plain_numbers():
+    sets, gets = record_calls(signals.c_signal, "signal"), record_calls(signals.c_signal, "getsignal")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.getsignal(signal.SIGTERM)
+    assert (sets, gets) == ([(signal.SIGTERM, signals.c_signal.SIG_DFL)], [(signal.SIGTERM,)])
+    assert type(sets[0][1]) is int
+
+
+# threads
+
+
+def check_raw_threads():
+    lock, ids = threads.allocate_lock(), []
+    lock.acquire()
+    assert threads.count_other_threads() == 0
+    started = threads.start_new_thread(lambda: (ids.append(threads.get_ident()), lock.acquire()), ())
+    wait_until(lambda: ids == [started])
+    assert threads.count_other_threads() == 1
+    assert started not in threads.thread_objects()
+    with (again := threads.RLock()), again:
+        assert threads.thread_objects()[threads.get_ident()] is threading.current_thread()
+
+
+def check_interrupt_main():
+    seen = []
+    signal.signal(signal.SIGINT, lambda signum, frame: seen.append(signum))
+    assert threads.c_thread.interrupt_main is threads.interrupt_main
+    threads.interrupt_main()
+    wait_until(lambda: seen == [signal.SIGINT])
+
+
+def check_the_native_id():
+    threads.set_native_id(threading.main_thread(), 12345)
+    assert threading.main_thread().native_id == 12345
+
+
+def check_that_python_waits_for_threads_before_exit_hooks():
+    patch = f"threading.{threads.WAIT_FOR_THREADS} = lambda: print(1)"
+    assert python(f"import atexit, threading; atexit.register(print, 2); {patch}").stdout.split() == ["1", "2"]
+
+
+def check_where_an_idle_executor_waits():
+    with ThreadPoolExecutor(1) as executor:
+        thread = executor.submit(threads.get_ident).result()
+        wait_until(lambda: frames.current_frames()[thread].f_code.co_name == threads.EXECUTOR_LOOP)
+
+
+# frames
+
+
+def check_that_get_frame_adds_no_frame():
+    assert frames.get_frame().f_code is check_that_get_frame_adds_no_frame.__code__
+
+
+def check_the_bottom_of_the_stack():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job.py").write_text("import traceback; print(traceback.extract_stack()[0].name)")
+        commands = ([sys.executable, "job.py"], [sys.executable, "-m", "job"])
+        names = [subprocess.check_output(each, cwd=folder, text=True).strip() for each in commands]
+    assert tuple(names) == frames.SCRIPT_ENTRY_POINTS
+
+
+def check_whether_an_exception_is_being_handled():
+    assert frames.may_be_handling_exception(threads.get_ident()) == (sys.version_info < (3, 10))
+    try:
+        raise SystemExit
+    except SystemExit:
+        assert frames.may_be_handling_exception(threads.get_ident())
+
+
+def check_the_current_instruction():
+    def name_in(frame):
+        return opcode.opname[frames.current_opcode(frame)]
+
+    assert name_in((lambda: frames.get_frame())()).startswith(frames.RETURNS)
+    assert next(map(name_in, [frames.get_frame()])).startswith(frames.CALLS_AND_LOOP_ENDS)
+    endless = compile("while True:\n    x = 1", "", "exec")
+    assert any(opcode.opname[each].startswith(frames.CALLS_AND_LOOP_ENDS) for each in endless.co_code[::2])
+
+
+def check_the_parts_of_a_with_statement():
+    seen = {}
+
+    def note(where):
+        caller = frames.get_frame(2)
+        seen[where] = frames.has_enter_ahead(caller, header), frames.is_calling_exit_in_3_9(caller)
+
+    class Manager:
+        def __init__(self):
+            note("before")
+
+        def __enter__(self):
+            pass
+
+        def work(self):
+            note("body")
+
+        def __exit__(self, *error):
+            note("exit")
+
+    header = range(frames.get_frame().f_lineno + 1, frames.get_frame().f_lineno + 2)
+    with (manager := Manager()):
+        manager.work()
+    assert seen == {"before": (True, False), "body": (False, False), "exit": (False, sys.version_info < (3, 10))}
+
+
+# importing
+
+
+def check_that_imports_go_through_the_replaced_functions():
+    loads, finds = (record_calls(importing.bootstrap, name) for name in (importing.LOAD, importing.FIND))
+    for name in (importing.LOAD, importing.FIND):
+        importing.replace_in_importlib(name, getattr(importing.bootstrap, name))
+    by_name = record_calls(importing.bootstrap, importing.IMPORT_BY_NAME)
+    __import__("colorsys")
+    importlib.import_module("sched")
+    importlib.util.find_spec("wave")
+    assert [spec.name for (spec,) in loads] == ["colorsys", "sched"]
+    assert [each[0] for each in finds] == ["colorsys", "sched", "wave"]
+    assert by_name == [("sched", None, 0)]
+
+
+def check_importlibs_frames():
+    load = getattr(importing.bootstrap, importing.LOAD)
+    importing.replace_in_importlib(importing.LOAD, lambda spec: load(spec))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "fails.py").write_text("import traceback; raise ValueError(traceback.extract_stack())")
+        sys.path.insert(0, folder)
+        error = error_of(lambda: __import__("fails"))
+    assert not any("importlib" in each.filename for each in traceback.extract_tb(error.__traceback__))
+    (stack,) = error.args
+    assert stack[-2].name == importing.RUN_MODULE_CODE
+    assert all(each.filename.startswith(importing.IMPORTLIB_FILES) for each in stack[-5:-1])
+    assert [each.name for each in stack].count(importing.LOAD) == 2
+
+
+def check_that_warnings_skip_a_frame_marked_as_importlibs():
+    with warnings.catch_warnings(record=True) as caught:
+        importing.as_importlib(lambda function: function())(lambda: warnings.warn("text", stacklevel=2))
+    assert caught[0].filename == __file__
+
+
+def check_names_of_modules():
+    assert importing.resolve_name("c", "a.b", 2) == "a.c"
+    assert importing.package_of(vars(context)) == "multiprocessing"
+    halves = (importing.bootstrap, importing.external)
+    assert {name for name, module in sys.modules.items() if module in halves} == {
+        *filter(importing.is_importlib, sys.modules)
+    }
+    assert importing.external.PathFinder in sys.meta_path
+    assert importing.external.spec_from_file_location is importlib.util.spec_from_file_location
+
+
+def check_an_unlisted_import():
+    before = set(sys.modules)
+    assert importing.import_unlisted("wave").open
+    assert set(sys.modules) == before
+
+
+# processes
+
+
+def check_that_subprocess_starts_programs_in_one_method():
+    calls = record_calls(subprocess.Popen, processes.START_PROGRAM)
+    subprocess.run(["true"])
+    assert len(calls) == 1
+
+
+def check_the_resource_tracker():
+    reader, writer = os.pipe()
+    processes.use_parents_tracker(resource_tracker, writer)
+    calls = record_calls(processes.tracker_of(resource_tracker), processes.TRACKER_SEND)
+    resource_tracker.register("/name", "semaphore")
+    resource_tracker.unregister("/name", "semaphore")
+    assert calls == [("REGISTER", "/name", "semaphore"), ("UNREGISTER", "/name", "semaphore")]
+    assert resource_tracker.getfd() == writer
+    assert b"UNREGISTER" in os.read(reader, 9999)
+
+
+def check_the_start_method():
+    assert processes.chosen_start_method(vars(context)) == ""
+    assert processes.CHOSEN_CONTEXT in multiprocessing.get_start_method.__code__.co_names
+    multiprocessing.set_start_method("spawn")
+    assert processes.chosen_start_method(vars(context)) == "spawn"
+
+
+def check_that_no_process_starts_while_main_is_imported():
+    from multiprocessing import spawn
+
+    setattr(multiprocessing.current_process(), processes.IS_IMPORTING_MAIN, True)
+    assert "bootstrapping phase" in str(error_of(lambda: spawn.get_preparation_data("name")))
+
+
+def check_a_process_with_our_own_launcher():
+    class Process(context.SpawnProcess):
+        pass
+
+    class Launcher:
+        sentinel = 0
+
+        def __init__(self, process):
+            if (child := os.fork()) == 0:
+                os._exit(processes.child_main_of(process)(os.pipe()[0]))
+            launched.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    launched = []
+    processes.set_launcher(Process, Launcher)
+    Process(target=lambda: sys.exit(7 if multiprocessing.parent_process().is_alive() else 1)).start()
+    assert launched == [7]
+
+
+# logs
+
+
+def check_adding_a_logger():
+    top, leaf = logging.getLogger("a"), logging.getLogger("a.b.c")
+    table = logs.logger_table(top.manager)
+    assert [logs.is_logger(table[name]) for name in ("a", "a.b")] == [True, False]
+    middle = logging.Logger("a.b")
+    assert middle.isEnabledFor(logging.INFO)
+    logs.add_logger(middle)
+    assert (leaf.parent, logging.getLogger("a.b"), middle.parent) == (middle, middle, top)
+    assert not middle.isEnabledFor(logging.INFO)
+    top.level = logging.INFO
+    logs.clear_level_caches(top.manager)
+    assert middle.isEnabledFor(logging.INFO)
+
+
+def check_loggings_globals():
+    logging.addLevelName(15, "CHATTY")
+    assert (vars(logging)[logs.LEVEL_TO_NAME][15], vars(logging)[logs.NAME_TO_LEVEL]["CHATTY"]) == ("CHATTY", 15)
+    handler = logging.Handler()
+    assert vars(logging)[logs.ALL_HANDLERS][-1]() is handler
+    module, name = logs.LOGGING_LOCK.split(".")
+    assert isinstance(vars(sys.modules[module])[name], threads.RLock)
+
+
+def check_loggings_start_time():
+    before = logging.makeLogRecord({}).relativeCreated
+    logs.reset_start_time(logging)
+    assert 0 <= logging.makeLogRecord({}).relativeCreated < before
+
+
+def check_warning_filters():
+    assert logs.FIRST_FILTERS is warnings.filters
+    assert (logs.FILTERS_VERSION in vars(warnings)) == (sys.version_info >= (3, 14))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for action in (bool, bool, logs.note_filters_changed):
+            action()
+            warnings.warn("text", stacklevel=1)
+    assert len(caught) == 2
+
+
+# process_state
+
+
+def check_the_state_of_the_process():
+    os.environ["NAME"] = "value"
+    assert process_state.raw_variables(os.environ) is process_state.raw_variables(os.environb)
+    assert process_state.raw_variables(os.environ)[b"NAME"] == b"value"
+    assert process_state.c_locale.setlocale(process_state.c_locale.LC_ALL) == locale.setlocale(locale.LC_ALL)
+    assert process_state.c_io.FileIO is io.FileIO
+    (variable := contextvars.ContextVar("name")).set(1)
+    assert process_state.copy_context()[variable] == 1
+
+
+def check_how_random_draws_from_the_system():
+    calls = record_calls(random, process_state.RANDOMS_URANDOM)
+    random.SystemRandom().random()
+    assert calls
+
+
+def check_globals_that_are_computed_at_first_use():
+    uses = {platform: platform.uname, sysconfig: sysconfig.get_config_vars, tempfile: tempfile.mktemp}
+    for module, use in uses.items():
+        importlib.reload(module)
+        tempfile.tempdir = "/tmp"
+        expected = vars(module).keys() & process_state.LAZY_GLOBALS[module.__name__]
+        assert changed_names(vars(module), use) == expected != set(), module
+
+
+# bytecode
+
+
+def check_the_syntax_tree_and_the_profiler():
+    tree = compile("import os", "", "exec", bytecode.c_ast.PyCF_ONLY_AST)
+    assert type(tree.body[0]) is bytecode.c_ast.Import is ast.Import
+    profiler = bytecode.Profiler()
+    profiler.enable(subcalls=False, builtins=False)
+    json.dumps(1)
+    profiler.disable()
+    assert json.dumps.__code__ in [entry.code for entry in profiler.getstats()]
+
+
+def check_the_wrappers_of_functions():
+    wrapped = [wrap(python) for wrap in (classmethod, staticmethod, functools.cache)]
+    assert tuple(type(each).__name__ for each in (*wrapped, python)) == bytecode.FUNCTION_TYPES
+    assert all((getattr(each, "__wrapped__", None) or each.__func__) is python for each in wrapped)
+
+
+def check_reading_instructions():
+    def code_of(body):
+        return compile(f"def function(a):\n {body}", "", "exec").co_consts[0]
+
+    for body, expected in (("a()", True), ("a.b()", True), ("with a: pass", True), ("a.b = None", False)):
+        assert bytecode.makes_calls(code_of(body)) == expected, body
+    for body in ("try: yield\n finally: a()", "with a: yield", "yield from a", "yield a"):
+        assert bytecode.may_run_on_close(code_of(body)) == (body != "yield a"), body
+    assert [bytecode.stores_global(code_of("global b; b = c"), name) for name in "bc"] == [True, False]
+    for body in ("'torch' in sys.modules", "sys.modules.get('torch')", "sys.modules['torch']"):
+        assert bytecode.keys_looked_up_in_modules(code_of(f"return {body}")) == {"torch"}, body
+
+
+# finalization
+
+
+def check_unfreezing_single_objects():
+    first, second = [], []
+    gc.freeze()
+    finalization.unfreeze([first, 1])
+    assert [id(each) in set(map(id, gc.get_objects())) for each in (first, second)] == [True, False]
+
+
+def check_that_a_finalizer_runs_once():
+    ran = []
+    thing = type("Thing", (), {"__del__": lambda self: ran.append(1)})()
+    finalization.call_finalizer(thing)
+    assert ran == [1]
+    del thing
+    assert ran == [1]
+
+
+def check_suspended_generators():
+    async def asynchronous():
+        await asyncio.sleep(0)
+        yield
+
+    generator, coroutine, stream = (each for each in [1]), asyncio.sleep(0), asynchronous()
+    assert set(map(type, (generator, coroutine, stream))) == set(finalization.GENERATOR_TYPES)
+    for each in (generator, coroutine, stream):
+        (stream.asend(None) if each is stream else each).send(None)
+        assert finalization.suspended_frame(each)
+    list(generator)
+    assert finalization.suspended_frame(generator) is None
+    assert finalization.suspended_frame(each for each in [1]) is None
+
+
+def check_kinds_of_objects():
+    assert isinstance(ctypes.CDLL(None).getpid, finalization.NativeFunction)
+    assert finalization.has_file_finalizer(io.TextIOWrapper)
+    assert finalization.has_file_finalizer(type("File", (io.RawIOBase,), {}))
+    assert not finalization.has_file_finalizer(type("File", (io.RawIOBase,), {"__del__": print}))
+
+
+def check_skipping_a_module_at_exit():
+    code = """
+import ctypes, gc, os, weakref
+from _rankwarden_probe.compat.cpython import finalization
+
+class Says(str):
+    def __del__(self, write=os.write):
+        write(1, self.encode())
+
+class Skips:
+    def __del__(self):
+        modules = finalization.find_modules_to_clear(gc.get_objects(), self.newest)
+        finalization.skip_clearing(modules, self.ids)
+
+modules = [sys.modules.setdefault(name, type(sys)(name)) for name in ("cleared", "skipped", "newest")]
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
+cleared, skipped, newest = modules
+cleared.value, skipped.value, newest.value = Says("cleared"), Says("skipped"), Skips()
+newest.value.newest, newest.value.ids = weakref.ref(newest), {id(skipped)}
+finalization.exit_with(7)
+"""
+    done = python(code)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "cleared", ""), done
+
+
+# memory
+
+
+def check_that_counters_follow_their_containers():
+    # Without counters the check is still right, but compares every name of every library at each import.
+    assert memory.has_counters == (sys.version_info < (3, 14))
+    containers = mapping, sequence, members = {"a": 1}, [1], {1}
+    places = memory.numbers(map(memory.counter_of, containers))
+    for index, change in enumerate((lambda: mapping.update(a=2), lambda: sequence.append(2), lambda: members.add(2))):
+        before = memory.read_counters(places, containers)
+        change()
+        assert [each for each in range(3) if memory.read_counters(places, containers)[each] != before[each]] == [index]
+
+
+def check_classes():
+    kind = type("Kind", (), {})
+    assert (memory.is_heap_type(kind), memory.is_heap_type(int)) == (True, False)
+    contents = memory.dict_of_class(kind)
+    kind.name = 1
+    assert (type(contents), contents["name"]) == (dict, 1)
+
+
+def check_the_native_environment():
+    os.putenv("NAME", "value")
+    assert b"NAME=value" in memory.native_environment()
+
+
+run(globals())
