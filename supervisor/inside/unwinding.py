@@ -47,12 +47,22 @@ _cleanup_lines: dict[str, tuple[set[int], dict[int, range]]] = {}
 
 def on_sigterm(frame: FrameType | None) -> None:
     global _signalled_at, _resent
+    if _is_in_site(frame):
+        # There is no script to unwind yet, and Python would report SystemExit as a fatal error.
+        set_handler(c_signal.SIGTERM, c_signal.SIG_DFL)
+        os.kill(os.getpid(), c_signal.SIGTERM)
     _resent = False
     if _signalled_at is None:
         _signalled_at = monotonic()
         try_call(start_new_thread, _resend_when_due, ())
     if not (in_flight or _deciding) and _may_raise_at(frame):
         raise _new_exit()
+
+
+def _is_in_site(frame: FrameType | None) -> bool:
+    """Whether Python is still starting up, in the import of `site`."""
+    stack = saves.walk_stack(frame)
+    return any(each.f_code.co_name == "<module>" and each.f_globals.get("__name__") == "site" for each in stack)
 
 
 def forget_after_fork() -> None:
