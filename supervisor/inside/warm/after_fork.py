@@ -28,7 +28,6 @@ _MOST_DESCRIPTORS = 12
 _libc = ctypes.CDLL(None)
 _libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 _libc.sbrk.restype = ctypes.c_size_t
-_titles: list[object] = []
 
 
 def receive(connection: c_socket.socket) -> list[int]:
@@ -107,7 +106,9 @@ def set_process_title(argv: Sequence[str]) -> None:
     with open("/proc/self/stat", "rb") as stat:
         field = [b""] * 3 + stat.read().rpartition(b") ")[2].split()
     code, stack, data, heap, shown = field[26:28], field[28], field[45:47], field[47], field[48:50]
-    _titles.append(title := ctypes.create_string_buffer(arguments + environment))
+    title = ctypes.create_string_buffer(arguments + environment)
+    # The kernel reads it until the process has exited, so Python must not free it while finalizing.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(title))
     start, middle = ctypes.addressof(title), ctypes.addressof(title) + len(arguments)
     layout = ctypes.create_string_buffer(104)
     places = [
