@@ -19,6 +19,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+#: The kernel passes at most 253 descriptors in one message.
+DESCRIPTORS_PER_MESSAGE = 200
 #: The packet that comes with a spool's descriptor, and the one that says that there is more in it.
 NEW_SPOOL, SPOOLED = b"spool", b"\0"
 # Far above the numbers that a script uses, so one that closes all descriptors will not soon reuse ours.

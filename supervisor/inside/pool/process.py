@@ -12,8 +12,8 @@ from multiprocessing import connection, context, reduction, resource_tracker, sp
 
 from .. import channel
 from ..compat.cpython.processes import set_launcher
+from ..connection import DESCRIPTORS_PER_MESSAGE
 from ..stacks import anonymous_file
-from .worker import DESCRIPTORS_PER_MESSAGE
 
 #: In a worker: the descriptors that came with its pickle.
 inherited: list[int] = []

@@ -9,14 +9,11 @@ import sys
 from .. import channel, probe
 from ..compat.cpython import c_socket, processes
 from ..compat.cpython.signals import c_signal
-from ..connection import receive_with_descriptors
+from ..connection import DESCRIPTORS_PER_MESSAGE, receive_with_descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
-
-#: The kernel passes at most 253 descriptors in one message.
-DESCRIPTORS_PER_MESSAGE = 200
 
 
 class WorkerStart:
