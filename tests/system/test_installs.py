@@ -9,27 +9,31 @@ import pytest
 from harness import ROOT, require
 
 
+def install_python(lab, version):
+    require(shutil.which("micromamba"), "micromamba, for other Pythons")
+    options = ["--yes", "--quiet", "--prefix", lab / "env", "--channel", "conda-forge"]
+    done = lab.call("micromamba", "create", *options, f"python={version}")
+    assert done.returncode == 0, done.stderr
+    return lab / "env/bin/python"
+
+
+def check_private_apis(lab, python):
+    for script in ("interpreter_checks.py", "state_checks.py"):
+        done = lab.call(python, ROOT / "tests/unit/inside/checks" / script, ROOT / "supervisor/inside")
+        assert done.returncode == 0 and done.stdout.startswith("passed"), done.stdout + done.stderr
+
+
+def test_the_private_apis_of_the_oldest_python_that_a_job_may_use(lab):
+    check_private_apis(lab, install_python(lab, "3.9"))
+
+
 @pytest.mark.parametrize("version", ["3.10", "3.13"])
 def test_a_wheel_runs_a_job_and_reports_on_it(lab, version):
-    require(shutil.which("micromamba"), "micromamba, for other Pythons")
+    python, rankwarden = install_python(lab, version), lab / "env/bin/rankwarden"
+    check_private_apis(lab, python)
     shutil.copytree(ROOT, lab / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
-    python, rankwarden = lab / "env/bin/python", lab / "env/bin/rankwarden"
-    for command in (
-        [
-            "micromamba",
-            "create",
-            "--yes",
-            "--quiet",
-            "--prefix",
-            lab / "env",
-            "--channel",
-            "conda-forge",
-            f"python={version}",
-        ],
-        [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", lab / "source"],
-    ):
-        done = lab.call(*command)
-        assert done.returncode == 0, done.stderr
+    done = lab.call(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", lab / "source")
+    assert done.returncode == 0, done.stderr
     shutil.rmtree(lab / "source")
     script = lab.script("""
         import rankwarden

@@ -23,9 +23,23 @@ from .namespaces import ABSENT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Iterable
+    from typing import Any, Protocol
 
-    from .recorder import Recorder
+    class Recorder(Protocol):
+        """What the hooks use of `recorder.Recorder`, which owns them."""
+
+        new_modules: list[str]
+        terminals: list[int]
+
+        @property
+        def layer(self) -> Layer: ...
+
+        @property
+        def module(self) -> str: ...
+
+        def note_import(self, name: str, taken: Iterable[str]) -> None: ...
+
 
 #: The names under which a module may have imported one of the wrapped functions.
 _IMPORTED_BY_NAME = (

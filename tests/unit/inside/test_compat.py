@@ -14,24 +14,11 @@ INSIDE = Path(inside.__file__).parent
 CHECKS = Path(__file__).parent / "checks"
 
 
-def assert_checks_pass(python, script):
-    done = subprocess.run([python, CHECKS / script, INSIDE], capture_output=True, text=True)
+@pytest.mark.parametrize("script", ["interpreter_checks.py", "state_checks.py", "library_checks.py"])
+def test_the_checks_pass(script):
+    """`system/test_installs.py` runs the first two on other Pythons."""
+    done = subprocess.run([sys.executable, CHECKS / script, INSIDE], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.startswith("passed"), done.stdout + done.stderr
-
-
-def test_this_python():
-    assert_checks_pass(sys.executable, "cpython_checks.py")
-
-
-@pytest.mark.parametrize("version", ["3.9", "3.13"])
-def test_other_pythons(version):
-    if not (installed := sorted(Path(sys.base_prefix).parent.glob(f"{version}.*/bin/python"))):
-        pytest.skip(f"no Python {version} beside this one")
-    assert_checks_pass(installed[0], "cpython_checks.py")
-
-
-def test_torch_and_other_libraries():
-    assert_checks_pass(sys.executable, "library_checks.py")
 
 
 def public_names(path):

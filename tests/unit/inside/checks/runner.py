@@ -6,7 +6,9 @@ loaded as the probe loads it, from the folder that is the script's first argumen
 
 import os
 import signal
+import subprocess
 import sys
+import time
 import traceback
 from types import ModuleType
 
@@ -66,3 +68,23 @@ def error_of(action):
     except Exception as error:
         return error
     raise AssertionError("nothing was raised")
+
+
+def python(code):
+    """Run code in a new Python that can import the probe's package."""
+    start = f"import sys; sys.path.append({os.path.dirname(__file__)!r}); import runner\n"
+    command = [sys.executable, "-c", start + code, sys.argv[1]]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def changed_names(namespace, action):
+    before = dict(namespace)
+    action()
+    return {name for name, value in namespace.items() if before.get(name, before) is not value}
