@@ -49,6 +49,6 @@ def read_journal(path: Path) -> Iterator[Record]:
 
 def parse(entry: Entry) -> Record:
     """An entry that is damaged, or of a later release, keeps only its time."""
-    with contextlib.suppress(KeyError, msgspec.ValidationError):
+    with contextlib.suppress(KeyError, UnicodeError, msgspec.ValidationError):
         return from_fields(RECORD_TYPES[entry["event"]], entry)
     return Record(time=entry["time"])

@@ -127,7 +127,7 @@ class JobRecord:
             case j.ProcessStuck(process, processes):
                 self.stuck += self._listed(process, processes)
             case j.JobFinished(outcome, exit_code, ending_verdict):
-                self.outcome, self.exit_code = outcome.value, exit_code
+                self.outcome, self.exit_code = outcome, exit_code
                 self.verdict = msgspec.to_builtins(ending_verdict)
 
     def result(self) -> dict[str, object]:

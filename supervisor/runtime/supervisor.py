@@ -220,7 +220,7 @@ async def _finish(ending: Ending, job: Job, parts: Parts, link: Link) -> None:
 
 async def _write_result(run: Run, journal: Journal, ending: Ending) -> None:
     await journal.flush()
-    journal.record(j.JobFinished(outcome=ending.outcome, exit_code=ending.exit_code, verdict=ending.verdict))
+    journal.record(j.JobFinished(outcome=ending.outcome.value, exit_code=ending.exit_code, verdict=ending.verdict))
     # The outcome comes straight from the core, so an error in the fold loses only the details.
     bare = bare_result(ending.outcome.value, ending.exit_code, msgspec.to_builtins(ending.verdict))
     result = bare | {"id": run.job_id, "name": run.plan.name}

@@ -1,37 +1,49 @@
 """Every kind of line in `events.jsonl`. Tags and fields are a released format: add to them, and change none.
 
-A new record is a class here. To have the user told of it, add a case to `report/messages.py`.
+A new record is a class here, with its `event` name as the tag. It subclasses ProcessRecord if it is about
+one process, and its `level` is info unless it says otherwise. To have the user told of it, add a case to
+`report/messages.py`. A field that is added to a record needs a default, or older journals cannot be read.
 """
 
 from typing import ClassVar
 
 from msgspec import UNSET, UnsetType
 
-from .journal_format import FoldedStack, Level, ListedProcess, ListedRole, ProcessName, ProcessRecord, Record
-from .outcome import Outcome, Verdict
+from .journal_format import (
+    JOURNAL_VERSION,
+    FoldedStack,
+    Level,
+    ListedProcess,
+    ListedRole,
+    ProcessName,
+    ProcessRecord,
+    Record,
+)
+from .outcome import Verdict
 from .stacks import Frame
 
 # The job
 
 
-class JobStarted(Record, tag="job_started"):
-    version: int
+class JobStarted(Record, kw_only=True, tag="job_started"):
+    version: int = JOURNAL_VERSION
     id: str
     name: str
     host: str
     run_dir: str
-    guardian_pid: int
+    guardian_pid: int | None = None
     supervisor_pid: int
-    containment: str
-    cgroup: str | None
+    containment: str = ""
+    cgroup: str | None = None
     #: On several nodes: the store's address and the run's id.
-    cluster: str | None
+    cluster: str | None = None
     max_restarts: int
     roles: list[ListedRole]
 
 
 class JobFinished(Record, tag="job_finished"):
-    outcome: Outcome
+    #: The value of an `Outcome`. It is text here, since a later release may have others.
+    outcome: str
     exit_code: int
     verdict: Verdict | None
 

@@ -48,7 +48,7 @@ def _failure(run: Run, record: JobRecord, status: int) -> j.JobFinished:
         message=f"rankwarden's supervisor {how}, so the job was killed",
         exit_code=shell_code(status) or 1,
     )
-    return j.JobFinished(Outcome.FAILED, culprit.exit_code, Verdict(culprit))
+    return j.JobFinished(Outcome.FAILED.value, culprit.exit_code, Verdict(culprit))
 
 
 def _append(run: Run, record: Record) -> dict[str, object]:

@@ -44,3 +44,18 @@ def test_a_cause_from_a_later_release_does_not_hide_how_the_job_ended():
     verdict = FINISHED["verdict"] | {"culprit": FINISHED["verdict"]["culprit"] | {"cause": "meteor"}}
     result = JobRecord.of([parse(FINISHED | {"verdict": verdict, "new_key": 1})]).result()
     assert (result["outcome"], result["exit_code"], result["culprit"]["rank"]) == ("failed", 3, 1)
+
+
+def test_an_outcome_from_a_later_release_is_shown_as_it_is():
+    assert JobRecord.of([parse(FINISHED | {"outcome": "requeued"})]).status(running=False)["state"] == "requeued"
+
+
+def test_a_key_that_is_not_text_costs_at_most_its_own_line():
+    assert parse({"event": "note", "text": "x", "k\udcff": 1, "time": 5.0}).time == 5.0
+
+
+@pytest.mark.parametrize("key", ["version", "guardian_pid", "containment", "cgroup", "cluster"])
+def test_a_job_is_still_listed_without_a_key_that_nothing_reads(key):
+    started = json.loads(RELEASED[0])
+    del started[key]
+    assert JobRecord.of([parse(started)]).id == started["id"]
