@@ -49,6 +49,10 @@ class ExitStatus(NamedTuple):
 class Host:
     """Every method does nothing here. A host overrides those that it needs."""
 
+    #: As messages show it.
+    name = "the host"
+    #: Those of its variables that differ between runs of one job. The cache of imports ignores them.
+    variable_prefixes: tuple[str, ...] = ()
     #: False if the host tracks processes by its own cgroup, so that we must not move them to ours.
     allows_cgroup = True
     #: The signal that warns of a preemption or a time limit.
@@ -87,14 +91,21 @@ class Host:
         """The supervisor may wait until then, on the monotonic clock, with nothing to report."""
 
     def on_sigterm(self) -> None:
-        """If the host will follow it with SIGKILL, post a `HostDeadline`."""
+        """Called at every SIGTERM. `slurm/host.py` has an example.
+
+        If SIGKILL will follow, record `HostDeadlineLearnt`, and post the event `HostDeadline`. Its moment has to
+        be early enough for the result to be written afterwards.
+        """
 
     def format_message(self, text: str, level: Level) -> str:
         """For one of our own messages on stderr."""
         return text
 
     def finish(self, ending: Ending, status: ExitStatus) -> ExitStatus:
-        """The job is over. Tell the host, and return the status that it will understand."""
+        """The job is over. Tell the host, and return the status that it will understand.
+
+        It is called after `on_finish`, and not at all if the supervisor has been killed.
+        """
         return status
 
     # In the guardian

@@ -11,7 +11,7 @@ from .base import ExitStatus, Host, Services
 from .slurm.host import SlurmHost
 from .systemd.host import SystemdHost
 
-#: A new host is added here, and nowhere else.
+#: Messages name the first of these that a job runs under.
 KNOWN_HOSTS: tuple[type[Host], ...] = (SlurmHost, SystemdHost)
 
 
@@ -20,6 +20,7 @@ class AllHosts(Host):
 
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._hosts = hosts
+        self.name = hosts[0].name if hosts else self.name
         self.allows_cgroup = all(host.allows_cgroup for host in hosts)
         self.warning_signal = next(filter(None, (host.warning_signal for host in hosts)), None)
         self.is_vital = any(host.is_vital for host in hosts)
@@ -69,3 +70,8 @@ class AllHosts(Host):
     def relay(self, text: str) -> None:
         for host in self._hosts:
             host.relay(text)
+
+
+def is_host_variable(name: str) -> bool:
+    """Of any known host, whether or not the job runs under it."""
+    return any(name.startswith(kind.variable_prefixes) for kind in KNOWN_HOSTS)

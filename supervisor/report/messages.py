@@ -43,8 +43,9 @@ def _text(record: Record, job: JobRecord) -> str | None:
             return "this node has reached the store again"
         case j.NodeStranded():
             return f"stopping: {record.reason}"
-        case j.HostDeadline():
-            return f"Slurm will kill the job {span(record.seconds)} after its SIGTERM; the stages share that time"
+        case j.HostDeadlineLearnt():
+            wait = span(record.seconds)
+            return f"{job.runs_under} will kill the job {wait} after its SIGTERM; the stages share that time"
         case j.RestartPlanned():
             last = job.history[-1]
             when = f"in {span(record.delay)}" if record.delay else "now"

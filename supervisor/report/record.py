@@ -53,6 +53,8 @@ def bare_result(outcome: str, exit_code: int, verdict: Entry | None) -> dict[str
 class JobRecord:
     def __init__(self) -> None:
         self.id = self.name = self.host = self.run_dir = ""
+        #: What the job runs under, for messages. It is not in the journal, so the supervisor sets it.
+        self.runs_under = "the host"
         self.supervisor_pid: int | None = None
         self.roles: list[ListedRole] = []
         self.max_restarts = 0

@@ -48,7 +48,7 @@ def _headline(job: JobRecord) -> str:
         not_retried = f"; {job.refusal}" if job.refusal and job.max_restarts else ""
         return f"{name} failed after {took} (exit {job.exit_code}{not_retried})"
     cause = "on request" if job.stop and job.stop.by_command else f"by {signal_name((job.exit_code or 0) - 128)}"
-    cause = "on Slurm's warning" if job.outcome == "preempted" else cause
+    cause = f"on {job.runs_under}'s warning" if job.outcome == "preempted" else cause
     return f"{name} {job.outcome} {cause} after {took} (exit {job.exit_code})"
 
 

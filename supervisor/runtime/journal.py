@@ -30,6 +30,7 @@ class Journal:
 
     def __init__(self, run: Run) -> None:
         self.job = JobRecord()
+        self.job.runs_under = run.host.name
         #: Each is called with every record, after it has been applied to `job`.
         self.listeners: list[Callable[[Record], None]] = []
         self.disk = Disk(on_error=lambda reason: self.record(j.LogsUnwritable(reason=reason)))

@@ -73,7 +73,7 @@ class StopHurried(Record, tag="stop_hurried"):
     pass
 
 
-class HostDeadline(Record, tag="host_deadline"):
+class HostDeadlineLearnt(Record, tag="host_deadline"):
     seconds: float
 
 

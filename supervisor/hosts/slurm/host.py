@@ -31,6 +31,8 @@ class _Batch(NamedTuple):
 
 
 class SlurmHost(Host):
+    name = "Slurm"
+    variable_prefixes = ("SLURM", "SRUN_", "PMI")
     allows_cgroup = False
 
     def __init__(self, plan: Plan, batch: _Batch | None) -> None:
@@ -100,6 +102,6 @@ class SlurmHost(Host):
         # With no answer, as in a container or from a busy controller, a guess could cut a checkpoint short.
         if config and (state or await services.output_of(query, _QUERY_TIMEOUT)).strip() not in ("RUNNING", ""):
             wait = step.kill_wait_in(config)
-            services.record(j.HostDeadline(seconds=wait))
+            services.record(j.HostDeadlineLearnt(seconds=wait))
             # SIGKILL can come half a second early, and the result has still to be written.
             services.post(ev.HostDeadline(signalled_at + wait - min(3.0, 0.75 + wait / 10)))

@@ -20,6 +20,9 @@ _MARGIN = 10.0
 class SystemdHost(Host):
     """`address` is None for a service of another type. systemd kills one that is silent for `watchdog` seconds."""
 
+    name = "systemd"
+    variable_prefixes = ("INVOCATION_ID", "JOURNAL_STREAM", "SYSTEMD_")
+
     def __init__(self, address: str | None, watchdog: float | None) -> None:
         self._address = address
         self._watchdog = watchdog

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Collection, Iterable, Sequence
 
+from ...hosts.registry import is_host_variable
 from ...system.spawn import Launch
 from ..output.writer import Writer
 from .eligibility import ARGUMENTS
@@ -16,8 +17,8 @@ _FORMAT = 2
 _KEPT_DAYS, _KEPT_COMMANDS = 30, 50
 #: Prefixes of variables that differ between runs, and do not affect imports.
 _IRRELEVANT_PREFIXES = (
-    *("RANKWARDEN_", "TORCHELASTIC_", "MASTER_", "SLURM", "SRUN_", "PMI", "INVOCATION_ID", "JOURNAL_STREAM"),
-    *("SYSTEMD_", "SSH_", "XDG_SESSION_", "TMUX", "STY", "WINDOW", "HOSTNAME", "OLDPWD", "SHLVL", "_"),
+    *("RANKWARDEN_", "TORCHELASTIC_", "MASTER_", "SSH_", "XDG_SESSION_"),
+    *("TMUX", "STY", "WINDOW", "HOSTNAME", "OLDPWD", "SHLVL", "_"),
 )
 
 
@@ -25,9 +26,7 @@ class ImportCache:
     def __init__(self, launch: Launch, varying: Collection[str], preload: Sequence[str], disk: Writer) -> None:
         import platformdirs
 
-        lasting = sorted(
-            item for item in launch.env.items() if not (item[0] in varying or item[0].startswith(_IRRELEVANT_PREFIXES))
-        )
+        lasting = sorted(item for item in launch.env.items() if not (item[0] in varying or _is_irrelevant(item[0])))
         identity = (_FORMAT, launch.argv, os.path.abspath(launch.cwd or "."), lasting, ARGUMENTS in varying, preload)
         self.folder = platformdirs.user_cache_path("rankwarden") / "imports" / _digest(ascii(identity).encode())
         self._disk = disk
@@ -52,6 +51,10 @@ class ImportCache:
             for position, (changed_at, other) in enumerate(reversed(by_age)):
                 if position >= _KEPT_COMMANDS or changed_at < time.time() - _KEPT_DAYS * 86400:
                     shutil.rmtree(other) if other.is_dir() else other.unlink()
+
+
+def _is_irrelevant(variable: str) -> bool:
+    return variable.startswith(_IRRELEVANT_PREFIXES) or is_host_variable(variable)
 
 
 def _digest(data: bytes) -> str:

@@ -339,3 +339,15 @@ def test_torchs_shared_memory_is_reclaimed(lab):
     """)
     (segment,) = lab.run(script).stdout.split()
     assert not Path(segment).exists()
+
+
+def test_a_data_loader_works_after_the_script_has_replaced_threads_functions(lab):
+    """As gevent's `patch_all` does. Its threads would not run while a worker waits in native code."""
+    script = lab.script("""
+        import _thread, threading
+        _thread.start_new_thread = lambda *arguments: note("replaced function called")
+        import torch
+        print(list(torch.utils.data.DataLoader(range(2), num_workers=1, timeout=60, collate_fn=list)))
+    """)
+    job = lab.run("--start=cold", script)
+    assert (job.status, job.stdout, lab.notes) == (0, "[[0], [1]]\n", [])
