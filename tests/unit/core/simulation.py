@@ -1,22 +1,32 @@
-"""A pretend machine for the core: random jobs, random events in random order, and the promises checked throughout."""
+"""A simulated machine for the core: random jobs, and random events in random order.
+
+`job_history.py` works out what the events call for, and `action_checks.py` holds the core to that.
+"""
 
 import collections
 import random
 import signal
 
+from action_checks import KINDS, ActionChecks
+from job_history import FATAL_CODE, History
 from rankwarden.core.lifecycle.machine import Lifecycle
-from rankwarden.core.lifecycle.stopper import HURRIED_GRACE
 from rankwarden.core.records import actions as act
 from rankwarden.core.records import events as ev
-from rankwarden.core.records import journal as j
-from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.identity import ProcessId
 from rankwarden.core.records.journal_format import event_of
 from rankwarden.core.records.outcome import Cause, Culprit, Verdict, shell_code
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.model import Kind, OnFailure, Readiness, Role
 from rankwarden.plan.settings import Settings
 
-KINDS = list(Kind)
+STOPS = [
+    *[ev.StopRequested(signal.SIGTERM), ev.StopRequested(signal.SIGINT)] * 3,
+    ev.StopRequested(signal.SIGTERM, by_command=True),
+    ev.StopRequested(signal.SIGUSR1, preempted=True),
+]
+EXIT_STATUSES = [0, 1, 1, 1, 1, 1, 3, FATAL_CODE, -signal.SIGKILL, -signal.SIGTERM]
+#: How often processes fail, and how often requests come. Without a mix, a stop would end most jobs early.
+TROUBLES = [(0, 0), (0, 0), (0.1, 0.1), (1, 1), (1, 0.03), (0.03, 1), (4, 0)]
 
 
 def random_plan(rng):
@@ -34,18 +44,14 @@ def random_plan(rng):
                 ready=rng.choice([None, Readiness("notify", (), 20)]),
                 after=tuple(role.name for role in roles if rng.random() < 0.3),
                 stop_signal=rng.choice([None, None, signal.SIGUSR2]),
-                on_failure=usual if rng.random() < 0.7 else rng.choice(list(OnFailure)),
+                on_failure=usual if rng.random() < 0.6 else rng.choice(list(OnFailure)),
             )
         )
     rng.shuffle(roles)
-    return make_plan("job", Settings(max_restarts=rng.randint(0, 3), fatal_exit_codes=(42,)), roles)
-
-
-class Process:
-    def __init__(self, role, attempt):
-        self.role, self.attempt = role, attempt
-        self.ready = self.failed = self.killed = False
-        self.status = self.signalled_at = None
+    settings = Settings(
+        max_restarts=rng.randint(0, 4), max_backoff=rng.choice([0.3, 30]), fatal_exit_codes=(FATAL_CODE,)
+    )
+    return make_plan("job", settings, roles)
 
 
 class Simulation:
@@ -53,22 +59,23 @@ class Simulation:
         self.rng = random.Random(seed)
         self.plan = random_plan(self.rng)
         self.core = Lifecycle(self.plan)
+        self.history = History(self.plan)
+        self.checks = ActionChecks(self.history)
         self.now = 0.0
-        self.present = {}
-        self.latest = {}
         self.answers = collections.deque()
-        self.stops = []
+        #: Only for checking the journal. No announcement is taken as a reason for anything.
         self.announced = []
-        self.attempts = []
-        self.aborted = False
-        self.ending = None
-        # Some jobs have a quiet life, so that every outcome is reached often.
-        self.trouble = self.rng.choice([0, 0.1, 1])
+        self.events = []
+        self.faults, self.requests = self.rng.choice(TROUBLES)
+
+    @property
+    def is_healthy(self):
+        return not (self.faults or self.requests)
 
     def run(self):
         self.send(ev.Begin())
         for _ in range(5000):
-            if self.ending:
+            if self.checks.ending:
                 return self
             self.send(self.next_event())
         raise AssertionError("the job never ended")
@@ -76,144 +83,103 @@ class Simulation:
     def count(self, event):
         return sum(event_of(type(each)) == event for each in self.announced)
 
+    def send(self, event):
+        self.events.append(event)
+        self.history.take(event, self.now)
+        for action in self.core.step(event, self.now):
+            self.checks.check(action)
+            self.prepare_answer(action)
+        self.checks.check_nothing_is_missing(self.core.deadline)
+
+    def prepare_answer(self, action):
+        rng = self.rng
+        match action:
+            case act.Announce(record):
+                self.announced.append(record)
+            case act.OpenAttempt():
+                refused = ev.AttemptRefused(Verdict(Culprit(cause=Cause.PREFLIGHT, message="")))
+                self.answers = collections.deque([refused if rng.random() < self.faults / 30 else ev.AttemptOpened()])
+            case act.Examine():
+                self.answers.append(ev.Examined(explained=rng.random() < 0.5))
+            case act.Judge(suspect):
+                code = shell_code(self.history.latest[suspect].status or 0) or 1
+                culprit = Culprit(cause=Cause.EXIT, message="", exit_code=code)
+                verdict = Verdict(culprit, lost_port=rng.random() < 0.08, warm_start_differed=rng.random() < 0.05)
+                self.answers = collections.deque([ev.Judged(verdict)])
+
     def next_event(self):
-        rng, trouble = self.rng, self.trouble
+        rng, failure = self.rng, self.history.failure
         choices = [(10, self.answers.popleft)] if self.answers else []
-        for unit, process in self.present.items():
-            if process.status is not None:
-                choices.append((3, lambda unit=unit: self.empty(unit)))
-                continue
-            if process.signalled_at is not None or process.killed:
-                choices.append((3, lambda unit=unit: self.exit(unit, rng.choice([0, 1, -15]))))
-            if not process.ready:
-                choices.append((10, lambda unit=unit: self.ready(unit)))
-            if process.ready:
-                choices.append((1 if process.role.kind is Kind.RANK else 0.02, lambda unit=unit: self.exit(unit, 0)))
-            choices.append((trouble * 0.3, lambda unit=unit: self.exit(unit, rng.choice([0, 1, 1, 42, -9, -15]))))
-            choices.append((trouble * 0.05, lambda unit=unit: self.fault(unit)))
-        if self.core.deadline is not None:
-            choices.append((0.02 + trouble, self.reach_deadline))
-        assert any(weight for weight, _ in choices), "the job is waiting for something that cannot come"
-        choices += [(trouble * 0.3, self.stop), (trouble * 0.2, ev.RestartRequested), (trouble * 0.02, self.abort)]
-        weights, makers = zip(*choices, strict=True)
+        # The runtime answers Judge before it takes any news of a process.
+        if not (failure and failure.is_being_judged):
+            for process in self.history.present.values():
+                choices += self.choices_for(process)
+            if self.core.deadline is not None and not (self.is_healthy and self.some_process_is_starting):
+                choices.append((0.1 + max(self.faults, self.requests), self.reach_deadline))
+            assert any(choice[0] for choice in choices), "the job is waiting for something that cannot come"
+            choices += [(0.5, self.harmless_event), (self.faults * 0.3, self.will_not_exit)]
+        choices.append((self.requests * (2 if self.history.stops else 0.7), self.request))
         self.now += rng.choice([0, 0.001, 0.1])
-        return rng.choices(makers, weights)[0]()
+        _, make, *arguments = rng.choices(choices, [choice[0] for choice in choices])[0]
+        return make(*arguments)
 
-    def ready(self, unit):
-        self.present[unit].ready = True
-        return ev.BecameReady(unit)
+    @property
+    def some_process_is_starting(self):
+        return any(process.is_starting for process in self.history.present.values())
 
-    def exit(self, unit, status):
-        process = self.present[unit]
-        process.status = status
-        process.failed |= process.signalled_at is None and (status != 0 or not process.ready)
-        return ev.Exited(unit, status)
+    def choices_for(self, process):
+        """Each is a weight, a function that makes an event, and its arguments."""
+        unit = process.unit
+        if process.status is not None:
+            return [(3, ev.Emptied, unit)]
+        # Sinks fail less while the group runs, so that some live to fail between two attempts.
+        share = 0.4 if process.role.in_group else 0.1 if self.history.has_group or not self.history.restarts else 1
+        choices = [(self.faults * share, self.fail, process)]
+        if not process.is_undisturbed or process.awaits_exit_code:
+            choices.append((3, self.end, process))
+        if process.said_ready:
+            choices.append((1 if process.is_rank else 0.02, ev.Exited, unit, 0))
+        else:
+            choices.append((10, self.become_ready, process))
+        return choices
 
-    def fault(self, unit):
-        self.present[unit].failed = True
-        return ev.Faulted(unit)
+    def become_ready(self, process):
+        process.said_ready = True
+        return ev.BecameReady(process.unit)
 
-    def empty(self, unit):
-        del self.present[unit]
-        return ev.Emptied(unit)
+    def end(self, process):
+        return ev.Exited(process.unit, self.rng.choice([0, 1, FATAL_CODE, -signal.SIGTERM]))
+
+    def fail(self, process):
+        if self.rng.random() < 0.3:
+            return ev.Faulted(process.unit, is_exiting=self.rng.random() < 0.5)
+        return ev.Exited(process.unit, self.rng.choice(EXIT_STATUSES))
+
+    def will_not_exit(self):
+        # The unit may have gone by the time the report comes.
+        process = ProcessId(self.rng.choice(self.history.units), pid=1000)
+        return ev.WillNotExit(process, self.rng.choice(list(ev.KillReason)))
+
+    def harmless_event(self):
+        """None of these may stop a job that is running."""
+        rng = self.rng
+        live = [each for each in self.history.present.values() if each.status is None]
+        events = [ev.Progressed(), ev.TimePassed(), ev.ForwardRequested(signal.SIGUSR2, rng.random() < 0.5)]
+        events += [ev.WaitingForDeadPeer(each.unit) for each in live if each.is_rank][:2]
+        events += [ev.WindingDown(each.unit) for each in live if each.is_settled and not each.is_rank][-2:]
+        event = rng.choice(events)
+        if isinstance(event, ev.TimePassed):
+            # Up to just before the next thing that is due, so that a core that acts early is seen to.
+            moments = [at for at, _, _ in self.history.timers()] + [self.history.waits_until or self.now + 100]
+            if not (self.is_healthy and self.some_process_is_starting):
+                self.now = max(self.now, min(moments) - 0.01)
+        return event
+
+    def request(self):
+        rng = self.rng
+        events = [rng.choice(STOPS), ev.RestartRequested(), ev.HostDeadline(self.now + rng.choice([0, 2, 40]))]
+        return rng.choices([*events, ev.Aborted()], [15, 10, 4, 1])[0]
 
     def reach_deadline(self):
         self.now = max(self.now, self.core.deadline)
         return ev.TimePassed()
-
-    def stop(self):
-        self.stops.append(self.rng.choice([signal.SIGTERM, signal.SIGINT]))
-        return ev.StopRequested(self.stops[-1])
-
-    def abort(self):
-        self.aborted = True
-        return ev.Aborted()
-
-    def send(self, event):
-        for action in self.core.step(event, self.now):
-            assert self.ending is None, "an action followed Finish"
-            getattr(self, f"on_{type(action).__name__.lower()}")(action)
-        if self.aborted:
-            assert all(process.killed for process in self.present.values())
-
-    def on_openattempt(self, action: act.OpenAttempt):
-        assert not (self.stops or self.aborted), "an attempt began after a stop"
-        assert not any(process.role.in_group for process in self.present.values()), "two attempts overlap"
-        self.attempts.append(action.attempt)
-        self.answers = collections.deque([ev.AttemptOpened()])
-
-    def on_spawn(self, action: act.Spawn):
-        role = self.plan.role(action.unit.role)
-        assert action.unit not in self.present, "a unit was started twice"
-        assert action.attempt == self.attempts[-1]
-        assert not (role.in_group and self.stops) and not self.aborted
-        first_life = action.unit not in self.latest or (
-            role.in_group and self.latest[action.unit].attempt < action.attempt
-        )
-        if first_life and role.on_failure is not OnFailure.RESTART_SELF:
-            for earlier in filter(lambda other: self.precedes(other, role), self.plan.roles):
-                lives = [self.latest[UnitId(earlier.name, position)] for position in range(earlier.count)]
-                assert all(life.ready or life.failed or life.status == 0 for life in lives), "started too early"
-        self.present[action.unit] = self.latest[action.unit] = Process(role, action.attempt)
-
-    def precedes(self, earlier, later):
-        """Worked out from the roles themselves, and not from the plan's stages."""
-        if earlier.kind is not later.kind:
-            return KINDS.index(earlier.kind) < KINDS.index(later.kind)
-        return any(name == earlier.name or self.precedes(earlier, self.plan.role(name)) for name in later.after)
-
-    def check_stop_order(self, process):
-        if not (process.failed or self.aborted):
-            later = [other.role.name for other in self.present.values() if self.precedes(process.role, other.role)]
-            assert not later, f"{process.role.name} was signalled before {later} had gone"
-
-    def on_terminate(self, action: act.Terminate):
-        process = self.present[action.unit]
-        assert process.signalled_at is None, "a unit was asked to stop twice"
-        self.check_stop_order(process)
-        has_reason = self.stops or self.aborted or process.failed or self.count("stage_stopping")
-        assert has_reason, "a healthy unit was signalled"
-        received = self.stops[0] if self.stops and process.role.kind is Kind.RANK else signal.SIGTERM
-        assert action.signal == (process.role.stop_signal or received)
-        process.signalled_at = self.now
-
-    def on_linger(self, action: act.Linger):
-        assert not self.stops
-        assert self.present[action.unit].status == 0
-
-    def on_kill(self, action: act.Kill):
-        process = self.present[action.unit]
-        hurried = self.stops.count(signal.SIGINT) > 1
-        self.check_stop_order(process)
-        if not (self.aborted or (hurried and process.role.kind is Kind.RANK)):
-            grace = min(process.role.grace, HURRIED_GRACE) if hurried else process.role.grace
-            assert self.now >= process.signalled_at + grace, "killed within its grace"
-        process.killed = True
-
-    def on_abandon(self, action: act.Abandon):
-        assert self.present.pop(action.unit).killed
-
-    def on_examine(self, action: act.Examine):
-        self.answers.append(ev.Examined())
-
-    def on_judge(self, action: act.Judge):
-        assert not any(process.role.in_group for process in self.present.values())
-        suspect = self.latest[action.suspect]
-        assert suspect.failed
-        culprit = Culprit(cause=Cause.EXIT, message="", exit_code=shell_code(suspect.status or 0) or 1)
-        self.answers = collections.deque([ev.Judged(Verdict(culprit, lost_port=self.rng.random() < 0.05))])
-
-    def on_announce(self, action: act.Announce):
-        self.announced.append(action.record)
-        if isinstance(action.record, j.ProcessNotReady):
-            self.present[action.unit].failed = True
-
-    def on_preparestop(self, action: act.PrepareStop):
-        if not (self.stops or self.aborted):
-            ranks = [life for life in self.latest.values() if life.role.kind is Kind.RANK]
-            finished = all(life.status == 0 or life.failed for life in ranks)
-            assert finished or self.count("failure_noticed") or self.count("restart_requested"), "a healthy job stopped"
-
-    def on_finish(self, action: act.Finish):
-        assert not self.present, "the job ended with processes left"
-        self.ending = action.ending

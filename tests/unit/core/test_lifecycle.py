@@ -1,10 +1,12 @@
-"""The promises, over random jobs and random orders of events. `simulation.py` checks each action as it comes."""
+"""The promises, over random jobs and random orders of events. The simulation checks each action as it comes."""
 
 import collections
 import signal
+import typing
 
 import pytest
 
+from job_history import FATAL_CODE
 from rankwarden.core.lifecycle import restart
 from rankwarden.core.lifecycle.machine import Lifecycle
 from rankwarden.core.lifecycle.restart import STOP_RACE_WINDOW
@@ -21,35 +23,53 @@ from simulation import Simulation
 
 @pytest.mark.parametrize("batch", range(4))
 def test_the_promises_hold_in_any_order_of_events(batch):
-    outcomes = collections.Counter()
-    for seed in range(batch * 1500, (batch + 1) * 1500):
+    outcomes, events = collections.Counter(), set()
+    for seed in range(batch * 1000, (batch + 1) * 1000):
         try:
             job = Simulation(seed).run()
             check_ending(job)
+            check_journal(job)
+            if job.is_healthy:
+                check_undisturbed(job)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
-        outcomes[job.ending.outcome] += 1
+        outcomes[job.checks.ending.outcome] += 1
+        events.update(event.reason if isinstance(event, ev.WillNotExit) else type(event) for event in job.events)
     assert min(outcomes[outcome] for outcome in (Outcome.COMPLETED, Outcome.FAILED, Outcome.STOPPED)) > 100
+    assert outcomes[Outcome.PREEMPTED] > 10
+    between_nodes = {ev.Ordered, ev.CutOff, ev.Fenced, ev.Stranded}
+    assert events == {*typing.get_args(ev.Event), *ev.KillReason} - {ev.WillNotExit, *between_nodes}
 
 
 def check_ending(job):
-    ending = job.ending
+    ending, history = job.checks.ending, job.history
     assert (ending.exit_code == 0) == (ending.outcome is Outcome.COMPLETED)
     assert (ending.verdict is not None) == (ending.outcome is Outcome.FAILED)
     if ending.outcome is Outcome.COMPLETED:
-        ranks = [life for life in job.latest.values() if life.role.kind is Kind.RANK]
+        ranks = [life for life in history.latest.values() if life.role.kind is Kind.RANK]
         assert len(ranks) == sum(role.count for role in job.plan.roles if role.kind is Kind.RANK)
         assert all(life.status == 0 or life.role.on_failure is OnFailure.IGNORE for life in ranks)
         assert any(life.status == 0 for life in ranks)
-        assert {life.attempt for life in ranks} == {job.attempts[-1]}
+        assert all(life.attempt is history.attempt for life in ranks)
     if ending.outcome is Outcome.STOPPED:
-        assert ending.exit_code - 128 in (job.stops[:1] + [signal.SIGKILL] * job.aborted)
-    assert job.count("restart_planned") <= job.plan.settings.max_restarts
-    assert sorted(set(job.attempts)) == list(range(job.attempts[-1] + 1))
-    assert job.attempts[-1] <= job.count("restart_planned") + job.count("restart_requested")
+        first_stop = [stop.signal for stop in history.stops[:1]]
+        assert ending.exit_code - 128 in (first_stop + [signal.SIGKILL] * history.aborted)
+
+
+def check_journal(job):
+    attempts = job.checks.attempts
+    assert job.count("restart_planned") == job.history.restarts <= job.plan.settings.max_restarts
+    assert sorted(set(attempts)) == list(range(attempts[-1] + 1))
+    assert attempts[-1] <= job.count("restart_planned") + job.count("restart_requested")
     for entry in job.announced:
-        if isinstance(entry, j.AttemptFailed) and entry.verdict.culprit.exit_code == 42:
-            assert entry.attempt == job.attempts[-1]
+        if isinstance(entry, j.AttemptFailed) and entry.verdict.culprit.exit_code == FATAL_CODE:
+            assert entry.attempt == attempts[-1]
+
+
+def check_undisturbed(job):
+    assert (job.checks.ending.outcome, job.checks.attempts) == (Outcome.COMPLETED, [0])
+    assert job.checks.signals_to_live_ranks == 0
+    assert job.count("failure_noticed") == 0
 
 
 RANKS = [UnitId("r", 0), UnitId("r", 1)]
