@@ -118,6 +118,32 @@ def test_a_stop_long_after_the_last_failure_does_not_hide_it():
     assert (finish.ending.outcome, finish.ending.exit_code) == (Outcome.FAILED, 3)
 
 
+def test_a_hosts_deadline_leaves_time_for_the_later_stages():
+    sink = UnitId("s", 0)
+    roles = [Role(name="s", kind=Kind.SINK, command=("x",), grace=1800), Role(name="r", command=("x",), grace=1800)]
+    core = Lifecycle(make_plan("job", Settings(), roles))
+    feed(core, 0, ev.Begin(), ev.AttemptOpened(), ev.BecameReady(sink), ev.BecameReady(RANKS[0]))
+    feed(core, 100, ev.StopRequested(signal.SIGTERM), ev.HostDeadline(200))
+    assert core.deadline == 160
+    assert feed(core, 160, ev.TimePassed()) == [act.Kill(RANKS[0])]
+    assert feed(core, 161, ev.Exited(RANKS[0], -9), ev.Emptied(RANKS[0])) == [act.Terminate(sink, signal.SIGTERM)]
+    assert core.deadline == 200
+
+
+@pytest.mark.parametrize(("life", "restarts"), [(59, 5), (60, 20)])
+def test_a_rank_is_restarted_alone_five_times_unless_it_lives_long(life, restarts):
+    role = Role(name="r", command=("x",), grace=1800, on_failure=OnFailure.RESTART_SELF)
+    core, now, actions = Lifecycle(make_plan("job", Settings(), [role])), 0, []
+    feed(core, now, ev.Begin(), ev.AttemptOpened())
+    for _ in range(20):
+        actions += feed(core, now + life, ev.BecameReady(RANKS[0]), ev.Exited(RANKS[0], 1), ev.Emptied(RANKS[0]))
+        if act.Examine(RANKS[0]) in actions:
+            break
+        now = core.deadline
+        actions += feed(core, now, ev.TimePassed())
+    assert actions.count(act.Spawn(RANKS[0], 0)) == restarts
+
+
 def test_a_long_life_resets_the_back_off():
     budget = restart.RestartBudget(Settings(max_restarts=100, max_backoff=1))
     lives = [1, 1, 1, 1, 1, restart.SHORT_LIFE, 1, 1]
