@@ -119,6 +119,9 @@ class Simulation:
             assert any(choice[0] for choice in choices), "the job is waiting for something that cannot come"
             choices += [(0.5, self.harmless_event), (self.faults * 0.3, self.will_not_exit)]
         choices.append((self.requests * (2 if self.history.stops else 0.7), self.request))
+        if self.history.waits_until is not None and not failure:
+            # Only jobs with few requests get as far as a back-off, so few requests would come during one.
+            choices.append((2, self.request))
         self.now += rng.choice([0, 0.001, 0.1])
         _, make, *arguments = rng.choices(choices, [choice[0] for choice in choices])[0]
         return make(*arguments)

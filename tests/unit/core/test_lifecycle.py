@@ -118,6 +118,15 @@ def test_a_stop_long_after_the_last_failure_does_not_hide_it():
     assert (finish.ending.outcome, finish.ending.exit_code) == (Outcome.FAILED, 3)
 
 
+def test_a_stop_during_the_back_off_ends_the_job_at_once():
+    core = running_job(max_restarts=3)
+    failure = [*all_die(1), ev.Examined(), ev.Judged(Verdict(Culprit(cause=Cause.EXIT, message="")))]
+    feed(core, 1, *failure, ev.AttemptOpened(), *failure)
+    assert core.deadline == 1.25
+    (finish,) = feed(core, 1.1, ev.StopRequested(signal.SIGTERM))
+    assert finish.ending.outcome is Outcome.STOPPED
+
+
 def test_a_hosts_deadline_leaves_time_for_the_later_stages():
     sink = UnitId("s", 0)
     roles = [Role(name="s", kind=Kind.SINK, command=("x",), grace=1800), Role(name="r", command=("x",), grace=1800)]
