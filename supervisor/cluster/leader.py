@@ -266,6 +266,9 @@ class Leader:
         if not all(each.node_evidence for each in reports):
             return
         verdict = verdict_of(board, reports, self._offsets, self._plan.settings.node_timeout)
+        if board.lost and self._budget.used >= self._plan.settings.max_restarts:
+            # With no restarts left, a cut-off node does not kill its group, so no free retry may start beside it.
+            verdict = Verdict(verdict.culprit, verdict.victims)
         decision = self._budget.decide(
             board.attempt,
             verdict,

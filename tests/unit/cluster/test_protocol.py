@@ -25,11 +25,6 @@ def test_nodes_keep_one_group_one_order_and_one_outcome(batch):
     assert min(seen[each] for each in ("fenced", "stranded", "rejoined", "healed")) > 10, seen
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="A node with no restarts left does not fence, but the leader may still run the attempt again for free.",
-)
 def test_a_free_retry_does_not_overlap_the_group_of_a_lost_node():
     world = World(222)
     world.trouble, world.lost_ports, world.ignored_sigterms, world.longest_life = 0.5, 1, 0.5, 90
