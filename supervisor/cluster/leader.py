@@ -30,7 +30,7 @@ class Leader:
         self, plan: Plan, terms: Rendezvous, own: Offer, board: Board, present: Collection[str], now: float
     ) -> None:
         self._plan = plan
-        self._terms = terms
+        self._rendezvous = terms
         self._own = own
         self._published = board
         self._board = copy.copy(board)
@@ -119,17 +119,20 @@ class Leader:
 
     # Membership
 
-    def _members(self) -> list[Report | None]:
+    def _round_reports(self) -> list[Report | None]:
         """The reports of the round's nodes that are not lost. None for one that has not reported to this leader."""
         return [self._reports.get(site.id) for site in self._board.sites if site.id not in self._gone]
 
     def _positions(self) -> list[Position]:
-        """The positions of `_members`. A node that has not begun this round gets a default one."""
+        """The positions of `_round_reports`. A node that has not begun this round gets a default one."""
         waiting = Position(round=self._board.round)
-        return [each.position if each and each.position.round == waiting.round else waiting for each in self._members()]
+        return [
+            each.position if each and each.position.round == waiting.round else waiting
+            for each in self._round_reports()
+        ]
 
     def _taking_part(self) -> list[Report]:
-        return [each for each in self._members() if each and each.position.round == self._board.round]
+        return [each for each in self._round_reports() if each and each.position.round == self._board.round]
 
     def _candidates(self) -> list[Report]:
         out = {*self._gone, *self._board.dismissed}
@@ -138,7 +141,7 @@ class Leader:
 
     def _count_available(self) -> int:
         """The nodes that could run a round, including those that have not reported to this leader yet."""
-        return len(self._candidates()) + self._members().count(None)
+        return len(self._candidates()) + self._round_reports().count(None)
 
     def _handle_stops(self) -> None:
         board = self._board
@@ -161,8 +164,8 @@ class Leader:
     def _may_leave(self, report: Report, stop: Stop, is_member: bool) -> bool:
         if stop.by_command or stop.preempted or report.node.is_vital:
             return False
-        is_elastic = self._terms.fewest < self._terms.most and stop.signal == signal.SIGTERM
-        return not is_member or (is_elastic and self._count_available() >= self._terms.fewest)
+        is_elastic = self._rendezvous.fewest < self._rendezvous.most and stop.signal == signal.SIGTERM
+        return not is_member or (is_elastic and self._count_available() >= self._rendezvous.fewest)
 
     def _stop_takes_precedence(self) -> bool:
         """A failure just before a stop is taken to be caused by the stop's signal."""
@@ -221,14 +224,14 @@ class Leader:
 
     def _can_do_without(self, unfit: list[Report]) -> bool:
         refused = all(each.position.node_fault and each.position.node_fault.cause is Cause.PREFLIGHT for each in unfit)
-        enough = self._count_available() - len(unfit) >= self._terms.fewest
+        enough = self._count_available() - len(unfit) >= self._rendezvous.fewest
         return refused and enough and not any(each.node.is_vital for each in unfit)
 
     def _should_grow(self, positions: list[Position]) -> bool:
         board = self._board
-        has_room = len(board.sites) < self._terms.most and not any(each.ranks_done for each in positions)
-        if has_room and len(roster.choose(self._candidates(), board.sites, self._terms.most)) > len(board.sites):
-            return self._has_lasted("newcomer", min(_ARRIVAL_WINDOW, self._terms.last_call))
+        has_room = len(board.sites) < self._rendezvous.most and not any(each.ranks_done for each in positions)
+        if has_room and len(roster.choose(self._candidates(), board.sites, self._rendezvous.most)) > len(board.sites):
+            return self._has_lasted("newcomer", min(_ARRIVAL_WINDOW, self._rendezvous.last_call))
         self._since.pop("newcomer", None)
         return False
 
@@ -236,9 +239,9 @@ class Leader:
         self._board.halt, self._board.change, self._halted_at = halt, change, self._now
 
     def _follow_halt(self) -> None:
-        board, members, stages = self._board, self._members(), len(self._plan.stages)
-        heard = [each for each in members if each and each.saw_halt >= board.round]
-        all_heard = len(heard) == len(members)
+        board, reports, stages = self._board, self._round_reports(), len(self._plan.stages)
+        heard = [each for each in reports if each and each.saw_halt >= board.round]
+        all_heard = len(heard) == len(reports)
         board.may_stop = max((each.position.gone_from for each in heard), default=0) - 1 if all_heard else stages
         if all_heard and board.stop_at is None and all(each.holding is not None for each in heard):
             most_calls = max((each.holding or 0 for each in heard), default=0)
@@ -259,7 +262,7 @@ class Leader:
             self._decide_restart(positions)
 
     def _is_cleared(self) -> bool:
-        return all(each and each.saw_halt >= self._board.round and each.position.idle for each in self._members())
+        return all(each and each.saw_halt >= self._board.round and each.position.idle for each in self._round_reports())
 
     def _decide_restart(self, positions: list[Position]) -> None:
         board, reports = self._board, self._taking_part()
@@ -293,7 +296,7 @@ class Leader:
         return board.round == 0 or (is_settled and self._is_cleared() and self._is_past(self._not_before))
 
     def _form_round(self) -> None:
-        board, terms = self._board, self._terms
+        board, terms = self._board, self._rendezvous
         candidates = [each for each in self._candidates() if each.position.idle]
         if any(each.position.stuck for each in candidates):
             board.ending = failed(Verdict(STUCK))
@@ -317,15 +320,15 @@ class Leader:
         self._began_at, self._since = self._now, {}
 
     def _last_call(self, chosen: list[Report]) -> float:
-        if len(chosen) < self._terms.most:
-            return self._terms.last_call
+        if len(chosen) < self._rendezvous.most:
+            return self._rendezvous.last_call
         in_place = all(each.node.node_rank in (None, index) for index, each in enumerate(chosen))
-        return 0.0 if in_place else min(_ARRIVAL_WINDOW, self._terms.last_call)
+        return 0.0 if in_place else min(_ARRIVAL_WINDOW, self._rendezvous.last_call)
 
     def _too_few_nodes(self, chosen: Iterable[Report], timeout: float) -> Culprit:
         hosts = [each.node.host for each in chosen]
         here = ", ".join(hosts[:8]) + ", ..." * (len(hosts) > 8)
-        message = f"the job needs {self._terms.fewest} nodes, and after {timeout:g} s it has {len(hosts)}: {here}"
+        message = f"the job needs {self._rendezvous.fewest} nodes, and after {timeout:g} s it has {len(hosts)}: {here}"
         if self._board.decision and self._board.decision.verdict.culprit.cause is Cause.NODE_LOST:
             lost = self._board.decision.verdict.culprit
             return Culprit(node=lost.node, host=lost.host, cause=lost.cause, message=f"{lost.message}; {message}")

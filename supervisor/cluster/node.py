@@ -25,13 +25,15 @@ class JobIsOver(Exception):
 
 
 class Node:
-    def __init__(self, plan: Plan, terms: Rendezvous, job: str, codec: Codec, outbox: Outbox, report: Report) -> None:
+    def __init__(
+        self, plan: Plan, rendezvous: Rendezvous, job: str, codec: Codec, outbox: Outbox, report: Report
+    ) -> None:
         #: None until a leader has listed this node. Before that, a board in the store may be from an earlier run.
         self.board: Board | None = None
         self.leader: Leader | None = None
         self.report = report
         self._plan = plan
-        self._terms = terms
+        self._rendezvous = rendezvous
         self._job = job
         self._codec = codec
         self._outbox = outbox
@@ -127,7 +129,7 @@ class Node:
             raise JobIsOver
         if board is None or not (self.board or any(map(board.knows, present))):
             board = Board(job=self._job)
-        self.leader = Leader(self._plan, self._terms, self.report.node, board, present, now)
+        self.leader = Leader(self._plan, self._rendezvous, self.report.node, board, present, now)
         if board.term and not self.board:
             self.leader.distrust_board([each for each in present if board.knows(each)], Board(job=self._job, term=1))
         self.tell(self.report, now, again=True)

@@ -5,7 +5,7 @@ import signal as signals
 import click
 
 from ..plan.values import signal_number
-from ..runs.directory import find
+from ..runs.known_jobs import find
 from ..runtime.control import client
 from .job_argument import job_argument
 

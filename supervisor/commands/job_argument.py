@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ..runs.directory import known_jobs
+from ..runs.known_jobs import known_jobs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

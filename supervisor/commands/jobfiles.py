@@ -39,7 +39,7 @@ def up(job_file: str, **flags: object) -> None:
 @job_file
 def check(job_file: str) -> None:
     """Validate a job file, and print its start order and stop order."""
-    from ..report.outline import outline
+    from ..report.plan_summary import outline
 
     click.echo(outline(_plan_with_warnings(job_file)))
 

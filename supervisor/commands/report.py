@@ -5,11 +5,11 @@ import time
 
 import click
 
-from ..report.account import account
 from ..report.journal_reader import read_journal
 from ..report.page import page
+from ..report.terminal_report import account
 from ..report.timeline import Timeline
-from ..runs.directory import ControlError, find, nodes_of
+from ..runs.known_jobs import ControlError, find, nodes_of
 from .job_argument import job_argument
 from .viewing import as_json, console
 

@@ -14,7 +14,7 @@ from ..core.records.stacks import Snapshot
 from ..report.stacks import fold, show
 from ..report.status import jobs_table, status_view
 from ..report.wording import plain
-from ..runs.directory import ControlError, find, known_jobs
+from ..runs.known_jobs import ControlError, find, known_jobs
 from ..runs.logs import read_logs
 from ..runtime.control import client
 from ..runtime.control.native_stacks import find_py_spy, with_native_frames

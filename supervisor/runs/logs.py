@@ -7,7 +7,7 @@ from pathlib import Path
 from ..core.records.identity import UnitId
 from ..core.records.journal import ProcessStarted
 from ..report.journal_reader import JournalReader
-from .directory import ControlError, KnownJob
+from .known_jobs import ControlError, KnownJob
 from .labels import LONGEST_LINE, labelled
 from .rotated import RotatedLog
 

@@ -19,9 +19,9 @@ from rankwarden.core.records import probe_messages as messages
 from rankwarden.hosts.slurm.hostlist import hosts_in
 from rankwarden.plan import commands
 from rankwarden.plan.errors import PlanError
-from rankwarden.report.account import account
 from rankwarden.report.journal_reader import read_journal
 from rankwarden.report.page import page
+from rankwarden.report.terminal_report import account
 from rankwarden.report.timeline import Timeline
 
 JOURNAL = Path(__file__).parents[1] / "fixtures" / "v1" / "events.jsonl"

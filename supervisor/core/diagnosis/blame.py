@@ -66,10 +66,10 @@ def _find_cause(evidence: Sequence[Evidence], first: Evidence) -> Blame:
     own = next((each for each in failed if each.complaint is None), None)
     if own:
         # When a rank exits early, some scripts on the other ranks catch the error and exit with a code.
-        is_bare = own.raised is None and (own.status or 0) >= 0
+        has_no_exception = own.raised is None and (own.status or 0) >= 0
         return (
             leaver
-            if leaver and leaver.blamed and is_bare and leaver.blamed.failed_at < own.failed_at
+            if leaver and leaver.blamed and has_no_exception and leaver.blamed.failed_at < own.failed_at
             else _explain(own)
         )
     if late := [each for each in evidence if each.complaint is None and each not in failed and _was_failing(each)]:

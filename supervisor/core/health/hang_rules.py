@@ -1,6 +1,6 @@
 """Whether a group has hung. By default that only warns; failing it takes the user's limit, or proof.
 
-A check has two steps, since taking stacks disturbs the job. `suspect` says from cheap samples whether
+A check has two steps, since taking stacks disturbs the job. `suspicion_of` says from cheap samples whether
 stacks are worth taking, and `conclude` decides from samples that have them.
 """
 
@@ -48,7 +48,7 @@ class Suspicion(NamedTuple):
     warns: bool
 
 
-class Action(enum.Enum):
+class Response(enum.Enum):
     NONE = enum.auto()
     WARN = enum.auto()
     #: The user's `--hang-timeout` has passed.
@@ -58,7 +58,7 @@ class Action(enum.Enum):
 
 
 class Conclusion(NamedTuple):
-    action: Action
+    response: Response
     #: The lack of progress has a harmless reason, so the clock starts again.
     is_explained: bool = False
 
@@ -73,7 +73,7 @@ def last_progress(samples: Sequence[NodeSample], own: float, now: float) -> floa
     return max([own, *(now - each.still_for for each in samples[1:])])
 
 
-def suspect(clock: ProgressClock, samples: Sequence[NodeSample], now: float) -> Suspicion | None:
+def suspicion_of(clock: ProgressClock, samples: Sequence[NodeSample], now: float) -> Suspicion | None:
     timed_out = clock.fails_at is not None and clock.fails_at <= now
     warns = clock.warns_at is not None and clock.warns_at <= now
     if timed_out or warns or _a_rank_left_early(samples, now - clock.since):
@@ -90,14 +90,14 @@ def conclude(
     only_works_longer = any(each.someone_is_done for each in samples) and not any(waiting)
     has_moved = clock.since != suspicion.since and not suspicion.timed_out
     if not ranks or only_works_longer or has_moved or was_debugging or any(each.debugging for each in samples):
-        return Conclusion(Action.NONE, is_explained=True)
+        return Conclusion(Response.NONE, is_explained=True)
     if all(waiting) and _a_rank_left_early(samples, now - suspicion.since):
-        return Conclusion(Action.FAIL_ON_EARLY_EXIT)
+        return Conclusion(Response.FAIL_ON_EARLY_EXIT)
     if not suspicion.timed_out:
-        return Conclusion(Action.WARN if suspicion.warns else Action.NONE)
+        return Conclusion(Response.WARN if suspicion.warns else Response.NONE)
     if any(each.preparing for each in samples) and not any(map(_awaits_a_step, ranks)):
-        return Conclusion(Action.WARN if clock.may_warn else Action.NONE, is_explained=True)
-    return Conclusion(Action.FAIL_ON_TIMEOUT)
+        return Conclusion(Response.WARN if clock.may_warn else Response.NONE, is_explained=True)
+    return Conclusion(Response.FAIL_ON_TIMEOUT)
 
 
 def may_have_left_early(leavers: Collection[Tally], tallies: Collection[Tally], has_other_nodes: bool) -> bool:

@@ -15,11 +15,11 @@ Key = TypeVar("Key")
 _COLLECTIVES_WITHOUT_OPTIMIZER, _COLLECTIVES_WITH_OPTIMIZER = 2, 100
 _LINES_OF_A_PLAIN_SCRIPT, _LINES_WITH_A_FRAMEWORK = 3, 20
 #: Output has to come at this many different moments before we know its usual pace.
-_MOMENTS_FOR_A_PACE = 10
+_BURSTS_FOR_A_PACE = 10
 #: A framework's banner, or a script's list of its settings, comes at fewer moments than this.
-_MOMENTS_PAST_A_BANNER = 5
-_SAME_MOMENT = 0.1
-_USUAL_STEPS = 10
+_BURSTS_PAST_A_BANNER = 5
+_BURST = 0.1
+_WARN_AFTER_STEPS = 10
 _START_UP_WARNING = 600.0
 
 
@@ -34,10 +34,10 @@ class ProgressClock:
         self._expects_steps = False
         self._stepped = False
         self._collectives = 0
-        self._collective_moments = 0
+        self._collective_bursts = 0
         self._lines = 0
-        self._output_moments = 0
-        self._output_moment = -math.inf
+        self._output_bursts = 0
+        self._output_burst_at = -math.inf
         self._gaps: deque[float] = deque(maxlen=50)
         self._longest_gap = 0.0
         self._warned = False
@@ -51,13 +51,13 @@ class ProgressClock:
     @property
     def may_be_starting(self) -> bool:
         """Collectives can start the clock, but only a long and steady run of them shows that start-up is over."""
-        steady = self._collectives >= _COLLECTIVES_WITH_OPTIMIZER and self._collective_moments >= _MOMENTS_FOR_A_PACE
+        steady = self._collectives >= _COLLECTIVES_WITH_OPTIMIZER and self._collective_bursts >= _BURSTS_FOR_A_PACE
         return not self._stepped and (self._expects_steps or not steady)
 
     @property
     def under_way(self) -> bool:
         if self.has_framework:
-            has_printed = self._lines >= _LINES_WITH_A_FRAMEWORK and self._output_moments >= _MOMENTS_PAST_A_BANNER
+            has_printed = self._lines >= _LINES_WITH_A_FRAMEWORK and self._output_bursts >= _BURSTS_PAST_A_BANNER
         else:
             has_printed = self._lines >= _LINES_OF_A_PLAIN_SCRIPT
         return self.counted or (has_printed and not self._expects_steps)
@@ -67,13 +67,13 @@ class ProgressClock:
         if after.position != before.position:
             self._moved(now)
             self._stepped |= bool(after.steps or after.heartbeats)
-            self._collective_moments += after.collectives > self._collectives
+            self._collective_bursts += after.collectives > self._collectives
             self._collectives = max(self._collectives, after.collectives)
 
     def on_output(self, now: float, lines_so_far: int) -> None:
         if self.may_be_starting:
-            if now - self._output_moment > _SAME_MOMENT:
-                self._output_moments, self._output_moment = self._output_moments + 1, now
+            if now - self._output_burst_at > _BURST:
+                self._output_bursts, self._output_burst_at = self._output_bursts + 1, now
             self._moved(now)
             self._lines = max(self._lines, lines_so_far)
 
@@ -101,13 +101,13 @@ class ProgressClock:
     def warns_at(self) -> float | None:
         if not self.may_warn:
             return None
-        if self.counted or (self.under_way and len(self._gaps) >= _MOMENTS_FOR_A_PACE):
+        if self.counted or (self.under_way and len(self._gaps) >= _BURSTS_FOR_A_PACE):
             # A pause as long as one that ended by itself, such as an evaluation, gets no second warning.
-            return self.since + max(self._least_warning, _USUAL_STEPS * self.usual_gap, 2 * self._longest_gap)
+            return self.since + max(self._least_warning, _WARN_AFTER_STEPS * self.usual_gap, 2 * self._longest_gap)
         return self.since + max(self._least_warning, _START_UP_WARNING) if self.has_framework else None
 
     def _moved(self, now: float) -> None:
-        if self.under_way and now - self.since > _SAME_MOMENT:
+        if self.under_way and now - self.since > _BURST:
             self._gaps.append(now - self.since)
             self._longest_gap = max(self._longest_gap, now - self.since)
         self.since, self._warned = now, False

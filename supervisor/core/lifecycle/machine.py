@@ -1,6 +1,6 @@
 """The life of a job on one of its nodes: events in, actions out.
 
-Each step has three parts. `_take` notes what the event says, and may fire a trigger. `_work` starts
+Each step has three parts. `_apply_event` notes what the event says, and may fire a trigger. `_advance_stages` starts
 or stops the next stage, if it can. Then any trigger whose condition holds is fired, and the last two
 parts repeat until nothing changes. The triggers, and where they lead, are in `table.py`.
 """
@@ -33,7 +33,7 @@ class Lifecycle:
         self._machine = StateMachine(Nodes.SEVERAL if plan.rendezvous else Nodes.ONE)
         self._stages = Stages(plan, self._machine, self._turn, lambda: self.is_ending, self._on_group_failure)
         self._stopper = self._stages.stopper
-        self._nodes = Coordination(plan, self._stopper, self._turn)
+        self._coordination = Coordination(plan, self._stopper, self._turn)
         self._budget = RestartBudget(plan.settings)
         self._next_attempt = 0
         self._opened_at = 0.0
@@ -47,13 +47,13 @@ class Lifecycle:
 
     def step(self, event: ev.Event, now: float) -> list[act.Action]:
         self._turn.begin(now)
-        self._nodes.waits_until = None
+        self._coordination.waits_until = None
         if self.state is not State.FINISHED:
-            self._take(event)
-            self._work()
-            while trigger := next(filter(self._holds, self._machine.triggers), None):
+            self._apply_event(event)
+            self._advance_stages()
+            while trigger := next(filter(self._condition_holds, self._machine.triggers), None):
                 self._fire(trigger)
-                self._work()
+                self._advance_stages()
         return self._turn.actions
 
     @property
@@ -63,7 +63,7 @@ class Lifecycle:
     @property
     def deadline(self) -> float | None:
         """When to send TimePassed, if nothing else happens first."""
-        moments = (self._wake_at, self._stages.units.next_deadline(), self._nodes.waits_until)
+        moments = (self._wake_at, self._stages.units.next_deadline(), self._coordination.waits_until)
         return min((at for at in moments if at is not None), default=None)
 
     @property
@@ -82,32 +82,32 @@ class Lifecycle:
     @property
     def position(self) -> Position:
         """What the leader has to know about this node."""
-        stages, nodes = self._stages, self._nodes
+        stages, coordination = self._stages, self._coordination
         present = (index for index, stage in enumerate(self._plan.stages) if stages.units.any_of(stage))
         return Position(
-            round=nodes.round,
-            ready=stages.started - (not stages.started_are_ready) if nodes.has_opened else -1,
-            ranks_done=nodes.has_opened and stages.all_started and stages.ranks_left == 0,
+            round=coordination.round,
+            ready=stages.started - (not stages.started_are_ready) if coordination.has_opened else -1,
+            ranks_done=coordination.has_opened and stages.all_started and stages.ranks_left == 0,
             a_rank_completed=stages.a_rank_completed,
             progressed=self._progressed,
             failure=copy.copy(self._failure),
-            node_fault=nodes.node_fault,
+            node_fault=coordination.node_fault,
             halted=self.state not in ACTIVE,
             gone_from=max(present, default=-1) + 1,
             idle=self.state not in (*ACTIVE, State.CLEARING),
             stuck=stages.has_stuck_process,
-            stop=nodes.own_stop,
-            wants_restart=nodes.wants_restart,
+            stop=coordination.own_stop,
+            wants_restart=coordination.wants_restart,
             finished=self.state is State.FINISHED,
         )
 
-    def _take(self, event: ev.Event) -> None:
+    def _apply_event(self, event: ev.Event) -> None:
         stages, units = self._stages, self._stages.units
         match event:
             case ev.Begin():
                 self._fire(Trigger.BEGIN)
             case ev.AttemptOpened():
-                self._nodes.has_opened = self._fire(Trigger.ATTEMPT_OPENED)
+                self._coordination.has_opened = self._fire(Trigger.ATTEMPT_OPENED)
             case ev.AttemptRefused(verdict):
                 self._on_attempt_refused(verdict)
             case ev.BecameReady(unit_id) if unit := units.get(unit_id):
@@ -139,7 +139,7 @@ class Lifecycle:
             case ev.HostDeadline(at):
                 self._stopper.finish_by(at)
             case ev.Aborted():
-                self._nodes.give_up_on_leader()
+                self._coordination.give_up_on_leader()
                 self._wake_at = None
                 self._end(self._ending or stopped(signal.SIGKILL))
                 self._stopper.abort()
@@ -151,28 +151,28 @@ class Lifecycle:
             case ev.Ordered(orders):
                 self._on_orders(orders)
             case ev.CutOff(culprit):
-                self._nodes.is_cut_off = True
+                self._coordination.is_cut_off = True
                 self._on_node_fault(culprit)
             case ev.Fenced():
                 self._stopper.kill_group()
             case ev.Stranded(culprit):
-                self._nodes.give_up_on_leader()
+                self._coordination.give_up_on_leader()
                 self._end(self._ending or failed(Verdict(culprit)))
 
-    def _work(self) -> None:
-        stages, nodes = self._stages, self._nodes
+    def _advance_stages(self) -> None:
+        stages, coordination = self._stages, self._coordination
         match self.state:
             case State.STARTING:
                 while not stages.all_started and self._may_go_on_starting:
                     stages.start_next()
             case State.CLEARING if self._may_stop_group:
-                stages.stop_next(stages.of_group, nodes.may_stop, self._is_clean_finish)
+                stages.stop_next(stages.of_group, coordination.may_stop, self._is_clean_finish)
                 if stages.are_gone(stages.of_group):
                     stages.stop_outgoing_sinks()
             case State.CLOSING:
-                stages.stop_next(stages.of_sinks, nodes.may_stop, self._is_clean_finish)
+                stages.stop_next(stages.of_sinks, coordination.may_stop, self._is_clean_finish)
 
-    def _holds(self, trigger: Trigger) -> bool:
+    def _condition_holds(self, trigger: Trigger) -> bool:
         """False for a trigger that only an event fires."""
         stages = self._stages
         match trigger:
@@ -183,17 +183,17 @@ class Lifecycle:
             case Trigger.GROUP_GONE:
                 return self._may_stop_group and stages.group_is_gone
             case Trigger.GONE_AFTER_FAILURE:
-                return self._failure is not None and self._wake_at is None and self._holds(Trigger.GROUP_GONE)
+                return self._failure is not None and self._wake_at is None and self._condition_holds(Trigger.GROUP_GONE)
             case Trigger.GONE_WITHOUT_FAILURE:
-                return self._failure is None and self._holds(Trigger.GROUP_GONE)
+                return self._failure is None and self._condition_holds(Trigger.GROUP_GONE)
             case Trigger.MAY_CLOSE:
-                return self.is_ending and self._nodes.may_close(self._stop, stages.of_group.start)
+                return self.is_ending and self._coordination.may_close(self._stop, stages.of_group.start)
             case Trigger.STUCK_IN_KERNEL:
                 return stages.has_stuck_process
             case Trigger.BACKOFF_OVER:
                 return self._wake_at is None
             case Trigger.ROUND_BEGUN:
-                return self._nodes.has_new_round and not self.is_ending
+                return self._coordination.has_new_round and not self.is_ending
             case Trigger.SINKS_GONE:
                 return stages.are_gone(stages.of_sinks)
         return False
@@ -232,15 +232,15 @@ class Lifecycle:
 
     @property
     def _may_go_on_starting(self) -> bool:
-        return self._stages.started_are_ready and self._nodes.may_start(self._stages.started)
+        return self._stages.started_are_ready and self._coordination.may_start(self._stages.started)
 
     @property
     def _may_stop_group(self) -> bool:
-        return self._failure is None or self.is_ending or self._nodes.has_enough_evidence(self._failure)
+        return self._failure is None or self.is_ending or self._coordination.has_enough_evidence(self._failure)
 
     @property
     def _is_clean_finish(self) -> bool:
-        return self._nodes.has_completed(self._ending) and not self._stop
+        return self._coordination.has_completed(self._ending) and not self._stop
 
     def _end(self, ending: Ending) -> None:
         self._ending = ending
@@ -249,7 +249,7 @@ class Lifecycle:
     # Failures
 
     def _on_attempt_refused(self, verdict: Verdict) -> None:
-        if self._nodes.has_leader:
+        if self._coordination.has_leader:
             self._on_node_fault(verdict.culprit)
         elif self.state is State.OPENING:
             self._turn.announce(j.AttemptFailed(self.attempt, verdict))
@@ -296,7 +296,7 @@ class Lifecycle:
     # Requests
 
     def _on_stop_request(self, stop: Stop) -> None:
-        self._nodes.own_stop = self._nodes.own_stop or stop
+        self._coordination.own_stop = self._coordination.own_stop or stop
         self._interrupts += stop.signal == signal.SIGINT
         if self._stop is None:
             self._begin_stop(stop)
@@ -313,8 +313,8 @@ class Lifecycle:
         self._stopper.begin_stop(stop)
 
     def _on_restart_request(self) -> None:
-        if self._nodes.has_leader:
-            self._nodes.wants_restart = self.state in (State.STARTING, State.RUNNING)
+        if self._coordination.has_leader:
+            self._coordination.wants_restart = self.state in (State.STARTING, State.RUNNING)
         elif self._fire(Trigger.RESTART_REQUESTED):
             self._turn.announce(j.RestartRequested())
         elif self.state is State.WAITING:
@@ -324,30 +324,30 @@ class Lifecycle:
 
     def _on_node_fault(self, culprit: Culprit) -> None:
         if self._fire(Trigger.NODE_FAILED):
-            self._nodes.node_fault = culprit
+            self._coordination.node_fault = culprit
 
     def _on_orders(self, orders: Orders) -> None:
-        nodes = self._nodes
-        nodes.take_orders(orders)
+        coordination = self._coordination
+        coordination.take_orders(orders)
         if orders.stop and not self._stop:
             self._begin_stop(orders.stop)
-        if orders.decision and orders.decided_round > nodes.decided_round:
-            nodes.decided_round = orders.decided_round
+        if orders.decision and orders.decided_round > coordination.decided_round:
+            coordination.decided_round = orders.decided_round
             self._budget.used = orders.decision.restart or self._budget.used
             self._announce(orders.decision)
-        has_halted = (orders.halt or not nodes.is_in_round) and self._fire(Trigger.ROUND_ENDED)
+        has_halted = (orders.halt or not coordination.is_in_round) and self._fire(Trigger.ROUND_ENDED)
         if has_halted and orders.halt is Halt.FAILURE:
             self._failure = Failure(None, self._turn.now)
             self._turn.announce(j.FailureNoticed(None, self.attempt))
             self._turn.do(act.Examine(None))
         if orders.ending:
             self._end(orders.ending)
-        elif orders.dismissed and nodes.node_fault:
-            self._end(self._ending or failed(Verdict(nodes.node_fault)))
+        elif orders.dismissed and coordination.node_fault:
+            self._end(self._ending or failed(Verdict(coordination.node_fault)))
 
     def _begin_round(self) -> None:
-        orders = self._nodes.orders
+        orders = self._coordination.orders
         assert orders.counts
-        self._nodes.begin_round()
+        self._coordination.begin_round()
         self._next_attempt, self._failure, self._progressed = orders.attempt, None, False
         self._stages.set_counts(orders.counts)

@@ -12,7 +12,7 @@ import psutil
 
 from ...report.journal_reader import read_journal
 from ...report.record import JobRecord
-from ...runs.directory import ControlError, KnownJob
+from ...runs.known_jobs import ControlError, KnownJob
 from ...system.linux import host_name
 from ...system.peers import peer_of, short_address
 from .server import fallback_address

@@ -77,7 +77,7 @@ class EvidenceCollector:
         culprit = verdict.culprit
         with guarded():
             culprit = replace(culprit, advice=advise(culprit, self._probes.forked_with_grpc))
-        return with_code(Verdict(culprit, verdict.victims, self.lost_port(), self.warm_start_differed()))
+        return with_source_lines(Verdict(culprit, verdict.victims, self.lost_port(), self.warm_start_differed()))
 
     def evidence(self, suspect: UnitId | None) -> list[Evidence]:
         self.close()
@@ -156,7 +156,7 @@ def _with_error_file(seen: exits.Exit, member: Member) -> exits.Exit:
     return replace(seen, recorded=recorded_exception(member.error_file)) if is_needed else seen
 
 
-def with_code(verdict: Verdict) -> Verdict:
+def with_source_lines(verdict: Verdict) -> Verdict:
     """Adds lines of source code to the culprit's stack. A traceback has them already."""
     stack = verdict.culprit.traceback
     if stack and not stack.startswith("Traceback"):

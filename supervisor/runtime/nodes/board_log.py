@@ -13,10 +13,10 @@ _REPORT_AFTER = 2.0
 
 
 class BoardLogger:
-    def __init__(self, journal: Journal, terms: Rendezvous, node_timeout: float) -> None:
+    def __init__(self, journal: Journal, rendezvous: Rendezvous, node_timeout: float) -> None:
         self._node_timeout = node_timeout
         self._journal = journal
-        self._terms = terms
+        self._rendezvous = rendezvous
         self._timer: asyncio.TimerHandle | None = None
         self._reported: object = None
         self._reported_errors: set[str] = set()
@@ -40,13 +40,15 @@ class BoardLogger:
     def on_bad_message(self, why: str) -> None:
         if why[:20] not in self._reported_errors:
             self._reported_errors.add(why[:20])
-            self._journal.record(j.Note(text=f"a message in the store at {self._terms.endpoint} is ignored: {why}"))
+            self._journal.record(
+                j.Note(text=f"a message in the store at {self._rendezvous.endpoint} is ignored: {why}")
+            )
 
     def _report_waiting(self, board: Board) -> None:
         away = {*board.lost, *board.dismissed}
         staying = [(site.host, index) for index, site in enumerate(board.sites) if site.id not in away]
         here = staying + [(each.host, each.node_rank) for each in board.waiting if each.id not in away]
-        enough = self._terms.fewest if board.round else self._terms.most
+        enough = self._rendezvous.fewest if board.round else self._rendezvous.most
         if len(here) >= enough or here == self._reported:
             return
         self._reported, ranks = here, {rank for _, rank in here}
@@ -54,8 +56,8 @@ class BoardLogger:
             j.NodesAwaited(
                 arrived=[host for host, _ in here],
                 missing=[] if None in ranks else [rank for rank in range(enough) if rank not in ranks],
-                fewest=self._terms.fewest,
-                most=self._terms.most,
-                last_call=self._terms.last_call,
+                fewest=self._rendezvous.fewest,
+                most=self._rendezvous.most,
+                last_call=self._rendezvous.last_call,
             )
         )

@@ -20,7 +20,7 @@ from ...core.records.placement import Placement
 from ...plan.model import Kind, Plan, Rendezvous
 from ...system import network
 from ...system.linux import host_name
-from ..diagnosis.collector import EvidenceCollector, with_code
+from ..diagnosis.collector import EvidenceCollector, with_source_lines
 from ..journal import Journal
 from ..link import Link
 from ..peers import Details, Peers
@@ -56,7 +56,7 @@ class Cluster:
         """It only reads `lifecycle`, and changes it by posting events."""
         assert run.plan.rendezvous
         self._run = run
-        self._terms = terms = run.plan.rendezvous
+        self._rendezvous = terms = run.plan.rendezvous
         self._lifecycle = lifecycle
         self._link = link
         self._journal = journal
@@ -108,7 +108,7 @@ class Cluster:
     @property
     def could_be_replaced(self) -> bool:
         # The others go on without a node that is leaving, and that takes no restart.
-        may_be_leaving = self._lifecycle.is_ending and self._terms.fewest < self._terms.most
+        may_be_leaving = self._lifecycle.is_ending and self._rendezvous.fewest < self._rendezvous.most
         is_over = self._board is not None and (self._board.ending or self._board.stop)
         return (self._lifecycle.restarts_are_left or may_be_leaving) and not is_over
 
@@ -161,30 +161,34 @@ class Cluster:
         if self._node:
             self._node.reconnect(self._membership.id)
             return
-        if self._terms.store == "etcd" and network.is_loopback(address) and self._membership.own_name_is_reachable:
+        if self._rendezvous.store == "etcd" and network.is_loopback(address) and self._membership.own_name_is_reachable:
             # This node reaches etcd by loopback, which is no address for the other nodes to reach it by.
             address = host_name()
         offer = Offer(
             id=self._membership.id,
             host=host_name(),
-            address=run.plan.settings.local_addr or (self._terms.host if is_host else address),
+            address=run.plan.settings.local_addr or (self._rendezvous.host if is_host else address),
             node_rank=_node_rank(run.plan),
             hint=run.node_hint,
             is_vital=is_host or run.host.is_vital,
-            terms=_shared_terms(run.plan, self._terms),
+            terms=_shared_terms(run.plan, self._rendezvous),
             counts_if_first=run.plan.counts(),
             counts=run.plan.counts(first_node=False),
             named_ports=launcher.own_named_ports,
         )
         codec = Codec(run.plan.meeting.run_id, run.secret)
         report = Report(node=offer, ports=launcher.next_ports)
-        self._node = Node(run.plan, self._terms, run.job_id, codec, self._membership, report)
-        asyncio.get_running_loop().call_later(self._terms.join_timeout + _LEADER_HEAD_START, self._give_up_if_no_board)
+        self._node = Node(run.plan, self._rendezvous, run.job_id, codec, self._membership, report)
+        asyncio.get_running_loop().call_later(
+            self._rendezvous.join_timeout + _LEADER_HEAD_START, self._give_up_if_no_board
+        )
         self.report()
 
     def _give_up_if_no_board(self) -> None:
         if self._board is None:
-            self.on_stranded(f"the leader at {self._terms.endpoint} has not answered; is RANKWARDEN_SECRET the same?")
+            self.on_stranded(
+                f"the leader at {self._rendezvous.endpoint} has not answered; is RANKWARDEN_SECRET the same?"
+            )
 
     def on_messages(self, events: Sequence[list[Any]]) -> None:
         if (node := self._node) is None or not events:
@@ -200,9 +204,9 @@ class Cluster:
                         isinstance(error, IncompatibleNode)
                         and kind == "board"
                         and node.board is None
-                        and self._terms.store == "tcp"
+                        and self._rendezvous.store == "tcp"
                     ):
-                        self.on_stranded(f"cannot join the job at {self._terms.endpoint}: {error}")
+                        self.on_stranded(f"cannot join the job at {self._rendezvous.endpoint}: {error}")
                     self._board_logger.on_bad_message(str(error))
         self._decide()
 
@@ -261,9 +265,11 @@ class Cluster:
         if board.lost and not (before and before.lost):
             self._probes.dead_peers.start(node_lost=True)
         if orders.decision:
-            orders = replace(orders, decision=replace(orders.decision, verdict=with_code(orders.decision.verdict)))
+            orders = replace(
+                orders, decision=replace(orders.decision, verdict=with_source_lines(orders.decision.verdict))
+            )
         if orders.ending and orders.ending.verdict:
-            orders = replace(orders, ending=replace(orders.ending, verdict=with_code(orders.ending.verdict)))
+            orders = replace(orders, ending=replace(orders.ending, verdict=with_source_lines(orders.ending.verdict)))
         asked = {(each.asker, each.number): each for each in board.questions if each.asker != node.id}
         for key in asked if node.index is not None else ():
             if key not in self._answered:

@@ -44,14 +44,14 @@ class MembershipListener(Protocol):
 
 class Membership:
     def __init__(
-        self, run: Run, terms: Rendezvous, processes: Processes, journal: Journal, listener: MembershipListener
+        self, run: Run, rendezvous: Rendezvous, processes: Processes, journal: Journal, listener: MembershipListener
     ) -> None:
         self.id = _new_id()
         self.is_cut_off = False
         self.store_has_gone = False
         self.own_name_is_reachable = True
         self._run = run
-        self._terms = terms
+        self._rendezvous = rendezvous
         self._processes = processes
         self._journal = journal
         self._listener = listener
@@ -89,14 +89,14 @@ class Membership:
             self._helper.request(*words)
 
     def _spawn(self) -> None:
-        terms, settings = self._terms, self._run.plan.settings
+        rendezvous, settings = self._rendezvous, self._run.plan.settings
         config = {
-            "store": terms.store,
+            "store": rendezvous.store,
             "backend": settings.rdzv_backend,
-            "host": terms.host,
-            "port": terms.port,
-            "is_host": terms.is_host,
-            "options": dict(terms.options),
+            "host": rendezvous.host,
+            "port": rendezvous.port,
+            "is_host": rendezvous.is_host,
+            "options": dict(rendezvous.options),
             "run_id": self._run.plan.meeting.run_id,
             "id": self.id,
             "timeout": self._timeout,
@@ -161,7 +161,7 @@ class Membership:
                 self._obstacle = obstacle
             case ["refused", why]:
                 self.store_has_gone = self._lease is not None
-                self._give_up(f"the store at {self._terms.endpoint}: {why}")
+                self._give_up(f"the store at {self._rendezvous.endpoint}: {why}")
             case ["broken", why] if self._is_host:
                 self._give_up(f"the store, which this node serves, has failed: {why}")
             case ["ended"] if self._is_host:
@@ -195,7 +195,7 @@ class Membership:
             return
         if now - self._due > 2 * renewal_interval(self._timeout):
             lease.extend_once(now)
-        silence = f"the store at {self._terms.endpoint} has been out of reach ({self._obstacle})"
+        silence = f"the store at {self._rendezvous.endpoint} has been out of reach ({self._obstacle})"
         due = lease.due(now, self._listener.could_be_replaced, self._keep_trying_until)
         if due.stop:
             self._cut_off(silence)
@@ -208,11 +208,13 @@ class Membership:
         self._listener.on_lease(lease.guardian_kills_at if self._listener.could_be_replaced else None)
 
     def _await_store(self, waited: float) -> None:
-        if waited >= self._terms.join_timeout:
-            self._give_up(f"no store at {self._terms.endpoint} after {self._terms.join_timeout:g} s ({self._obstacle})")
+        if waited >= self._rendezvous.join_timeout:
+            self._give_up(
+                f"no store at {self._rendezvous.endpoint} after {self._rendezvous.join_timeout:g} s ({self._obstacle})"
+            )
         elif waited >= _REPORT_AFTER and not self._reported and self._obstacle != "no answer":
             self._reported = True
-            self._journal.record(j.StoreAwaited(endpoint=self._terms.endpoint, reason=self._obstacle))
+            self._journal.record(j.StoreAwaited(endpoint=self._rendezvous.endpoint, reason=self._obstacle))
 
     def _cut_off(self, why: str) -> None:
         if not self.is_cut_off:

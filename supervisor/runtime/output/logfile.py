@@ -15,14 +15,14 @@ class Disk:
 
     def __init__(self, on_error: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_trouble = on_error
+        self._on_error = on_error
         self._has_reported = False
         self.writer = Writer(on_loss=lambda lost: self.report_error(f"the disk stalled, and {lost} bytes were dropped"))
 
     def report_error(self, reason: str) -> None:
         if not self._has_reported:
             self._has_reported = True
-            self._loop.call_soon_threadsafe(self._on_trouble, reason)
+            self._loop.call_soon_threadsafe(self._on_error, reason)
 
 
 class LogFile:

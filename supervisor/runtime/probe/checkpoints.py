@@ -46,9 +46,9 @@ class Checkpoints:
     def note(self, client: ProbeClient, is_saving: bool) -> None:
         if is_saving != (client in self._savers):
             self._savers ^= {client}
-            self.tell_peers()
+            self.announce_saves()
 
-    def tell_peers(self) -> None:
+    def announce_saves(self) -> None:
         """Done whenever a save begins or ends, because a SIGTERM to every process does not pass through us."""
         group = self._group()
         savers = self._savers & group
@@ -80,9 +80,9 @@ class Checkpoints:
             self._elsewhere.cancel()
         loop = asyncio.get_running_loop()
         self._elsewhere = loop.call_later(_EXPIRES_AFTER, self._note_elsewhere, False) if is_saving else None
-        self.tell_peers()
+        self.announce_saves()
 
-    async def need(self, member: Member, client: ProbeClient, was_saving: bool) -> bool:
+    async def kill_could_tear_a_save(self, member: Member, client: ProbeClient, was_saving: bool) -> bool:
         """Whether killing this process, which is blocked in native code, could tear a checkpoint."""
         group = self._group()
         if self._elsewhere and client in group:

@@ -157,8 +157,8 @@ class ProbeDispatcher:
             case m.Worker():
                 member.tree.loader_workers.add(client.process.identity)
             case m.WorkerWanted() if len(client.attached) == 2:
-                news, line = socket.socket(fileno=client.attached.pop(0)), client.attached.pop()
-                self._starter.start_worker(member, client.pid, message.python, news, line)
+                status_socket, worker_fd = socket.socket(fileno=client.attached.pop(0)), client.attached.pop()
+                self._starter.start_worker(member, client.pid, message.python, status_socket, worker_fd)
             case m.Healed():
                 self._journal.record(
                     j.WorkerReplaced(member.identity, worker=message.index, worker_pid=message.pid, how=message.how)
@@ -209,7 +209,7 @@ class ProbeDispatcher:
             case Fact.CHECKPOINTING | Fact.CHECKPOINT_OVER:
                 self._checkpoints.note(client, what == Fact.CHECKPOINTING)
             case Fact.JOINED_GROUP:
-                self._checkpoints.tell_peers()
+                self._checkpoints.announce_saves()
             case Fact.COOPERATING if is_rank:
                 self.agreement.join(client)
             case Fact.ASKED_TO_STOP if not is_rank:

@@ -82,7 +82,7 @@ class ExitWatchdog:
             if _is_ending(client):
                 return
             # Once the checkpoint is over, the process gets the usual time again.
-            was_needed, needed = needed, await self._checkpoints.need(member, client, was_saving)
+            was_needed, needed = needed, await self._checkpoints.kill_could_tear_a_save(member, client, was_saving)
             if not (needed or was_needed or _is_ending(client)):
                 self._report(member, client, KillReason.SERVER_ENDED if never_returns else KillReason.CANNOT_UNWIND)
                 return

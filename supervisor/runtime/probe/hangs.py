@@ -181,7 +181,7 @@ class HangWatch:
         samples = await self._sample_all_nodes(stacks=False)
         now = self._early_exit_checked_at = time.monotonic()
         clock.reset(hang_rules.last_progress(samples, clock.since, now))
-        if (suspicion := hang_rules.suspect(clock, samples, now)) is None:
+        if (suspicion := hang_rules.suspicion_of(clock, samples, now)) is None:
             return
         samples = await self._sample_all_nodes(stacks=True)
         now = self._early_exit_checked_at = time.monotonic()
@@ -189,8 +189,8 @@ class HangWatch:
         self._debugging = any(each.debugging for each in samples)
         if conclusion.is_explained:
             clock.reset(now)
-        if conclusion.action is not hang_rules.Action.NONE:
-            news = self._describe(samples, now - suspicion.since, conclusion.action)
+        if conclusion.response is not hang_rules.Response.NONE:
+            news = self._describe(samples, now - suspicion.since, conclusion.response)
             self._peers.tell("stillness", **news)
             await self._on_finding(msgspec.to_builtins(news))
 
@@ -243,10 +243,10 @@ class HangWatch:
             if clock.since != since or activity_of(each.tree.pid).shows_work_since(earlier)
         ]
 
-    def _describe(self, samples: list[NodeSample], seconds: float, action: hang_rules.Action) -> dict[str, object]:
+    def _describe(self, samples: list[NodeSample], seconds: float, response: hang_rules.Response) -> dict[str, object]:
         rank_states = [rank_state for each in samples for rank_state in each.rank_states]
         identities = [identity for each in samples for identity in each.identities]
-        finding = None if action is hang_rules.Action.FAIL_ON_EARLY_EXIT else find_holdout(rank_states)
+        finding = None if response is hang_rules.Response.FAIL_ON_EARLY_EXIT else find_holdout(rank_states)
         shown = [each.snapshots[0] for each in rank_states if each.snapshots]
         if finding and finding.in_loader and finding.snapshot:
             shown.append(finding.snapshot)
@@ -257,7 +257,7 @@ class HangWatch:
             reason=finding.reason if finding else None,
             stacks=fold(shown, main_only=True)[:_MOST_STACKS],
         )
-        to_fail = None if action is hang_rules.Action.WARN else (finding or rank_states[0]).unit
+        to_fail = None if response is hang_rules.Response.WARN else (finding or rank_states[0]).unit
         return {"entry": fields_of(record), "to_fail": to_fail}
 
     async def _on_finding(self, news: Details) -> None:

@@ -178,7 +178,7 @@ class Processes:
             descendants.send(process, signum)
         return bool(takers)
 
-    def members(self, *trees: Tree) -> list[list[ProcessInfo]]:
+    def processes_in(self, *trees: Tree) -> list[list[ProcessInfo]]:
         """For each tree, everything in it that is alive now, parents first."""
         adopted = self._adopted()
         roots = ([tree.pid] * (tree.status is None) + adopted[tree] for tree in trees)

@@ -58,7 +58,7 @@ def prepare(plan: Plan) -> Run:
         torchrun_folder=torchrun_folder,
         cpus=cpus,
         file_limit=file_limit,
-        notes=[*plan.notes, *notes, *_unused_variables(), *host.warnings(), *_unbound_gpus(plan, framework)],
+        notes=[*plan.notes, *notes, *_unused_variables(), *host.warnings(), *_virtual_rank_warning(plan, framework)],
     )
 
 
@@ -119,6 +119,6 @@ def _unused_variables() -> list[str]:
     return [f"{name} has no effect under rankwarden" for name in asked if os.environ.get(name, "0") not in ("", "0")]
 
 
-def _unbound_gpus(plan: Plan, framework: Framework) -> list[str]:
-    is_idle = plan.settings.virtual_local_rank and "CUDA_VISIBLE_DEVICES" not in framework.fixed_variables
-    return [f"--virtual-local-rank has no effect with --framework {plan.settings.framework}"] * is_idle
+def _virtual_rank_warning(plan: Plan, framework: Framework) -> list[str]:
+    has_no_effect = plan.settings.virtual_local_rank and "CUDA_VISIBLE_DEVICES" not in framework.fixed_variables
+    return [f"--virtual-local-rank has no effect with --framework {plan.settings.framework}"] * has_no_effect

@@ -213,7 +213,7 @@ class UnitManager:
         member.was_killed = member.tree.status is None
         if member.was_killed:
             self._journal.record(j.ProcessKilled(member.identity))
-        elif left := self._processes.members(member.tree)[0]:
+        elif left := self._processes.processes_in(member.tree)[0]:
             # If the launched process was a shell that has died, the rank's real program is among these.
             if any(process.identity in member.tree.programs for process in left):
                 self._journal.record(j.ProcessKilled(member.identity))
@@ -234,7 +234,7 @@ class UnitManager:
 
     def abandon(self, unit: UnitId) -> None:
         member = self.members[unit]
-        stuck = self._processes.members(member.tree)[0]
+        stuck = self._processes.processes_in(member.tree)[0]
         self._journal.record(j.ProcessStuck(member.identity, processes=named(stuck[:_MOST_NAMED])))
         self._processes.abandon(member.tree)
         self._close(member)
@@ -260,7 +260,7 @@ class UnitManager:
     def process_statuses(self) -> list[dict[str, Any]]:
         """This node's processes as `status` lists them: from the journal, with what only the supervisor knows."""
         present = [self.members[unit] for unit in self._present if self.members[unit].tree.pid]
-        trees = self._processes.members(*(member.tree for member in present))
+        trees = self._processes.processes_in(*(member.tree for member in present))
         slow = straggler({each.unit: list(each.reports.history) for each in present if each.role.kind is Kind.RANK})
         live = {
             member.unit: member.details(tree) | {"straggler": member.unit == slow}
@@ -300,6 +300,6 @@ class UnitManager:
             self._journal.record(j.LeftoversSignalled(member.identity, processes=named(leftovers[:_MOST_NAMED])))
 
     def _report_lingering(self, member: Member) -> None:
-        if member.tree.stop_signal is None and (left := self._processes.members(member.tree)[0]):
+        if member.tree.stop_signal is None and (left := self._processes.processes_in(member.tree)[0]):
             processes = named(left[:_MOST_NAMED])
             self._journal.record(j.LeftoversLingering(member.identity, processes=processes, grace=member.role.grace))

@@ -102,9 +102,11 @@ class Starter:
             self._journal.record(j.WarmStartDiffers(member.identity, what=reason, library=library))
         member.warm_start_differed, self._cold_attempt = True, member.attempt
 
-    def start_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
-        """A DataLoader worker for a process of this member. Its pid, and later its status, go to `news`."""
-        task = asyncio.ensure_future(self._run_worker(member, requester, python, news, line))
+    def start_worker(
+        self, member: Member, requester: int, python: str, status_socket: socket.socket, worker_fd: int
+    ) -> None:
+        """A DataLoader worker for a process of this member. Its pid, and later its status, go to `status_socket`."""
+        task = asyncio.ensure_future(self._run_worker(member, requester, python, status_socket, worker_fd))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -112,12 +114,14 @@ class Starter:
         for template in self._templates.values():
             template.close(Cold("the job is over", quiet=True))
 
-    async def _run_worker(self, member: Member, requester: int, python: str, news: socket.socket, line: int) -> None:
-        with news, contextlib.suppress(OSError, SpawnError):
+    async def _run_worker(
+        self, member: Member, requester: int, python: str, status_socket: socket.socket, worker_fd: int
+    ) -> None:
+        with status_socket, contextlib.suppress(OSError, SpawnError):
             try:
-                pid, kill_pipe = await self._launch_worker(member, requester, python, line)
+                pid, kill_pipe = await self._launch_worker(member, requester, python, worker_fd)
             finally:
-                os.close(line)
+                os.close(worker_fd)
             exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
             self._processes.when_reaped(pid, exited.set_result)
             try:
@@ -126,16 +130,16 @@ class Starter:
                     member.tree.loader_workers.add(seen.identity)
                     member.pool_workers[pid] = requester, seen
                 with contextlib.suppress(OSError):
-                    news.send(b"%d" % pid, socket.MSG_NOSIGNAL)
+                    status_socket.send(b"%d" % pid, socket.MSG_NOSIGNAL)
                 status = await exited
             finally:
                 kill_pipe.close()
                 member.pool_workers.pop(pid, None)
             if seen:
                 member.tree.loader_workers.discard(seen.identity)
-            news.send(b"%d" % status, socket.MSG_NOSIGNAL)
+            status_socket.send(b"%d" % status, socket.MSG_NOSIGNAL)
 
-    async def _launch_worker(self, member: Member, requester: int, python: str, line: int) -> tuple[int, KillPipe]:
+    async def _launch_worker(self, member: Member, requester: int, python: str, worker_fd: int) -> tuple[int, KillPipe]:
         assert member.launch
         env = {**member.launch.env, PROBE_VARIABLE: f"{member.role.kind.value}:0"}
         launch = replace(member.launch, env=env, shares_stdin=False, shielded=True, stop_signal=None, cpus=None)
@@ -149,7 +153,11 @@ class Starter:
                 raise Cold("the attempt has started again")
             title = replace(launch, argv=[python, "-u", "-c", "pass", "rankwarden-loader-worker", member.role.name])
             fork = await template.fork(
-                title, member.attempt, member.tree.tag, [nowhere.fileno(), nowhere.fileno(), line], pool_worker=True
+                title,
+                member.attempt,
+                member.tree.tag,
+                [nowhere.fileno(), nowhere.fileno(), worker_fd],
+                pool_worker=True,
             )
             if requester not in member.reports.clients:
                 fork.discard()
@@ -157,7 +165,7 @@ class Starter:
                 return fork.pid, fork.kill_pipe
         if requester not in member.reports.clients:
             raise SpawnError("the process that asked for it has gone", 1)
-        cold = replace(launch, argv=[python, "-u", "-c", WORKER_COMMAND.format(line)], inherits=(line,))
+        cold = replace(launch, argv=[python, "-u", "-c", WORKER_COMMAND.format(worker_fd)], inherits=(worker_fd,))
         return spawn(cold, subprocess.DEVNULL, subprocess.DEVNULL, member.tree.tag)
 
     def _template(

@@ -33,7 +33,7 @@ if "_rankwarden_probe.probe" in sys.modules:
 _MOST_DEATHS = 3
 #: For a template that has finished its imports. Forking takes milliseconds.
 _ANSWER_LIMIT = 30.0
-_MOST_REPORTS, _MOST_SPARES = 128, 16
+_MOST_REPORTS, _MOST_FORKED_AHEAD = 128, 16
 #: Reports go to the template at the first step, or this long after the last one, so as not to slow start-up.
 _SEND_DELAY = 3.0
 
@@ -86,7 +86,7 @@ class Template:
         self._tree: Tree | None = None
         self._ready = False
         self._was_ever_ready = False
-        self._spares: list[Fork] = []
+        self._forked_ahead: list[Fork] = []
         self._deaths = 0
         self._reported_left_out: set[str] = set()
 
@@ -112,21 +112,21 @@ class Template:
         }
         if not pool_worker or self._socket is None:
             self.send_reports()
-        if self._spares and not pool_worker:
+        if self._forked_ahead and not pool_worker:
             self._wake()
             # A spare fork exits instead of answering if a file has changed since it was made.
             with contextlib.suppress(Cold):
-                return await self._instruct(self._spares.pop(0), request, descriptors)
+                return await self._instruct(self._forked_ahead.pop(0), request, descriptors)
         return await self._instruct(Fork(), request, descriptors, order=b"fork %d" % attempt)
 
     def fork_ahead(self, count: int, attempt: int) -> None:
         """For a restart, while the last attempt's processes are still ending."""
         self.send_reports()
         with contextlib.suppress(OSError):
-            while self._socket and not self.cold and len(self._spares) < min(count, _MOST_SPARES):
-                self._spares.append(spare := Fork())
-                with spare.far_end:
-                    socket.send_fds(self._socket, [b"ahead %d" % attempt], [spare.far_end.fileno()])
+            while self._socket and not self.cold and len(self._forked_ahead) < min(count, _MOST_FORKED_AHEAD):
+                self._forked_ahead.append(fork := Fork())
+                with fork.far_end:
+                    socket.send_fds(self._socket, [b"ahead %d" % attempt], [fork.far_end.fileno()])
 
     async def _instruct(
         self, fork: Fork, request: Mapping[str, object], descriptors: Sequence[int], order: bytes = b""
@@ -159,9 +159,9 @@ class Template:
         if self._tree and self._tree.status is None:
             os.kill(self._tree.pid, signal.SIGCONT)
 
-    def _drop_spares(self) -> None:
-        while self._spares:
-            self._spares.pop().discard()
+    def _drop_forked_ahead(self) -> None:
+        while self._forked_ahead:
+            self._forked_ahead.pop().discard()
 
     def _reason_for_cold(self) -> Cold:
         return self.cold or self.idle or Cold("the template died")
@@ -188,7 +188,7 @@ class Template:
         if self.cold or self._sent == self._reported:
             return
         self._cache.keep(self._reports.values())
-        self._drop_spares()
+        self._drop_forked_ahead()
         if self._socket is None:
             self._start()
             return
@@ -285,7 +285,7 @@ class Template:
                 self._journal.record(j.NotPreloaded(library=part, reason=message["left_out"][part]))
 
     def _disconnect(self) -> None:
-        self._drop_spares()
+        self._drop_forked_ahead()
         if self._socket:
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()

@@ -152,7 +152,7 @@ def as_nobody(function):
 
 
 def test_another_user_can_neither_read_nor_control_a_job(lab):
-    from rankwarden.runs.directory import find
+    from rankwarden.runs.known_jobs import find
 
     require_root()
     (lab / "open").mkdir(mode=0o755)

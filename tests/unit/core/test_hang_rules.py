@@ -3,7 +3,7 @@
 import pytest
 
 from rankwarden.core.health import hang_rules
-from rankwarden.core.health.hang_rules import Action, NodeSample
+from rankwarden.core.health.hang_rules import NodeSample, Response
 from rankwarden.core.health.progress import ProgressClock
 from rankwarden.core.records.evidence import RankState, Tally
 from rankwarden.core.records.identity import UnitId
@@ -30,20 +30,20 @@ def check(*samples, at, timeout=None, was_debugging=False, moves_meanwhile=False
     clock = ProgressClock(0, timeout, least_warning=20)
     clock.on_counts(0, Counts(), Counts(steps=1))
     clock.reset(hang_rules.last_progress(samples, clock.since, at))
-    if (suspicion := hang_rules.suspect(clock, samples, at)) is None:
+    if (suspicion := hang_rules.suspicion_of(clock, samples, at)) is None:
         return None
     if moves_meanwhile:
         clock.on_counts(at, Counts(steps=1), Counts(steps=2))
-    return hang_rules.conclude(suspicion, clock, samples, at, was_debugging).action
+    return hang_rules.conclude(suspicion, clock, samples, at, was_debugging).response
 
 
 def test_without_a_limit_it_only_warns_however_long_it_lasts():
     stuck = node(rank(), rank("all_reduce"))
-    assert [check(stuck, at=at) for at in (19.9, 20, 1e6)] == [None, Action.WARN, Action.WARN]
+    assert [check(stuck, at=at) for at in (19.9, 20, 1e6)] == [None, Response.WARN, Response.WARN]
 
 
 def test_the_limit_fails_it_exactly_when_it_passes():
-    assert [check(node(rank()), at=at, timeout=5) for at in (4.9, 5)] == [None, Action.FAIL_ON_TIMEOUT]
+    assert [check(node(rank()), at=at, timeout=5) for at in (4.9, 5)] == [None, Response.FAIL_ON_TIMEOUT]
 
 
 @pytest.mark.parametrize(
@@ -61,26 +61,26 @@ def test_no_stacks_are_taken_of_a_group_with_a_reason(samples):
 
 
 def test_a_debugger_holds_off_the_limit_for_one_more_check():
-    assert check(node(rank(), debugging=True), at=100, timeout=5) is Action.NONE
-    assert check(node(rank()), at=100, timeout=5, was_debugging=True) is Action.NONE
+    assert check(node(rank(), debugging=True), at=100, timeout=5) is Response.NONE
+    assert check(node(rank()), at=100, timeout=5, was_debugging=True) is Response.NONE
 
 
 def test_a_rank_may_work_on_after_the_others_have_finished():
-    assert check(node(rank(), someone_is_done=True), at=100, timeout=5) is Action.NONE
+    assert check(node(rank(), someone_is_done=True), at=100, timeout=5) is Response.NONE
 
 
 def test_progress_while_stacks_are_taken_cancels_a_warning_but_not_a_timeout():
-    assert check(node(rank()), at=100, moves_meanwhile=True) is Action.NONE
-    assert check(node(rank()), at=100, timeout=5, moves_meanwhile=True) is Action.FAIL_ON_TIMEOUT
+    assert check(node(rank()), at=100, moves_meanwhile=True) is Response.NONE
+    assert check(node(rank()), at=100, timeout=5, moves_meanwhile=True) is Response.FAIL_ON_TIMEOUT
 
 
 def test_a_busy_start_up_outlasts_the_limit_but_a_busy_training_step_does_not():
-    assert check(node(rank(), rank("barrier"), preparing=True), at=100, timeout=5) is Action.WARN
-    assert check(node(rank(), rank("all_reduce"), preparing=True), at=100, timeout=5) is Action.FAIL_ON_TIMEOUT
+    assert check(node(rank(), rank("barrier"), preparing=True), at=100, timeout=5) is Response.WARN
+    assert check(node(rank(), rank("all_reduce"), preparing=True), at=100, timeout=5) is Response.FAIL_ON_TIMEOUT
 
 
 def test_an_early_exit_fails_the_group_only_once_all_have_waited_for_it():
     waiting = node(rank("all_reduce"), **LEFT_EARLY)
-    assert [check(waiting, at=at) for at in (4.9, 5)] == [None, Action.FAIL_ON_EARLY_EXIT]
-    assert check(node(rank("all_reduce"), rank(), **LEFT_EARLY), at=5) is Action.NONE
+    assert [check(waiting, at=at) for at in (4.9, 5)] == [None, Response.FAIL_ON_EARLY_EXIT]
+    assert check(node(rank("all_reduce"), rank(), **LEFT_EARLY), at=5) is Response.NONE
     assert check(node(rank("all_reduce"), **LEFT_EARLY | {"tallies": (Tally(1, 7),)}), at=5) is None
