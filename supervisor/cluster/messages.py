@@ -109,6 +109,7 @@ class Board(Struct, kw_only=True, tag="board"):
     examined: bool = False
     may_stop: int = 0
     stop: Stop | None = None
+    #: For `should_stop`: the number of the call at which all ranks stop.
     stop_at: int | None = None
     decision: RestartDecision | None = field(default=None, name="ruling")
     decided_round: int = field(default=0, name="ruled_round")

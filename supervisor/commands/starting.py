@@ -29,7 +29,7 @@ def start(plan: Plan) -> NoReturn:
 
 
 def with_nodes(settings: Settings, environ: Mapping[str, str] = os.environ) -> Settings:
-    """Adds to the settings what Slurm's variables say about the nodes."""
+    """Adds to the settings what the hosts' variables say about the nodes."""
     return AllHosts.place(settings, environ)
 
 

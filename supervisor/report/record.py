@@ -1,4 +1,4 @@
-"""The state of a job, as a fold over its journal. Everything that reports reads this."""
+"""The state of a job, built up from its journal. Status, messages, the last screen and the result use it."""
 
 import contextlib
 from collections.abc import Iterable, Mapping

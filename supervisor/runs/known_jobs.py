@@ -21,7 +21,7 @@ class ControlError(UserError):
 class KnownJob:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        #: The journal's first entry, which is enough to choose a job by.
+        #: The job's state after its first record, which is enough to choose a job by.
         self.header = JobRecord.of(itertools.islice(read_journal(folder.journal), 1))
 
     def is_running(self) -> bool:

@@ -17,6 +17,10 @@ LEADER = "leader"
 #:     gone ID                     for the leader: a member has left, or has expired
 #:     waiting REASON              the store cannot be reached yet
 #:     reached                     the store can be reached, though connecting may still take a while
+#:     host_name IS_REACHABLE      whether other nodes could reach this one by its host name
+#:     renewed SENT_AT             the renewal that was sent then has succeeded
+#:     expired SENT_AT             it has failed, because this node's membership has expired
+#:     refused REASON              the store is gone or is the wrong one; retrying will not help
 #:     broken REASON               the connection has failed; a new one may work
 Emit = Callable[..., None]
 

@@ -1,4 +1,4 @@
-"""A line of advice, where the cause is a known one."""
+"""A line of advice: by the first pattern that matches the error's text, or else by its cause."""
 
 import re
 

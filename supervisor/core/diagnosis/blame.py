@@ -127,6 +127,7 @@ def _hang(evidence: Sequence[Evidence], symptom: str) -> Blame:
 
 
 def _explain(evidence: Evidence) -> Blame:
+    """Chooses the Cause. The first match wins, and NOT_READY then replaces any but OOM."""
     status, raised = evidence.status or 0, evidence.raised
     if evidence.cannot_start:
         return Blame(evidence, Cause.SPAWN, evidence.cannot_start.message, evidence.cannot_start.exit_code)

@@ -14,10 +14,11 @@ Key = TypeVar("Key")
 #: clock starts with a step or a heartbeat, or else with more of the others than start-up explains.
 _COLLECTIVES_WITHOUT_OPTIMIZER, _COLLECTIVES_WITH_OPTIMIZER = 2, 100
 _LINES_OF_A_PLAIN_SCRIPT, _LINES_WITH_A_FRAMEWORK = 3, 20
-#: Output has to come at this many different moments before we know its usual pace.
+#: Output has to come in this many separate bursts before we know its usual pace.
 _BURSTS_FOR_A_PACE = 10
-#: A framework's banner, or a script's list of its settings, comes at fewer moments than this.
+#: A framework's banner, or a script's list of its settings, comes in fewer bursts than this.
 _BURSTS_PAST_A_BANNER = 5
+#: What comes within this many seconds is one burst.
 _BURST = 0.1
 _WARN_AFTER_STEPS = 10
 _START_UP_WARNING = 600.0

@@ -1,8 +1,8 @@
 """The life of a job on one of its nodes: events in, actions out.
 
-Each step has three parts. `_apply_event` notes what the event says, and may fire a trigger. `_advance_stages` starts
-or stops the next stage, if it can. Then any trigger whose condition holds is fired, and the last two
-parts repeat until nothing changes. The triggers, and where they lead, are in `table.py`.
+Each step has three parts. `_apply_event` notes what the event says, and may fire a trigger.
+`_advance_stages` starts or stops the next stage, if it can. Then any trigger whose condition holds is
+fired, and the last two parts repeat until nothing changes. The triggers are in `table.py`.
 """
 
 import copy
@@ -38,10 +38,13 @@ class Lifecycle:
         self._next_attempt = 0
         self._opened_at = 0.0
         self._progressed = False
+        #: The first failure of this attempt, until it has been judged or the next round begins.
         self._failure: Failure | None = None
         #: The end of a back-off, or of the wait for a stop that may explain a failure.
         self._wake_at: float | None = None
+        #: Set as soon as it is known how the job will end. No attempt begins after that.
         self._ending: Ending | None = None
+        #: The first request to stop, from this node or from the leader.
         self._stop: Stop | None = None
         self._interrupts = 0
 

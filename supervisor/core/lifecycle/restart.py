@@ -5,7 +5,7 @@ from ..records.orders import RestartDecision
 from ..records.outcome import Cause, Culprit, Verdict
 
 #: A signal that is sent to every process at once can end a rank before it reaches us. So a failure that
-#: looks like one is not judged for this long, and a stop that comes this soon after any failure cancels it.
+#: looks like one is not judged for this long. A stop cancels any failure this recent that is not yet judged.
 STOP_RACE_WINDOW = 0.5
 STUCK = Culprit(cause=Cause.UNKNOWN, message="a process is stuck in the kernel, so the group cannot be started again")
 #: A life shorter than this, with no progress in it, counts towards the back-off.
@@ -65,7 +65,7 @@ class RestartBudget:
         return None
 
     def excuses(self, verdict: Verdict) -> bool:
-        """Whether the attempt is run again without using a restart, because another program took its port."""
+        """Counts a lost port, and returns whether the attempt is run again without using a restart."""
         is_fatal = verdict.culprit.exit_code in self._settings.fatal_exit_codes
         self._ports_lost = self._ports_lost + 1 if verdict.lost_port and not is_fatal else 0
         return 0 < self._ports_lost <= PORT_RETRIES

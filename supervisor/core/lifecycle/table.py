@@ -1,8 +1,9 @@
 """Every change of state that a job can make. `Lifecycle` changes state only through this table.
 
-A trigger with no row for the current state changes nothing. Every way out passes through CLEARING
-and then CLOSING, which is what keeps the stop order. On one node, the node takes all decisions.
-On several, the leader decides when the ranks are done, whom to blame and whether to restart.
+A trigger with no row for the current state leaves the state as it is. A group that has started always
+passes through CLEARING before the sinks go in CLOSING, which keeps the stop order. On one node, the node
+takes all decisions. On several, the leader decides when the ranks are done, whom to blame and whether to
+restart. Each unit also has a phase of its own; see `units.py`.
 
 The diagram in `docs/architecture.md` is tested against the table.
 """
@@ -18,7 +19,7 @@ class State(enum.Enum):
     RUNNING = enum.auto()
     CLEARING = enum.auto()  # stopping the group, last stage first
     JUDGING = enum.auto()  # finding the culprit
-    WAITING = enum.auto()  # between attempts; only sinks run
+    WAITING = enum.auto()  # no attempt is under way; only sinks run, and can fail
     CLOSING = enum.auto()  # stopping the sinks
     FINISHED = enum.auto()
 
@@ -33,15 +34,15 @@ class Trigger(enum.Enum):
     ROUND_ENDED = "leader ends the round"
     END_DECIDED = "job has to end"
     JUDGED = "judged"
-    # Fired as soon as a condition holds. Where two hold, the earlier row wins.
+    # Fired as soon as a condition holds.
     ALL_READY = "all ready"
     RANKS_DONE = "ranks done"
     GONE_AFTER_FAILURE = "group gone, after a failure"
     GONE_WITHOUT_FAILURE = "group gone, no failure"
     GROUP_GONE = "group gone"
-    MAY_CLOSE = "job is over"
+    MAY_CLOSE = "ending, and sinks may stop"
     STUCK_IN_KERNEL = "a process is stuck"
-    BACKOFF_OVER = "back-off over"
+    BACKOFF_OVER = "any back-off is over"
     ROUND_BEGUN = "leader begins a round"
     SINKS_GONE = "sinks gone"
 
@@ -56,6 +57,7 @@ S, T = State, Trigger
 #: An attempt is under way, and nothing has halted it.
 ACTIVE = (S.OPENING, S.STARTING, S.RUNNING)
 
+# Where the conditions of two rows hold, the earlier row is taken.
 # fmt: off
 TRANSITIONS: tuple[tuple[tuple[State, ...], Trigger, State, Nodes], ...] = (
     # from                    trigger                 to          for jobs on

@@ -11,14 +11,14 @@ from ..records.identity import UnitId
 
 
 class Phase(enum.Enum):
-    """What a unit is doing. The comment says what its deadline means."""
+    """What a unit is doing. `Stages.on_deadline` acts on the deadlines."""
 
-    STARTING = enum.auto()  # it was not ready in time
-    RUNNING = enum.auto()  # none
-    LINGERING = enum.auto()  # the job is done, and its leftovers had their time
-    STOPPING = enum.auto()  # its grace is over
-    KILLED = enum.auto()  # it is stuck in the kernel
-    BACKING_OFF = enum.auto()  # start it again; it has no processes meanwhile
+    STARTING = enum.auto()  # until it is ready; at its deadline it has failed
+    RUNNING = enum.auto()  # or it has exited, and what it left running waits for its stage to stop
+    LINGERING = enum.auto()  # the job has completed; at its deadline, what it left running is signalled
+    STOPPING = enum.auto()  # it has had its stop signal; at its deadline it is killed
+    KILLED = enum.auto()  # at its deadline it is given up as stuck in the kernel
+    BACKING_OFF = enum.auto()  # it has no processes; at its deadline it is started again
 
 
 class Unit(Struct):

@@ -1,1 +1,1 @@
-"""The data that passes in and out of the core: events, actions, evidence and outcomes."""
+"""The data that passes in and out of the core: events, actions, journal records, messages and evidence."""

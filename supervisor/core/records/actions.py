@@ -1,7 +1,6 @@
 """What the lifecycle asks the runtime to do.
 
-Every signal that the supervisor sends to a process of the job carries out one of these. The one
-exception is the signal that asks a probe for its stacks.
+Every signal to a process of the job carries out one of these; `docs/architecture.md` has the exceptions.
 """
 
 from msgspec import Struct
@@ -30,7 +29,10 @@ class PrepareStop(Struct, frozen=True):
 
 
 class Terminate(Struct, frozen=True):
-    """Signal a unit to stop: first its launched process, and once that has exited, whatever it left running."""
+    """Signal a unit to stop. A rank's program gets it first, and what that left running once it has exited.
+
+    Other roles get it as a whole tree. `Processes.terminate` deals with processes that ignore the signal.
+    """
 
     unit: UnitId
     signal: int

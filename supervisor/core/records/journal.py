@@ -140,6 +140,8 @@ class GroupProgressed(Record, tag="group_progressed"):
 
 
 class GroupStill(Record, tag="group_still"):
+    """A warning that the group makes no progress. GroupHung is the same finding as a failure."""
+
     level: ClassVar[Level] = "warning"
     #: The rank that the others seem to wait for.
     process: ProcessName | None
@@ -331,12 +333,16 @@ class StartingCold(Record, tag="starting_cold"):
 
 
 class WarmStartDiffers(ProcessRecord, tag="warm_start_differs"):
+    """A preloaded library cannot be used, so the attempt starts again cold."""
+
     level = "warning"
     what: str
     library: str
 
 
 class WarmStartDoubted(ProcessRecord, tag="warm_start_doubted"):
+    """The same, but too late to start again, so the library is used."""
+
     level = "warning"
     what: str
     library: str

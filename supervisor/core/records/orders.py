@@ -1,4 +1,7 @@
-"""What a node tells the leader, and what it is told. Each message holds the whole state, not a change."""
+"""What a node tells the leader, and what it is told. Each message holds the whole state, not a change.
+
+A job on one node uses Stop, Failure and RestartDecision too.
+"""
 
 import enum
 

@@ -118,6 +118,8 @@ class WorkerWanted(Message):
 
 
 class Healed(Message):
+    """A pool has replaced a DataLoader worker that died."""
+
     index: int
     pid: int
     how: str
@@ -137,6 +139,8 @@ class Mismatch(Message):
 
 
 class Holding(Message):
+    """It has called `should_stop` this often, and waits to be told at which call to stop."""
+
     calls: int
 
 

@@ -36,6 +36,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     #: Or `paused` (by a signal), `traced` (by a debugger) or `in the kernel`.
     state: str = "running"
     holds_gil: bool = False
+    #: The pids of the DataLoader workers whose batch it waits for.
     owing_workers: tuple[int, ...] = ()
     left_group: bool = False
 

@@ -1,4 +1,4 @@
-"""The state of the process that is in no namespace, and that an import can see."""
+"""State of the process that an import can see, and that no module's variables hold, such as signal handlers."""
 
 from __future__ import annotations
 

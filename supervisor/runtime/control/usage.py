@@ -1,4 +1,4 @@
-"""CPU and memory of a job's processes. The command that asks measures them, to keep that off the supervisor."""
+"""CPU and memory of a job's processes. The command that asks measures its own node's, to spare the supervisor."""
 
 import contextlib
 import time

@@ -62,6 +62,7 @@ class HangWatch:
         self._due = 0.0
         self.begin(Placement(()))
         self._closed = True
+        # Nodes of earlier releases use these names.
         peers.handlers.update(glimpse=self._on_sample_wanted, stillness=self._on_finding)
 
     def begin(self, placement: Placement) -> None:
