@@ -1,4 +1,7 @@
 import contextlib
+import functools
+import os
+import re
 import shutil
 
 import pytest
@@ -6,7 +9,7 @@ import pytest
 from harness import require, require_root
 from nodes import Network, Nodes, etcd_server
 from rankwarden.system.ports import Port
-from sandbox import Systemd
+from sandbox import Slurm, Systemd, unpacked_slurm
 
 
 @pytest.fixture(params=["c10d", "etcd"])
@@ -42,3 +45,32 @@ def systemd(lab):
     manager = Systemd(lab, "systemd-sandbox")
     yield manager
     manager.close()
+
+
+@pytest.fixture
+def boot_slurm(lab):
+    """Yields a function that boots a cluster. Its keywords are the SANDBOX_ variables of `slurm-sandbox`."""
+    require_root()
+    require(shutil.which("sbatch") and shutil.which("munge"), "slurmctld, slurmd, slurm-client and munge")
+    booted = []
+    del lab.env["GLOO_SOCKET_IFNAME"]
+
+    def boot(nodes=2, **settings):
+        settings = {"nodes": nodes, "kill_wait": 8} | settings
+        variables = {f"SANDBOX_{name.upper()}": str(value) for name, value in settings.items()}
+        booted.append(Slurm(lab, "slurm-sandbox", **variables))
+        return booted[0]
+
+    yield boot
+    for slurm in booted:
+        left = slurm("ps -eo args").splitlines()
+        print(slurm("scontrol show jobs"))
+        slurm.close()
+        print(*(f"--- {path.name}\n{path.read_text()}" for path in sorted(lab.folder.glob("slurm*.out"))))
+        assert not [line for line in left if re.search(r"rankwarden (run|up|slurm)|\.py\b|stores.helper", line)]
+
+
+@pytest.fixture(params=os.environ.get("TEST_SLURM_SUITES", "installed trixie").split())
+def boot_each_slurm(request, boot_slurm):
+    """As `boot_slurm`, once with the installed Slurm and once with that of a newer Debian."""
+    return functools.partial(boot_slurm, slurm="" if request.param == "installed" else unpacked_slurm(request.param))

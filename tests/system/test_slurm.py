@@ -1,15 +1,14 @@
 """Under a real Slurm, booted for each test by `slurm-sandbox`, with each of its process trackers."""
 
+import functools
 import json
 import re
-import shutil
 
 import pytest
 
-from harness import ROOT, require, require_root, role, wait_for
-from sandbox import Sandbox
+from harness import ROOT, role
+from sandbox import WRAPPER
 
-WRAPPER = ROOT / "slurm" / "rankwarden.sbatch"
 LIFE = """
     LIFE = "%s.%s" % (os.environ.get("SLURM_ARRAY_TASK_ID", "job"), os.environ.get("SLURM_RESTART_COUNT", 0))
 """
@@ -48,37 +47,9 @@ TRAINER = (
 )
 
 
-class Slurm(Sandbox):
-    def submit(self, *words):
-        return self(" ".join(["sbatch --parsable --output=slurm.out", *map(str, words)]))
-
-    def field(self, job, name):
-        return re.search(rf"\b{name}=(\S+)", self(f"scontrol show job {job}"))[1]
-
-    def await_end(self, job):
-        active = ("PENDING", "RUNNING", "COMPLETING", "CONFIGURING", "REQUEUED")
-        wait_for(lambda: self.field(job, "JobState") not in active, f"job {job} to end")
-        return self.field(job, "JobState"), self.field(job, "ExitCode")
-
-
 @pytest.fixture(params=["linuxproc", "pgid"])
-def boot(request, lab):
-    require_root()
-    require(shutil.which("sbatch") and shutil.which("munge"), "slurmctld, slurmd, slurm-client and munge")
-    booted = []
-    del lab.env["GLOO_SOCKET_IFNAME"]
-
-    def boot(nodes=2):
-        settings = {"SANDBOX_NODES": str(nodes), "SANDBOX_PROCTRACK": request.param, "SANDBOX_KILL_WAIT": "8"}
-        booted.append(Slurm(lab, "slurm-sandbox", **settings))
-        return booted[0]
-
-    yield boot
-    left = booted[0]("ps -eo args").splitlines()
-    print(booted[0]("scontrol show jobs"))
-    booted[0].close()
-    print(*((lab / "slurm.out").read_text() for _ in lab.folder.glob("slurm.out")))
-    assert not [line for line in left if re.search(r"rankwarden (run|up|slurm)|\.py\b|stores.helper", line)]
+def boot(request, boot_slurm):
+    return functools.partial(boot_slurm, proctrack=request.param)
 
 
 def with_a_sink(lab, **settings):
