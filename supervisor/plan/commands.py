@@ -1,16 +1,26 @@
 """Readers for commands and their environment variables."""
 
+import itertools
 import json
+import os
 import re
-import shlex
+from collections.abc import Iterator
 
 from msgspec import Struct
 
+from . import placeholders
 from . import values as v
 from .errors import PlanError
 
 MAX_ARGUMENTS = 10_000
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*"|\$\{[^}]*\}""", re.DOTALL)
+#: The kernel's limit on one argument or one NAME=VALUE, less the NUL at its end.
+MAX_WORD_BYTES = 32 * os.sysconf("SC_PAGESIZE") - 1
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*"|\$\{[^{}]*\}""", re.DOTALL)
+_PIECE = re.compile(
+    r"""(?P<blank>[ \t\r\n]+) | (?P<plain>[^ \t\r\n'"\\]+) | \\(?P<escaped>.) | '(?P<single>[^']*)'
+    | "(?P<double>[^"\\]*(?:\\.[^"\\]*)*)" | (?P<unfinished>.)""",
+    re.DOTALL | re.VERBOSE,
+)
 _SHELL_SYNTAX = re.compile(r"&&|\|\||[|&;<>`]|\$\(")
 
 
@@ -25,8 +35,34 @@ def command(value: object) -> tuple[str, ...]:
     if not words or not words[0].strip():
         raise PlanError("the command is empty")
     if len(words) > MAX_ARGUMENTS:
-        raise PlanError(f"the command has {len(words)} arguments; the limit is {MAX_ARGUMENTS}")
+        raise PlanError(f"the command has more than {MAX_ARGUMENTS} arguments, which is the limit")
+    for word in words:
+        _check_length(word, "an argument")
     return tuple(words)
+
+
+def _check_length(template: str, what: str) -> None:
+    """Counts each placeholder as empty, so that only what could never be started is refused."""
+    if (size := len(placeholders.expand(template, lambda _: "").encode(errors="replace"))) > MAX_WORD_BYTES:
+        raise PlanError(f"{what} has {size} bytes, and the kernel's limit is {MAX_WORD_BYTES}. Put it in a file.")
+
+
+def words_of(line: str) -> Iterator[str]:
+    """As `shlex.split`, whose time grows with the square of a word's length."""
+    parts: list[str] = []
+    for piece in _PIECE.finditer(line):
+        kind = piece.lastgroup or ""
+        if kind == "unfinished":
+            rest = line[piece.start() :]
+            ends_in_escape = rest[0] != "'" and (len(rest) - len(rest.rstrip("\\"))) % 2
+            raise ValueError("no escaped character" if ends_in_escape else "no closing quotation")
+        if kind != "blank":
+            parts.append(re.sub(r'\\(["\\])', r"\1", piece[kind]) if kind == "double" else piece[kind])
+        elif parts:
+            yield "".join(parts)
+            parts = []
+    if parts:
+        yield "".join(parts)
 
 
 def _split(line: str) -> list[str]:
@@ -35,9 +71,9 @@ def _split(line: str) -> list[str]:
         listed = json.dumps(["sh", "-c", line.strip()[:500]], ensure_ascii=False)
         raise PlanError(f"{found[0]!r} needs a shell, and none is run. To have one, write: {listed}")
     try:
-        words = shlex.split(line)
+        words = list(itertools.islice(words_of(line), MAX_ARGUMENTS + 1))
     except ValueError as error:
-        raise PlanError(f"cannot split the command: {str(error).lower()}") from None
+        raise PlanError(f"cannot split the command: {error}") from None
     if words and (assignment := re.match(r"([A-Za-z_]\w*)=(.*)", words[0])):
         raise PlanError(f'no shell is run, so set the variable with: env = {{ {assignment[1]} = "{assignment[2]}" }}')
     return words
@@ -52,6 +88,7 @@ def variables(value: object) -> dict[str, str]:
             raise PlanError(f"{name!r} cannot be the name of a variable")
         try:
             found[name] = json.dumps(item) if isinstance(item, int | float) else v.text(item)
+            _check_length(f"{placeholders.literal(name)}={found[name]}", "the variable")
         except PlanError as error:
             raise PlanError(f"{name}: {error}") from None
     return found

@@ -13,6 +13,21 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 2**20
+_MAX_KEY_PARTS = 16
+_MAX_BARE_WORD = 1000
+# Closing quotes are optional, so that no match fails and is tried again further on.
+_STRING_OR_COMMENT = re.compile(
+    "|".join(
+        (
+            r'"""(?:[^"\\]+|\\.|"(?!""))*"{0,5}',
+            r"'''(?:[^']+|'(?!''))*'{0,5}",
+            r'"(?:[^"\\\n]+|\\.)*"?',
+            r"'[^'\n]*'?",
+            r"#[^\n]*",
+        )
+    ),
+    re.DOTALL,
+)
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -38,15 +53,22 @@ def load(path: str) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise PlanError(f"the file is over the limit of {MAX_BYTES // 2**20} MiB for a job file")
     text = re.sub("\r\n?", "\n", _decode(data))
-    # The parser's time grows with the square of a dotted key's length.
-    if re.search(r"(?m)^[ \t\[]*(?:[\w\"' -]+\.){100}", text):
-        raise PlanError("its tables are nested too deeply")
+    _check_keys_and_numbers(text)
     try:
         return tomllib.loads(text)
     except RecursionError:
         raise PlanError("its tables or lists are nested too deeply") from None
     except ValueError as error:
         raise PlanError(f"not valid TOML: {error}{_line_and_hint(text, str(error))}") from None
+
+
+def _check_keys_and_numbers(text: str) -> None:
+    """The parser's time grows with the square of a dotted key's length, and Python will not print a huge number."""
+    bare = _STRING_OR_COMMENT.sub(" ", text)
+    if any(run.count(".") >= _MAX_KEY_PARTS for run in re.findall(r"\.[\w \t.-]*", bare)):
+        raise PlanError("its tables are nested too deeply")
+    if max(map(len, re.findall(r"\w+", bare)), default=0) > _MAX_BARE_WORD:
+        raise PlanError(f"a key or a number is over the limit of {_MAX_BARE_WORD} characters")
 
 
 def _decode(data: bytes) -> str:

@@ -21,6 +21,7 @@ from .tables import JOB_KEYS, VERSION, ReadyTable, RoleTable, key_name, read_tab
 Placer = Callable[[Settings], Settings]
 
 MAX_ROLES = 256
+_MESSAGE_END = 750
 _ROLE_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 
 
@@ -34,7 +35,12 @@ def plan_file(
     try:
         return _plan(path, overrides, count_devices, place)
     except PlanError as error:
-        raise PlanError(f"{path}: {error}") from None
+        raise PlanError(f"{path}: {_shortened(str(error))}") from None
+
+
+def _shortened(message: str) -> str:
+    """A message may quote a value of any length. The key comes first, and the advice last."""
+    return message if len(message) <= 2 * _MESSAGE_END else f"{message[:_MESSAGE_END]} ... {message[-_MESSAGE_END:]}"
 
 
 def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter, place: Placer) -> Plan:

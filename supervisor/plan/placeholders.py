@@ -20,6 +20,8 @@ def expand(template: str, value_of: Callable[[str], str]) -> str:
 
 
 def names_in(template: str) -> list[str]:
+    if "${" not in template:
+        return []
     return [_normalized(found[1]) for found in _PLACEHOLDER.finditer(template) if found[1] is not None]
 
 

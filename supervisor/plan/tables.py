@@ -22,14 +22,14 @@ def _address(value: object) -> str:
         return spelling
     if re.fullmatch(r":?([0-9]+|\$\{[^}]*\})", spelling):
         spelling = "localhost:" + spelling.removeprefix(":")
-    found = v.endpoint(re.sub(r"\$\{[^}]*\}", "1", spelling))
+    found = v.endpoint(re.sub(r"\$\{[^{}]*\}", "1", spelling))
     if not found or not found[1]:
         raise v.expected("PORT or HOST:PORT", value)
     return spelling
 
 
 def _url(value: object) -> str:
-    if not re.fullmatch(r"https?://[^\s/]+\S*|\$\{\S+", url := v.text(value).strip(), re.IGNORECASE):
+    if not re.fullmatch(r"https?://[^\s/]\S*|\$\{\S+", url := v.text(value).strip(), re.IGNORECASE):
         raise v.expected("a URL that starts with http:// or https://", value)
     return url
 
