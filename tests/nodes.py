@@ -49,10 +49,12 @@ class Nodes:
     def __init__(self, lab, backend, port, host="127.0.0.1"):
         self.lab, self.backend, self.port, self.host = lab, backend, port, host
         self.jobs = {}
+        #: The node that serves a c10d store.
+        self.serving = 0
 
-    def start(self, node, *words, nnodes, conf=(), **options):
-        conf = [*conf, *[f"is_host={node == 0}"] * (self.backend == "c10d")]
-        flags = [f"--nnodes={nnodes}", f"--node-rank={node}", f"--rdzv-backend={self.backend}", "--rdzv-id=test"]
+    def start(self, node, *words, nnodes, conf=(), run_id="test", **options):
+        conf = [*conf, *[f"is_host={node == self.serving}"] * (self.backend == "c10d")]
+        flags = [f"--nnodes={nnodes}", f"--node-rank={node}", f"--rdzv-backend={self.backend}", f"--rdzv-id={run_id}"]
         flags += [
             f"--rdzv-endpoint={bracketed(self.host)}:{self.port}",
             *[f"--rdzv-conf={','.join(conf)}"] * bool(conf),

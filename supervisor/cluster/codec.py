@@ -23,6 +23,14 @@ class IncompatibleNode(BadMessage):
     """Well formed, but from a node that this one can never work with."""
 
 
+def shows_an_ending(text: str) -> bool:
+    """Whether a board that cannot be verified says that its job is over."""
+    try:
+        return bool(json.loads(text.split(" ", 2)[2])["ending"])
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return False
+
+
 class Codec:
     def __init__(self, run_id: str, secret: str | None) -> None:
         self._key = hashlib.sha256(json.dumps([secret, run_id]).encode()).digest() if secret else None

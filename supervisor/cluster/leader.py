@@ -7,15 +7,16 @@ may be repeated or skipped, and a new leader needs only the last board.
 import copy
 import math
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from ..core.lifecycle.restart import STOP_RACE_WINDOW, STUCK, RestartBudget
 from ..core.records.orders import Halt, Position, Stop
 from ..core.records.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
 from ..plan.model import Plan, Rendezvous
 from . import roster
+from .admission import Admissions, objection
 from .messages import Arrival, Board, Offer, Question, Report
-from .verdict import verdict_of
+from .verdict import too_few_nodes, verdict_of
 
 #: Every node reads every board, so arrivals are announced in batches.
 _ARRIVALS_PAUSE = 2.0
@@ -41,11 +42,15 @@ class Leader:
         self._reports: dict[str, Report] = {}
         self._offsets: dict[str, float] = {}
         self._gone = {site.id for site in board.sites if site.id not in present}
+        self._admissions = Admissions(board)
+        #: Why a node cannot join. It is told only once it is known not to be of the next job.
+        self._objections: dict[str, str] = {}
         self._earlier_nodes: set[str] = set()
+        self._trusts_board = True
         self._fresh_start: Board | None = None
         self._asked_at: dict[tuple[str, int], float] = {}
         self._now = self._began_at = self._halted_at = self._not_before = now
-        self._listed_at = -math.inf
+        self._listed_at = self._roll_called_at = -math.inf
         #: When each condition that has to last for some time was first seen.
         self._since: dict[str, float] = {}
         #: When `decide` has to be called again, if no news comes first.
@@ -54,19 +59,21 @@ class Leader:
     @property
     def is_needed(self) -> bool:
         """Whether another node still needs a board from this leader before it can end."""
-        others = {*self._reports, *(site.id for site in self._board.sites)} - {self._own.id} - self._gone
+        members = {*(node for node in self._reports if node in self._admissions), *(s.id for s in self._board.sites)}
+        others = members - {self._own.id} - self._gone
         return any(node not in self._reports or not self._reports[node].position.finished for node in others)
 
     def take(self, report: Report, now: float) -> None:
-        node, board = report.node, self._board
+        node = report.node
         if node.id in self._gone or (node.id in self._reports and report.serial <= self._reports[node.id].serial):
             return
-        if reason := self._incompatibility(node):
-            board.refused = dict([*board.refused.items(), (node.id, reason)][-_REMEMBERED:])
-            return
-        self._fresh_start = None if node.id in self._earlier_nodes else self._fresh_start
-        self._reports[node.id] = report
         self._offsets[node.id] = min(now - report.sent_at, self._offsets.get(node.id, math.inf))
+        self._admissions.hear(report, self._offsets[node.id])
+        if reason := objection(node, self._own):
+            self._objections[node.id] = reason
+            return
+        self._trusts_board |= node.id in self._earlier_nodes
+        self._reports[node.id] = report
 
     def post(self, question: Question, now: float) -> None:
         self._asked_at[question.asker, question.number] = now
@@ -74,17 +81,21 @@ class Leader:
 
     def lose(self, node_id: str) -> None:
         self._gone.add(node_id)
-        if self._fresh_start and self._earlier_nodes <= self._gone:
+        self._objections.pop(node_id, None)
+        if self._fresh_start and not any(map(self._board.knows, {*self._earlier_nodes, *self._reports} - self._gone)):
             self._board, self._fresh_start, self._budget.used = self._fresh_start, None, 0
+            self._admissions, self._trusts_board, self._since = Admissions(self._board), True, {}
+            # Their reports were for the old job. The new board asks for them again.
+            self._reports, self._objections = {}, {}
 
     def distrust_board(self, earlier_nodes: Collection[str], fresh_start: Board) -> None:
-        """The board in the store may be from a killed run. It is used only once one of its nodes reports."""
-        self._earlier_nodes, self._fresh_start = set(earlier_nodes), fresh_start
+        """The board in the store may be an earlier job's. It is used only while one of its nodes is known to live."""
+        self._earlier_nodes, self._fresh_start, self._trusts_board = set(earlier_nodes), fresh_start, False
 
     def decide(self, now: float) -> Board | None:
         """The board to publish, if anything has changed."""
         self._now, self.deadline, board = now, None, self._board
-        if self._fresh_start is None:
+        if self._trusts_board:
             self._move_on()
         if board == self._published:
             return None
@@ -107,15 +118,8 @@ class Leader:
         if board.ending and board.finish_hook_node is None:
             away = {*self._gone, *board.dismissed}
             board.finish_hook_node = next((site.id for site in board.sites if site.id not in away), self._own.id)
+        self._admit_spares()
         self._list_arrivals()
-
-    def _incompatibility(self, node: Offer) -> str | None:
-        for name, ours in self._own.terms.items():
-            if (theirs := node.terms.get(name)) != ours:
-                return f"{name} is {theirs} here, but {ours} on {self._own.host}; it must be the same on every node"
-        if not node.counts.keys() == node.counts_if_first.keys() == self._own.counts.keys():
-            return f"its roles are not those on {self._own.host}"
-        return None
 
     # Membership
 
@@ -142,6 +146,15 @@ class Leader:
     def _count_available(self) -> int:
         """The nodes that could run a round, including those that have not reported to this leader yet."""
         return len(self._candidates()) + self._round_reports().count(None)
+
+    def _admit_spares(self) -> None:
+        board, admissions, here = self._board, self._admissions, [*self._reports, *self._objections]
+        admissions.admit_spares(here, board, self._now)
+        if admissions.needs_roll_call(here, board) and self._is_past(self._roll_called_at + _ARRIVALS_PAUSE):
+            board.term, self._roll_called_at = board.term + 1, self._now
+            admissions.note_roll_call(self._now)
+        for node in [each for each in self._objections if each in admissions]:
+            board.refused = dict([*board.refused.items(), (node, self._objections.pop(node))][-_REMEMBERED:])
 
     def _handle_stops(self) -> None:
         board = self._board
@@ -297,6 +310,7 @@ class Leader:
 
     def _form_round(self) -> None:
         board, terms = self._board, self._rendezvous
+        self._admissions.admit([*self._reports, *self._objections])
         candidates = [each for each in self._candidates() if each.position.idle]
         if any(each.position.stuck for each in candidates):
             board.ending = failed(Verdict(STUCK))
@@ -305,7 +319,7 @@ class Leader:
         if len(chosen) < terms.fewest:
             self._since.pop("enough", None)
             if self._has_lasted("too few", timeout := terms.rejoin_timeout if board.round else terms.join_timeout):
-                board.ending = failed(Verdict(self._too_few_nodes(chosen, timeout)))
+                board.ending = failed(Verdict(too_few_nodes(board, chosen, terms.fewest, timeout, self._own.host)))
             return
         self._since.pop("too few", None)
         if board.round == 0 and not self._has_lasted("enough", self._last_call(chosen)):
@@ -322,21 +336,11 @@ class Leader:
     def _last_call(self, chosen: list[Report]) -> float:
         if len(chosen) < self._rendezvous.most:
             return self._rendezvous.last_call
-        in_place = all(each.node.node_rank in (None, index) for index, each in enumerate(chosen))
-        return 0.0 if in_place else min(_ARRIVAL_WINDOW, self._rendezvous.last_call)
-
-    def _too_few_nodes(self, chosen: Iterable[Report], timeout: float) -> Culprit:
-        hosts = [each.node.host for each in chosen]
-        here = ", ".join(hosts[:8]) + ", ..." * (len(hosts) > 8)
-        message = f"the job needs {self._rendezvous.fewest} nodes, and after {timeout:g} s it has {len(hosts)}: {here}"
-        if self._board.decision and self._board.decision.verdict.culprit.cause is Cause.NODE_LOST:
-            lost = self._board.decision.verdict.culprit
-            return Culprit(node=lost.node, host=lost.host, cause=lost.cause, message=f"{lost.message}; {message}")
-        return Culprit(host=self._own.host, cause=Cause.NOT_READY, message=message)
+        return 0.0 if roster.is_in_order(chosen) else min(_ARRIVAL_WINDOW, self._rendezvous.last_call)
 
     def _list_arrivals(self) -> None:
         board, chosen = self._board, {site.id for site in self._board.sites}
-        others = (each.node for node, each in self._reports.items() if node not in chosen)
+        others = (each.node for node, each in self._reports.items() if node not in chosen and node in self._admissions)
         waiting = tuple(Arrival(each.id, each.host, each.node_rank) for each in others)
         if waiting != board.waiting and (board != self._published or self._is_past(self._listed_at + _ARRIVALS_PAUSE)):
             board.waiting, self._listed_at = waiting, self._now

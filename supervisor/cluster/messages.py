@@ -26,6 +26,10 @@ class Offer(Struct, frozen=True, kw_only=True):
     address: Name
     #: As the user or the scheduler gave it.
     node_rank: int | None = None
+    #: Only the static back end gives each node a rank of its own. For the others it just orders the nodes.
+    may_share_rank: bool = False
+    #: When its supervisor started, on its own clock.
+    started_at: float | None = None
     #: Orders the nodes that have no rank.
     hint: int = 0
     #: It serves the store or runs the batch script, so the job cannot go on without it.
@@ -36,6 +40,10 @@ class Offer(Struct, frozen=True, kw_only=True):
     counts_if_first: dict[str, Count]
     counts: dict[str, Count]
     named_ports: dict[str, Port] = {}
+
+    @property
+    def unique_rank(self) -> int | None:
+        return None if self.may_share_rank else self.node_rank
 
 
 class NodeEvidence(Struct, frozen=True, kw_only=True):
@@ -88,7 +96,7 @@ class Board(Struct, kw_only=True, tag="board"):
     """All that the nodes have agreed on. A new leader carries on from this alone."""
 
     job: Name
-    #: Goes up with each new leader, who then needs everyone's report again.
+    #: Goes up when the leader needs everyone's report again, as a new leader does.
     term: int = 0
     version: int = 0
     round: int = 0
@@ -96,7 +104,7 @@ class Board(Struct, kw_only=True, tag="board"):
     restarts_used: int = 0
     sites: tuple[Site, ...] = ()
     named_ports: dict[str, int] = {}
-    #: The nodes that are here, and not in the round.
+    #: The nodes that belong to the job, and are not in the round.
     waiting: tuple[Arrival, ...] = ()
     lost: tuple[str, ...] = ()
     dismissed: tuple[str, ...] = ()

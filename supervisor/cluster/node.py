@@ -30,6 +30,8 @@ class Node:
     ) -> None:
         #: None until a leader has listed this node. Before that, a board in the store may be from an earlier run.
         self.board: Board | None = None
+        #: The last board in the store, while none has listed this node.
+        self.overheard: Board | None = None
         self.leader: Leader | None = None
         self.report = report
         self._plan = plan
@@ -107,8 +109,7 @@ class Node:
         if self._leader_seen != (board.job, board.term):
             self._leader_seen = board.job, board.term
             self.tell(self.report, now, again=True)
-        if known or board.knows(self.id):
-            self.board = board
+        self.board, self.overheard = (board, None) if known or board.knows(self.id) else (None, board)
         return self.board is board
 
     def on_mail(self, text: str, now: float) -> Answer | None:
@@ -142,7 +143,7 @@ class Node:
         """Connect to the store again; under a new id, if the other nodes have declared the old one lost."""
         if node_id != self.id:
             self.report, self.leader = replace(self.report, node=replace(self.report.node, id=node_id)), None
-        self._leader_seen = None
+        self._leader_seen = self.overheard = None
 
 
 def _forms_of(report: Report) -> Iterator[Report]:

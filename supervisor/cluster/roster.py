@@ -10,19 +10,22 @@ def choose(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> 
     """Nodes keep their places, and a new node fills a gap before any other node is renumbered."""
     by_id = {each.node.id: each for each in candidates}
     places = [by_id.pop(site.id, None) for site in earlier]
-    newcomers = []
-    taken = {each.node.node_rank for each in places if each}
-    for each in sorted(by_id.values(), key=_order):
-        # Two nodes with one rank are a user's mistake, or a restarted supervisor whose old id has not expired.
-        if each.node.node_rank is None or each.node.node_rank not in taken:
-            taken.add(each.node.node_rank)
-            newcomers.append(each)
+    taken = {each.node.unique_rank for each in places if each} - {None}
+    # Two nodes with one rank are a user's mistake, or a restarted supervisor whose old id has not expired.
+    latest = {each.node.id if each.node.unique_rank is None else each.node.unique_rank: each for each in by_id.values()}
+    newcomers = sorted((each for each in latest.values() if each.node.unique_rank not in taken), key=_order)
     for index in [index for index, each in enumerate(places) if each is None]:
         if own := next((each for each in newcomers if each.node.node_rank == index), None):
             places[index] = own
             newcomers.remove(own)
     filled = [each or (newcomers.pop(0) if newcomers else None) for each in places]
     return [*filter(None, filled), *newcomers][:most]
+
+
+def is_in_order(chosen: Sequence[Report]) -> bool:
+    """False if the ranks show that a node which should come before one of these is still missing."""
+    ranks = [each.node.node_rank for each in chosen]
+    return len(set(ranks)) == 1 or all(rank in (None, index) for index, rank in enumerate(ranks))
 
 
 def sites_of(chosen: Sequence[Report]) -> tuple[Site, ...]:

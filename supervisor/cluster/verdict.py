@@ -55,3 +55,13 @@ def _node_fault(board: Board, reports: Sequence[Report], timeout: float) -> Culp
             node = board.index_of(report.node.id) or 0
             return replace(node_fault, node=node, message=f"node {node} ({report.node.host}): {node_fault.message}")
     return None
+
+
+def too_few_nodes(board: Board, chosen: Sequence[Report], fewest: int, timeout: float, own_host: str) -> Culprit:
+    hosts = [each.node.host for each in chosen]
+    here = ", ".join(hosts[:8]) + ", ..." * (len(hosts) > 8)
+    message = f"the job needs {fewest} nodes, and after {timeout:g} s it has {len(hosts)}: {here}"
+    if board.decision and board.decision.verdict.culprit.cause is Cause.NODE_LOST:
+        lost = board.decision.verdict.culprit
+        return Culprit(node=lost.node, host=lost.host, cause=lost.cause, message=f"{lost.message}; {message}")
+    return Culprit(host=own_host, cause=Cause.NOT_READY, message=message)

@@ -10,7 +10,7 @@ import errno
 import importlib
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +22,10 @@ _LONG_TIMEOUT = timedelta(days=20)
 _GONE = -(2**40)
 _BELLS_KEPT = 4096
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+#: For a server that was listening a moment ago. It may have gone since, and torch would wait for another.
+_CONNECT_TIMEOUT = timedelta(seconds=20)
+#: How long a node that has to serve the store waits for the job before it to release the port.
+_PORT_TIMEOUT = 10.0
 
 
 class TcpStore(Store):
@@ -35,19 +39,14 @@ class TcpStore(Store):
     def open(self) -> None:
         config = self.config
         if config["resume"]:
-            self._await_server(must_be_there=True)
+            self._await_same_server()
             self.emit("reached")
         try:
             self._torch = importlib.import_module("torch.distributed")
         except ImportError as error:
             raise StoreUnusable(f"the {config['backend']} back end needs torch ({error}); etcd does not") from None
-        if not config["resume"] and (config["is_host"] or (config["is_host"] is None and _is_local(config["host"]))):
-            self._serve()
-        address = self._await_server(must_be_there=False)
-        self._writer, self._heartbeat_clients = self._connect(), [self._connect()]
-        owner = self._writer.compare_set("rankwarden/owner", "", config["run_id"]).decode(errors="replace")
-        if owner != config["run_id"]:
-            raise StoreUnusable(f"it belongs to the job with --rdzv-id {owner[:80]!r}; give each job a port of its own")
+        address = self._find_store()
+        self._heartbeat_clients = [self._connect()]
         if not self._server:
             self.renew()
             self._notify(LEADER, f"+{self.id}")
@@ -95,34 +94,70 @@ class TcpStore(Store):
         self.operations += 1
         return operation(*arguments)
 
-    def _serve(self) -> None:
-        config = self.config
+    def _find_store(self) -> str:
+        """Waits until this job's store is at the endpoint, serving it if that falls to this node.
+
+        Each round looks the name up again, and so decides again who serves. Returns this node's address.
+        """
+        config, began = self.config, time.monotonic()
+        for _ in _with_pauses():
+            may_serve = not (config["resume"] or self._server)
+            if may_serve and (_is_local(config["host"]) if config["is_host"] is None else config["is_host"]):
+                obstacle = self._serve()
+                # Without `is_host`, another node on this machine may be serving it.
+                if obstacle and config["is_host"]:
+                    if time.monotonic() - began > _PORT_TIMEOUT:
+                        raise StoreUnusable(f"cannot serve it here: {obstacle}")
+                    self.emit("waiting", obstacle)
+                    continue
+            try:
+                # torch's client would wait too, but it retries slowly and gives no reason.
+                address = self.own_address()
+            except OSError as error:
+                self.emit("waiting", short_message(error))
+                continue
+            self._writer = self._connect()
+            owner = self._writer.compare_set("rankwarden/owner", "", config["run_id"]).decode(errors="replace")
+            if owner == config["run_id"]:
+                break
+            obstacle = f"it belongs to the job with --rdzv-id {owner[:80]!r}; give each job a port of its own"
+            if config["resume"]:
+                raise StoreUnusable(obstacle)
+            self.emit("waiting", obstacle)
+        if self._server and not self._writer.check([f"rankwarden/served-by/{self.id}"]):
+            # Every node was told to serve, and the endpoint leads to another one.
+            self._server = None
+        return address
+
+    def _serve(self) -> str | None:
+        """Returns why it cannot. The server listens on every address, whatever the endpoint's name resolves to."""
         try:
-            self._server = self._torch.TCPStore(
-                config["host"], config["port"], is_master=True, timeout=_LONG_TIMEOUT, wait_for_workers=False
+            server = self._torch.TCPStore(
+                "127.0.0.1", self.config["port"], is_master=True, timeout=_LONG_TIMEOUT, wait_for_workers=False
             )
         except RuntimeError as error:
-            # Another node on this machine may already serve it.
-            if config["is_host"]:
-                raise StoreUnusable(f"cannot serve it here: {short_message(error)}") from None
-        else:
-            self._server.set("rankwarden/owner", config["run_id"])
+            return short_message(error)
+        server.set(f"rankwarden/served-by/{self.id}", "")
+        server.compare_set("rankwarden/owner", "", self.config["run_id"])
+        self._server = server
+        return None
 
-    def _await_server(self, must_be_there: bool) -> str:
-        """Waits for the server to listen. torch's client would too, but it retries slowly and gives no reason."""
-        pause = _FIRST_PAUSE
-        while True:
+    def _await_same_server(self) -> None:
+        for _ in _with_pauses():
             try:
-                return self.own_address()
+                self.own_address()
+                return
             except OSError as error:
-                if must_be_there and error.errno == errno.ECONNREFUSED:
+                if error.errno == errno.ECONNREFUSED:
                     raise StoreUnusable("the node that served it has gone") from None
                 self.emit("waiting", short_message(error))
-            time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
 
     def _connect(self) -> Any:
         # Each thread needs its own connection, since a wait blocks the whole connection.
-        return self._torch.TCPStore(self.config["host"], self.config["port"], is_master=False, timeout=_LONG_TIMEOUT)
+        host, port = self.config["host"], self.config["port"]
+        client = self._torch.TCPStore(host, port, is_master=False, timeout=_CONNECT_TIMEOUT)
+        client.set_timeout(_LONG_TIMEOUT)
+        return client
 
     def _notify(self, to: str, word: str) -> None:
         self._counted_call(self._writer.append, f"rankwarden/box/{to}", f"{word} ")
@@ -193,6 +228,13 @@ class TcpStore(Store):
     def _expire(self, store: Any, node: str, counter: bytes) -> bool:
         """Marks the node as gone atomically, so that a concurrent renewal either prevents this or fails."""
         return bool(store.compare_set(f"rankwarden/beat/{node}", counter, str(_GONE)).startswith(b"-"))
+
+
+def _with_pauses() -> Iterator[None]:
+    pause = _FIRST_PAUSE
+    while True:
+        yield
+        time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
 
 
 def _is_local(host: str) -> bool:

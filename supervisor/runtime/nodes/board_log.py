@@ -19,6 +19,7 @@ class BoardLogger:
         self._rendezvous = rendezvous
         self._timer: asyncio.TimerHandle | None = None
         self._reported: object = None
+        self._has_run = False
         self._reported_errors: set[str] = set()
 
     def on_board(self, before: Board | None, board: Board, own_id: str) -> None:
@@ -31,11 +32,27 @@ class BoardLogger:
         for index, site in enumerate(board.sites):
             if site.id in board.lost and not (before and site.id in before.lost):
                 record(j.NodeLost(node=index, host=site.host, seconds=self._node_timeout))
+        self._has_run |= board.index_of(own_id) is not None
+        if board.ending and board.round and not self._has_run and not (before and before.ending):
+            record(j.Note(text="this node was a spare and ran nothing; the outcome is that of the other nodes"))
         if self._timer:
             self._timer.cancel()
         is_between_rounds = not board.round or board.halt is Halt.CHANGE or board.decided_round == board.round
         if is_between_rounds and not board.ending:
             self._timer = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._report_waiting, board)
+
+    def on_overheard(self, board: Board) -> None:
+        """For the board of a job that has begun, and has not admitted this node."""
+        if self._timer:
+            self._timer.cancel()
+        state = "has ended; waiting" if board.ending else "has no place for this node; waiting for one, or"
+        text = f"the job at {self._rendezvous.endpoint} {state} for the next job there"
+        self._timer = asyncio.get_running_loop().call_later(0 if board.ending else _REPORT_AFTER, self._note_once, text)
+
+    def _note_once(self, text: str) -> None:
+        if text != self._reported:
+            self._reported = text
+            self._journal.record(j.Note(text=text))
 
     def on_bad_message(self, why: str) -> None:
         if why[:20] not in self._reported_errors:
@@ -52,10 +69,11 @@ class BoardLogger:
         if len(here) >= enough or here == self._reported:
             return
         self._reported, ranks = here, {rank for _, rank in here}
+        are_numbered = None not in ranks and len(ranks) == len(here)
         self._journal.record(
             j.NodesAwaited(
                 arrived=[host for host, _ in here],
-                missing=[] if None in ranks else [rank for rank in range(enough) if rank not in ranks],
+                missing=[rank for rank in range(enough) if rank not in ranks] if are_numbered else [],
                 fewest=self._rendezvous.fewest,
                 most=self._rendezvous.most,
                 last_call=self._rendezvous.last_call,

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ...cluster.codec import BadMessage, Codec, IncompatibleNode
-from ...cluster.messages import Board, NodeEvidence, Offer, Question, Report
+from ...cluster.codec import BadMessage, Codec, IncompatibleNode, shows_an_ending
+from ...cluster.messages import Board, NodeEvidence, Question, Report
 from ...cluster.node import JobIsOver, Node
 from ...cluster.reporting import Reporter, awaits_the_leader, must_fence, orders_ending_last_round
 from ...core.lifecycle.machine import Lifecycle
@@ -17,7 +17,7 @@ from ...core.records import events as ev
 from ...core.records import journal as j
 from ...core.records.outcome import Cause, Culprit
 from ...core.records.placement import Placement
-from ...plan.model import Kind, Plan, Rendezvous
+from ...plan.model import Kind
 from ...system import network
 from ...system.linux import host_name
 from ..diagnosis.collector import EvidenceCollector, with_source_lines
@@ -31,6 +31,7 @@ from ..units.launching import AttemptPlacement, Launcher
 from ..units.manager import UnitManager
 from .board_log import BoardLogger
 from .membership import Membership
+from .offer import offer_of
 
 #: Added to the join timeout, so that the leader is the first to report that too few nodes have come.
 _LEADER_HEAD_START = 5.0
@@ -70,6 +71,8 @@ class Cluster:
         self._board_logger = BoardLogger(journal, terms, run.plan.settings.node_timeout)
         self._node: Node | None = None
         self._address = ""
+        self._started_at = time.monotonic()
+        self._admission_timer: asyncio.TimerHandle | None = None
         #: The board that the core last had orders from.
         self._board: Board | None = None
         self._reporter = Reporter(self._collect_evidence)
@@ -111,6 +114,10 @@ class Cluster:
         may_be_leaving = self._lifecycle.is_ending and self._rendezvous.fewest < self._rendezvous.most
         is_over = self._board is not None and (self._board.ending or self._board.stop)
         return (self._lifecycle.restarts_are_left or may_be_leaving) and not is_over
+
+    @property
+    def has_joined(self) -> bool:
+        return self._node is not None and self._node.board is not None
 
     def report(self) -> None:
         """Call after the core has handled its events."""
@@ -157,38 +164,39 @@ class Cluster:
     # Called by the Membership
 
     def on_connected(self, address: str, is_host: bool) -> None:
-        run, launcher, self._address = self._run, self._launcher, address
-        if self._node:
-            self._node.reconnect(self._membership.id)
+        run, node, self._address = self._run, self._node, address
+        if node:
+            node.reconnect(self._membership.id)
+        if self.has_joined:
             return
-        if self._rendezvous.store == "etcd" and network.is_loopback(address) and self._membership.own_name_is_reachable:
-            # This node reaches etcd by loopback, which is no address for the other nodes to reach it by.
-            address = host_name()
-        offer = Offer(
-            id=self._membership.id,
-            host=host_name(),
-            address=run.plan.settings.local_addr or (self._rendezvous.host if is_host else address),
-            node_rank=_node_rank(run.plan),
-            hint=run.node_hint,
-            is_vital=is_host or run.host.is_vital,
-            terms=_shared_terms(run.plan, self._rendezvous),
-            counts_if_first=run.plan.counts(),
-            counts=run.plan.counts(first_node=False),
-            named_ports=launcher.own_named_ports,
-        )
+        offer = offer_of(run, self._membership, address, is_host, self._launcher.own_named_ports, self._started_at)
+        if node:
+            # The store may be another one by now, which this node serves.
+            node.report = replace(node.report, node=offer)
+            return
         codec = Codec(run.plan.meeting.run_id, run.secret)
-        report = Report(node=offer, ports=launcher.next_ports)
+        report = Report(node=offer, ports=self._launcher.next_ports)
         self._node = Node(run.plan, self._rendezvous, run.job_id, codec, self._membership, report)
-        asyncio.get_running_loop().call_later(
-            self._rendezvous.join_timeout + _LEADER_HEAD_START, self._give_up_if_no_board
-        )
+        self._await_admission()
         self.report()
 
-    def _give_up_if_no_board(self) -> None:
-        if self._board is None:
-            self.on_stranded(
-                f"the leader at {self._rendezvous.endpoint} has not answered; is RANKWARDEN_SECRET the same?"
-            )
+    def _await_admission(self) -> None:
+        if self._admission_timer:
+            self._admission_timer.cancel()
+        timeout = self._rendezvous.join_timeout + _LEADER_HEAD_START
+        self._admission_timer = asyncio.get_running_loop().call_later(timeout, self._give_up_if_not_admitted)
+
+    def _give_up_if_not_admitted(self) -> None:
+        if self._board or self._node is None:
+            return
+        other, endpoint = self._node.overheard, self._rendezvous.endpoint
+        if other and other.ending:
+            self.on_stranded(f"the job at {endpoint} has ended without this node, and no other has begun there")
+        elif other and other.round:
+            # Like a spare, it waits for as long as the job runs.
+            self._await_admission()
+        else:
+            self.on_stranded(f"the leader at {endpoint} has not answered; is RANKWARDEN_SECRET the same?")
 
     def on_messages(self, events: Sequence[list[Any]]) -> None:
         if (node := self._node) is None or not events:
@@ -200,12 +208,8 @@ class Cluster:
                 except JobIsOver:
                     self.on_stranded("the job ended while this node was cut off from it")
                 except BadMessage as error:
-                    if (
-                        isinstance(error, IncompatibleNode)
-                        and kind == "board"
-                        and node.board is None
-                        and self._rendezvous.store == "tcp"
-                    ):
+                    is_final = kind == "board" and node.board is None and self._rendezvous.store == "tcp"
+                    if isinstance(error, IncompatibleNode) and is_final and not shows_an_ending(value):
                         self.on_stranded(f"cannot join the job at {self._rendezvous.endpoint}: {error}")
                     self._board_logger.on_bad_message(str(error))
         self._decide()
@@ -214,6 +218,9 @@ class Cluster:
         now = time.monotonic()
         if kind == "board" and node.on_board(value, now) and not self._membership.is_cut_off:
             self._apply_board(node)
+        elif kind == "board" and node.overheard and node.overheard.round:
+            self._board_logger.on_overheard(node.overheard)
+            self._await_admission()
         elif kind == "mail" and (answer := node.on_mail(value, now)):
             self._peers.take(answer.sender, answer.number, answer.content)
         elif kind == "lead":
@@ -325,17 +332,3 @@ class Cluster:
     def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
-
-
-def _node_rank(plan: Plan) -> int | None:
-    return plan.settings.node_rank or 0 if plan.settings.rdzv_backend == "static" else plan.settings.node_rank
-
-
-def _shared_terms(plan: Plan, terms: Rendezvous) -> dict[str, str]:
-    return {
-        "--nnodes": f"{terms.fewest}:{terms.most}",
-        "--max-restarts": str(plan.settings.max_restarts),
-        "--node-timeout": f"{plan.settings.node_timeout:g}",
-        "--framework": plan.settings.framework,
-        "the order of roles": " < ".join(",".join(role.name for role in stage) for stage in plan.stages),
-    }

@@ -27,6 +27,10 @@ class MembershipListener(Protocol):
     def could_be_replaced(self) -> bool:
         """Whether the others may start a new group once they give this node up."""
 
+    @property
+    def has_joined(self) -> bool:
+        """Whether a job has admitted this node. Until then, the store may be that of the job before."""
+
     def on_connected(self, address: str, is_host: bool) -> None: ...
 
     def on_messages(self, events: Sequence[list[Any]]) -> None: ...
@@ -150,6 +154,8 @@ class Membership:
                     self.is_cut_off = False
                     self._listener.on_back()
                 self.check_lease()
+            case ["expired", _] if not self._listener.has_joined:
+                self._start_over(_new_id())
             case ["expired", _]:
                 self._keep_trying_until = time.monotonic() + _IMPORT_TORCH_TIMEOUT
                 self._cut_off("the other nodes have given this one up for lost")
@@ -166,6 +172,8 @@ class Membership:
                 self._give_up(f"the store, which this node serves, has failed: {why}")
             case ["ended"] if self._is_host:
                 self._give_up("the process that served the store on this node was killed")
+            case ["broken", *_] | ["ended"] if self._connected and not self._listener.has_joined:
+                self._start_over(self.id)
             case ["broken", *_] | ["ended"]:
                 # A new helper continues under the same id, so a healthy job goes on.
                 self._obstacle = event[1] if event[1:] else "its helper process ended"
@@ -197,6 +205,9 @@ class Membership:
             lease.extend_once(now)
         silence = f"the store at {self._rendezvous.endpoint} has been out of reach ({self._obstacle})"
         due = lease.due(now, self._listener.could_be_replaced, self._keep_trying_until)
+        if due.stop and not self._listener.has_joined:
+            self._start_over(_new_id())
+            return
         if due.stop:
             self._cut_off(silence)
         if due.fence:
@@ -224,6 +235,13 @@ class Membership:
     def _rejoin(self) -> None:
         self._close_helper()
         self.id, self._was_member = _new_id(), False
+        self._spawn()
+
+    def _start_over(self, node_id: str) -> None:
+        """Wait for a store as at the start, and perhaps serve it."""
+        self._close_helper()
+        self.id, self._lease, self._was_member = node_id, None, False
+        self._began_at, self._obstacle = time.monotonic(), "no answer"
         self._spawn()
 
     def _give_up(self, why: str) -> None:

@@ -52,7 +52,7 @@ class Machine:
         self.heals_at, self.answered_at = 0.0, 0.0
         self.was_given_up = self.was_silent = False
         counts = {"counts_if_first": self.plan.counts(), "counts": self.plan.counts(first_node=False)}
-        offer = Offer(id=self.id, host=self.id, address=self.id, node_rank=number, **counts)
+        offer = Offer(id=self.id, host=self.id, address=self.id, node_rank=number, started_at=-60.0, **counts)
         report = Report(node=offer, ports=self.ports)
         self.node = Node(self.plan, self.plan.rendezvous, "job", Codec("run", "secret"), self, report)
         self.reporter = Reporter(self.collect_evidence)
