@@ -1,15 +1,23 @@
 """The Linux calls that the standard library does not wrap."""
 
+import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import resource
 import signal
 import tempfile
+from collections.abc import Collection
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
+#: The same on every architecture. It came in Linux 5.9.
+_CLOSE_RANGE = 436
+_libc = ctypes.CDLL(None, use_errno=True)
+_syscall = _libc.syscall
+_syscall.argtypes = (ctypes.c_long, *[ctypes.c_uint] * 3)
+_prctl = _libc.prctl
 _prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 
 
@@ -48,6 +56,18 @@ def fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
+def close_all_but(kept: Collection[int]) -> None:
+    """Some builds of `os.closerange` try every number up to the limit, which can be a billion."""
+    gaps = [(low + 1, high - 1) for low, high in itertools.pairwise([*sorted(kept), 2**32]) if high > low + 1]
+    if any(_syscall(_CLOSE_RANGE, first, last, 0) for first, last in gaps):
+        # This frees a number for the listing.
+        os.closerange(gaps[0][0], gaps[0][0] + 1)
+        for descriptor in os.listdir("/proc/self/fd"):
+            if int(descriptor) not in kept:
+                with contextlib.suppress(OSError):
+                    os.close(int(descriptor))
+
+
 def die_by(signum: int) -> None:
     """End this process by a signal. Returns only in PID 1, for which the kernel ignores the signal."""
     signal.signal(signum, signal.SIG_DFL)
@@ -58,7 +78,7 @@ def die_by(signum: int) -> None:
 def release_free_memory() -> None:
     """Collect reference cycles left by earlier attempts, and return free heap to the kernel if libc can."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_libc, "malloc_trim", None):
         trim(0)
 
 

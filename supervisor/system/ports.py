@@ -1,10 +1,11 @@
 """Free TCP ports that stay free until the job binds them."""
 
 import errno
+import functools
 import random
 import socket
 
-from . import procfs
+from . import procfs, shortage
 
 
 class Port:
@@ -15,20 +16,26 @@ class Port:
     """
 
     def __init__(self) -> None:
+        self._claim: socket.socket | None = None
         for number in _candidates():
-            self._claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            try:
-                self._claim.bind(f"\0rankwarden-port-{number}")
-                if not is_taken(number):
-                    self.number = number
-                    return
-            except OSError:
-                pass
-            self._claim.close()
+            if self._try_claim(number) and not is_taken(number):
+                self.number = number
+                return
+            self.release()
         raise OSError(errno.EADDRINUSE, "no TCP port is free")
 
     def release(self) -> None:
-        self._claim.close()
+        if self._claim:
+            self._claim.close()
+
+    def _try_claim(self, number: int) -> bool:
+        try:
+            self._claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self._claim.bind(f"\0rankwarden-port-{number}")
+        except OSError as error:
+            # With no descriptor free it goes unclaimed. A port that is lost costs only a free retry.
+            return shortage.is_shortage(error)
+        return True
 
 
 def _candidates() -> list[int]:
@@ -42,10 +49,14 @@ def is_taken(port: int) -> bool:
     """Whether binding the port on all addresses, as torch's store does, would fail."""
     for family, address in ((socket.AF_INET, ""), (socket.AF_INET6, "::")):
         try:
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind((address, port))
+            shortage.with_spare_descriptor(functools.partial(_bind, family, address, port))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return True
     return False
+
+
+def _bind(family: int, address: str, port: int) -> None:
+    with socket.socket(family) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind((address, port))

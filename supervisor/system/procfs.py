@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
+from .shortage import with_spare_descriptor
+
 
 class ProcessInfo(Struct, frozen=True):
     """A process as /proc showed it. Its pid and start time together are never reused."""
@@ -24,11 +26,22 @@ class ProcessInfo(Struct, frozen=True):
 
 def read(path: str) -> bytes:
     """The contents of a /proc file, or b"" if its process has gone or we may not read it."""
-    try:
+
+    def read_all() -> bytes:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
+
+    try:
+        return with_spare_descriptor(read_all)
     except OSError:
         return b""
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return with_spare_descriptor(lambda: os.listdir(folder))
+    except OSError:
+        return []
 
 
 def info_of(pid: int) -> ProcessInfo | None:
@@ -46,16 +59,13 @@ def child_lister() -> Callable[[int], list[int]]:
         return _listed_children
     # Some kernels lack the `children` files. Then scan all processes once for the whole walk.
     by_parent = defaultdict(list)
-    for seen in filter(None, (info_of(int(name)) for name in os.listdir("/proc") if name.isdigit())):
+    for seen in filter(None, (info_of(int(name)) for name in names_in("/proc") if name.isdigit())):
         by_parent[seen.parent].append(seen.pid)
     return by_parent.__getitem__
 
 
 def _listed_children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
+    threads = names_in(f"/proc/{pid}/task")
     return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 

@@ -1,9 +1,10 @@
 """Reaps the supervisor's children. No other code in the supervisor may wait for a child."""
 
+import contextlib
 import os
 import select
 
-from . import linux
+from . import linux, shortage
 
 
 class Reaper:
@@ -22,9 +23,14 @@ class Reaper:
         return self._exits.fileno()
 
     def watch(self, pid: int) -> None:
-        if (pidfd := linux.open_pidfd(pid)) is not None:
-            self._pidfd_of[pid], self._pid_of[pidfd] = pidfd, pid
-            self._exits.register(pidfd, select.EPOLLIN | select.EPOLLONESHOT)
+        if (pidfd := linux.open_pidfd(pid)) is None:
+            return
+        with contextlib.suppress(OSError):
+            if not shortage.is_near_limit(pidfd):
+                self._exits.register(pidfd, select.EPOLLIN | select.EPOLLONESHOT)
+                self._pidfd_of[pid], self._pid_of[pidfd] = pidfd, pid
+                return
+        os.close(pidfd)
 
     def reap(self) -> list[tuple[int, int]]:
         """(pid, status) of each dead child, including adopted ones. A negative status is a signal."""

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 _PR_SET_PDEATHSIG, _PR_SET_MM, _PR_SET_MM_MAP = 1, 35, 14
 _RLIMIT_LOCKS = 10
 _MOST_DESCRIPTORS = 12
+#: Together less than the supervisor waits for a fork.
+_FORK_TRIES, _FORK_PAUSE = 200, 0.1
 _libc = ctypes.CDLL(None)
 _libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 _libc.sbrk.restype = ctypes.c_size_t
@@ -38,10 +40,20 @@ def receive(connection: c_socket.socket) -> list[int]:
         return []
 
 
+def fork() -> int:
+    """Tries again while the machine is short of processes or memory."""
+    for _ in range(_FORK_TRIES):
+        try:
+            return os.fork()
+        except OSError:
+            time.sleep(_FORK_PAUSE)
+    return os.fork()
+
+
 def reparent_to(supervisor: int) -> None:
     """Become a child of the supervisor, which is the nearest subreaper."""
     first_fork = os.getpid()
-    if os.fork():
+    if fork():
         os._exit(0)
     os.setsid()
     while os.getppid() == first_fork:

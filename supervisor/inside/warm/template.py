@@ -78,7 +78,7 @@ class Template:
                 self._config["taught"] = int(kind)
                 self._history.read(descriptor)
                 self._learn()
-            elif fork := os.fork():
+            elif fork := after_fork.fork():
                 self._forks.append(fork)
                 self._config["starts"] = 0
                 os.close(descriptor)

@@ -18,7 +18,12 @@ class Fork:
     def __init__(self) -> None:
         self.pid = 0
         self.kill_pipe = KillPipe()
-        self._line, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            self._line, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        except OSError:
+            os.close(self.kill_pipe.far_end)
+            self.kill_pipe.close()
+            raise
         self._line.setblocking(False)
         self._is_instructed = False
 
