@@ -27,6 +27,12 @@ class SignalReceiver:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(link.fileno(), self.take)
         self._loop.add_reader(signals.fileno(), self.take)
+        link.on_unsent = lambda: self._loop.add_writer(link.fileno(), self._flush_link)
+
+    def _flush_link(self) -> None:
+        self._link.flush()
+        if not self._link.has_unsent:
+            self._loop.remove_writer(self._link.fileno())
 
     def take(self) -> None:
         """Handle all that has arrived. SIGCHLD goes last, so that a stop is known before the exits that it caused."""

@@ -10,7 +10,7 @@ from ...report.journal_reader import read_journal
 from ...report.record import JobRecord
 from ...report.summary import summary
 from ..startup.run import Run, signals_to_take
-from .guard import guard
+from .guard import fork_or_refuse, guard
 
 
 def detach(run: Run) -> NoReturn:
@@ -18,7 +18,7 @@ def detach(run: Run) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     readiness, guardians_end = os.pipe()
-    guardian = os.fork()
+    guardian = fork_or_refuse()
     if guardian == 0:
         os.close(readiness)
         os.setsid()

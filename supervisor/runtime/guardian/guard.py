@@ -1,6 +1,7 @@
 """The process that the user starts. It passes signals on, and clears up if the supervisor dies."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -8,7 +9,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from ...system import descendants, linux, procfs
+from ...system import descendants, linux, procfs, shortage
 from ...system.cgroup import Cgroup
 from ...system.signals import SignalQueue
 from ...system.terminal import TerminalModes
@@ -16,6 +17,8 @@ from ..link import Link
 from ..startup.run import Run, signals_to_take
 
 _WAKE_UP_TIME = 2.0
+#: A supervisor cannot exit while one of its threads waits for a frozen disk, and we leave without it.
+_EXIT_WAIT = 1.0
 #: A process that is forked during one pass is killed by the next.
 _FENCE_PASSES = 3
 
@@ -23,6 +26,7 @@ _FENCE_PASSES = 3
 def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     """Run the job and exit as it does. A byte is written to `ready_pipe` once it is ready."""
     signals = SignalQueue(signals_to_take(run.plan))
+    shortage.reserve_descriptors()
     terminal = TerminalModes()
     # After `helper & exec rankwarden ...`, or as PID 1, some of our children are not the job's.
     has_other_children = os.getpid() == 1 or bool(descendants.own_children())
@@ -31,7 +35,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     cgroup = Cgroup.create(f"rankwarden-{run.job_id}") if wants_cgroup else None
 
     link, supervisor_link = Link.pair()
-    supervisor = os.fork()
+    supervisor = fork_or_refuse()
     if supervisor == 0:
         link.close()
         _become_supervisor(run, supervisor_link, signals)
@@ -62,6 +66,14 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     os._exit(ending["exit_code"])
 
 
+def fork_or_refuse() -> int:
+    try:
+        return shortage.retry(os.fork)
+    except OSError as error:
+        print(f"rankwarden: cannot start a process: {error.strerror}", file=sys.stderr)
+        os._exit(126)
+
+
 def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
     try:
         # So that neither the terminal's signals nor a SIGKILL to the guardian's process group reach it.
@@ -84,28 +96,35 @@ def _relay(
 ) -> tuple[int, dict[str, Any] | None]:
     """Runs until the supervisor exits. Returns its status, and the job's ending if it sent one."""
     status, ending = None, None
-    fence: float | None = None
-    while status is None:
-        timeout = None if fence is None else max(0, fence - time.monotonic())
-        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [], [], timeout)
+    fence_passed, not_before, leave_at = math.inf, 0.0, math.inf
+    while status is None and time.monotonic() < leave_at:
+        fence = math.inf if link.fence == fence_passed else max(link.fence, not_before)
+        timeout = None if min(fence, leave_at) == math.inf else max(0, min(fence, leave_at) - time.monotonic())
+        select.select([signals.fileno(), *[link.fileno()] * link.is_open], [link] * link.has_unsent, [], timeout)
+        link.flush()
         for received in signals.take():
             if received.signum != signal.SIGCHLD:
                 link.send(signal=received)
             elif (found := _reap(supervisor)) is not None:
                 status = found
         while message := link.receive():
-            ending, fence = message.get("ending", ending), message.get("fence", fence)
+            ending = message.get("ending", ending)
             if "relay" in message:
                 run.host.relay(message["relay"])
             if "ready" in message and ready_pipe is not None:
                 with contextlib.suppress(BrokenPipeError):
                     os.write(ready_pipe, b".")
-        if fence is not None and status is None and (late := time.monotonic() - fence) >= 0:
-            # If we were suspended too, give the supervisor time to renew its lease first.
-            fence = time.monotonic() + _WAKE_UP_TIME if late > _WAKE_UP_TIME / 4 else None
-            if fence is None:
+            if "exiting" in message:
+                leave_at = time.monotonic() + _EXIT_WAIT
+        now, fence = time.monotonic(), link.fence
+        if status is None and fence != fence_passed and (late := now - max(fence, not_before)) >= 0:
+            if late > _WAKE_UP_TIME / 4:
+                # We were suspended too, so the supervisor gets time to renew its lease first.
+                not_before = now + _WAKE_UP_TIME
+            else:
+                fence_passed = fence
                 _kill_job(supervisor)
-    return status, ending
+    return status or 0, ending
 
 
 def _kill_job(supervisor: int) -> None:

@@ -256,7 +256,7 @@ class Cluster:
         fence = guardian_kills_at if may_start or not self._lifecycle.position.idle else None
         if fence != self._fence:
             self._fence = fence
-            self._link.send(fence=fence)
+            self._link.set_fence(fence)
 
     # Boards
 

@@ -1,12 +1,14 @@
 """The supervisor's end of one Python process's connection."""
 
-import contextlib
+import asyncio
+import collections
 import os
 import socket
 
 from ...core.records.probe_messages import Counts, Fact
 from ...system import descendants
 from ...system.procfs import ProcessInfo
+from ...system.shortage import is_shortage
 from .children import Tree
 from .spool import Spool
 
@@ -34,10 +36,35 @@ class ProbeClient:
         self.dump_file: int | None = None
         self._dump_read = 0
         self.spool: Spool | None = None
+        self._unsent: collections.deque[bytes] = collections.deque()
 
     def order(self, *words: object) -> None:
-        with contextlib.suppress(OSError):
-            self.connection.send(" ".join(map(str, words)).encode(), socket.MSG_NOSIGNAL)
+        """A process that is paused or holds the GIL reads nothing, so orders that do not fit wait here."""
+        order = " ".join(map(str, words)).encode()
+        if self.connected and not (self._unsent and self._unsent[-1] == order):
+            self._unsent.append(order)
+            if len(self._unsent) == 1 and not self._send_orders():
+                asyncio.get_running_loop().add_writer(self.connection.fileno(), self._on_writable)
+
+    def close(self) -> None:
+        if self._unsent:
+            asyncio.get_running_loop().remove_writer(self.connection.fileno())
+        self.connection.close()
+        self.connected = False
+
+    def _send_orders(self) -> bool:
+        while self._unsent:
+            try:
+                self.connection.send(self._unsent[0], socket.MSG_NOSIGNAL)
+            except OSError as error:
+                if is_shortage(error):
+                    return False
+            self._unsent.popleft()
+        return True
+
+    def _on_writable(self) -> None:
+        if self._send_orders():
+            asyncio.get_running_loop().remove_writer(self.connection.fileno())
 
     def signal(self, signum: int) -> None:
         descendants.send(self.process, signum)
