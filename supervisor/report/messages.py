@@ -85,6 +85,15 @@ def _text(record: Record, job: JobRecord) -> str | None:
             return f"{record.stream} was not being read and lost {record.lost_bytes} bytes; the logs have them"
         case j.ConsoleClosed():
             return f"cannot write to {record.stream} ({record.reason}); the job and its log files go on"
+        case j.StartDelayed():
+            return f"cannot start a process just now ({record.reason}); trying for up to {span(record.limit)}"
+        case j.DiskAwaited():
+            return (
+                f"the job is over, but a disk is not answering; waiting up to {span(record.limit)} "
+                f"to write the logs and the result in {job.run_dir}. Ctrl-C ends the wait"
+            )
+        case j.DiskGivenUp():
+            return f"the disk has not come back; the result and the last logs may be missing from {job.run_dir}"
         case j.LogsUnwritable():
             return f"cannot write the logs ({record.reason}); the job goes on"
         case j.GroupStill() | j.GroupHung():

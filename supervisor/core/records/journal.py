@@ -118,6 +118,21 @@ class ConsoleClosed(Record, tag="console_closed"):
     reason: str | None
 
 
+class StartDelayed(Record, tag="start_delayed"):
+    level = "warning"
+    reason: str
+    limit: float
+
+
+class DiskAwaited(Record, tag="disk_awaited"):
+    level = "warning"
+    limit: float
+
+
+class DiskGivenUp(Record, tag="disk_given_up"):
+    level = "warning"
+
+
 class LogsUnwritable(Record, tag="logs_unwritable"):
     level = "warning"
     reason: str
