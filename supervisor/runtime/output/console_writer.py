@@ -9,7 +9,7 @@ import stat
 import termios
 from collections.abc import Callable
 
-from .writer import Writer
+from .writer import DISK_BACKLOG, Writer
 
 _PAGE = 4096
 
@@ -28,6 +28,7 @@ class ConsoleWriter:
         self._failed = False
         self._sent = 0
         self.writer = Writer(on_loss, reader_progress=lambda: (self._sent, self._unread()))
+        self.writer.kept_while_stalled = DISK_BACKLOG * self.is_file
 
     def offer(self, data: bytes) -> None:
         self.writer.offer(self._write, data)

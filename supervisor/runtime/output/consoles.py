@@ -9,7 +9,7 @@ from ...system import terminal
 from .console_writer import ConsoleWriter
 from .lines import LineConsole
 from .screen import Screen
-from .writer import BACKLOG
+from .writer import BACKLOG, Writer
 
 # Enough for the final summary and the lines before it.
 _KEPT_ON_DISCARD = 32 * 1024
@@ -48,6 +48,11 @@ class Consoles:
     def reset_backlog_limit(self) -> None:
         for console in self._distinct:
             console.target.writer.set_limit(BACKLOG)
+
+    @property
+    def file_writers(self) -> list[Writer]:
+        """Of the consoles that are files on a disk."""
+        return [console.target.writer for console in self._distinct if console.target.is_file]
 
     async def flush(self) -> None:
         for console in self._distinct:

@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from .writer import Writer
+from ...system.shortage import is_shortage
+from .writer import DISK_BACKLOG, Writer
+
+#: Bytes that are kept in memory while the disk is full, and the seconds between tries to write them.
+_MOST_WAITING, _RETRY_PAUSE = 16 * 2**20, 1.0
 
 
 class Disk:
@@ -18,6 +23,34 @@ class Disk:
         self._on_error = on_error
         self._has_reported = False
         self.writer = Writer(on_loss=lambda lost: self.report_error(f"the disk stalled, and {lost} bytes were dropped"))
+        self.writer.kept_while_stalled = DISK_BACKLOG
+        #: The files with bytes that wait for room or for a descriptor. Only the writer's thread changes these two.
+        self._waiting: dict[LogFile, None] = {}
+        self._waiting_size = 0
+        self._retry_timer: asyncio.TimerHandle | None = None
+
+    def keep_for_later(self, file: "LogFile", size: int) -> bool:
+        """On the writer's thread. Returns whether that many more bytes may wait."""
+        if self._waiting_size + size > _MOST_WAITING:
+            return False
+        if not self._waiting:
+            self._loop.call_soon_threadsafe(self._retry_soon)
+        self._waiting[file] = None
+        self._waiting_size += size
+        return True
+
+    def retry(self) -> None:
+        """Try again to write what has been kept for later."""
+        self._retry_timer = None
+        self.writer.put(self._retry)
+
+    def _retry_soon(self) -> None:
+        self._retry_timer = self._retry_timer or self._loop.call_later(_RETRY_PAUSE, self.retry)
+
+    def _retry(self, _: bytes) -> None:
+        files, self._waiting, self._waiting_size = self._waiting, {}, 0
+        for file in files:
+            file.write_what_waits()
 
     def report_error(self, reason: str) -> None:
         if not self._has_reported:
@@ -49,6 +82,10 @@ class LogFile:
         self._size = 0
         self._may_end_mid_line = False
         self._watched = watched
+        #: What could not be written yet, and whether something after that was lost.
+        self._waiting: bytearray | None = None
+        self._has_gap = False
+        self._is_finished = False
 
     def offer(self, data: bytes) -> None:
         if data:
@@ -59,25 +96,57 @@ class LogFile:
         self._disk.writer.put(self._write, data)
 
     def close(self) -> None:
-        self._disk.writer.put(lambda _: self._close())
+        self._disk.writer.put(self._finish)
+
+    def write_what_waits(self) -> None:
+        """On the writer's thread."""
+        data, has_gap, self._waiting, self._has_gap = bytes(self._waiting or b""), self._has_gap, None, False
+        self._write(data)
+        if has_gap:
+            self._note_gap()
+        if self._is_finished:
+            self._close()
+
+    def _finish(self, _: bytes) -> None:
+        self._is_finished = True
+        self._close()
 
     def _write(self, data: bytes) -> None:
+        if self._waiting is not None:
+            self._keep(data)
+            return
+        rest = bytearray(data)
         try:
             descriptor = self._open()
             if self._may_end_mid_line:
-                self._append(descriptor, b"\n")
+                self._append(descriptor, bytearray(b"\n"), 1)
             self._may_end_mid_line = False
-            while self._max_size is not None and len(data) > (room := max(0, self._max_size - self._size)):
+            while self._max_size is not None and len(rest) > (room := max(0, self._max_size - self._size)):
                 # Rotate between lines, unless one line is longer than a whole file.
-                cut = data.rfind(b"\n", 0, room) + 1 or (0 if self._size else room)
-                self._append(descriptor, data[:cut])
-                data = data[cut:]
+                self._append(descriptor, rest, rest.rfind(b"\n", 0, room) + 1 or (0 if self._size else room))
                 self._rotate()
                 descriptor = self._open()
-            self._append(descriptor, data)
+            self._append(descriptor, rest, len(rest))
         except OSError as error:
-            self._may_end_mid_line = self._size > 0
             self._disk.report_error(f"{self._path}: {error.strerror}")
+            if error.errno in (errno.ENOSPC, errno.EDQUOT) or is_shortage(error):
+                self._keep(rest)
+            else:
+                self._note_gap()
+
+    def _keep(self, data: bytes | bytearray) -> None:
+        if not self._has_gap and self._disk.keep_for_later(self, len(data)):
+            self._waiting = self._waiting or bytearray()
+            self._waiting += data
+        else:
+            self._note_gap()
+
+    def _note_gap(self) -> None:
+        """Some bytes are lost, so the next ones begin on a new line."""
+        if self._waiting is None:
+            self._may_end_mid_line = self._size > 0
+        else:
+            self._has_gap = True
 
     def _open(self) -> int:
         if self._descriptor is not None and self._watched and os.fstat(self._descriptor).st_nlink == 0:
@@ -89,11 +158,14 @@ class LogFile:
             self._size = os.fstat(self._descriptor).st_size
         return self._descriptor
 
-    def _append(self, descriptor: int, data: bytes) -> None:
-        while data:
-            written = os.write(descriptor, data)
+    def _append(self, descriptor: int, data: bytearray, length: int) -> None:
+        """Takes the bytes from `data` as they are written, so that after an error it holds the rest."""
+        while length:
+            with memoryview(data) as view, view[:length] as part:
+                written = os.write(descriptor, part)
             self._size += written
-            data = data[written:]
+            length -= written
+            del data[:written]
 
     def _rotate(self) -> None:
         self._close()

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 
 BACKLOG = 4 * 2**20
+#: A disk that stalls usually comes back, so more is kept for it than for a reader.
+DISK_BACKLOG = 64 * 2**20
 #: A destination has stalled if its backlog is full and it accepts nothing for this many seconds.
 STALL = 5.0
 # Bytes counted for each queued write on top of its data, so that many tiny writes also reach the limit.
@@ -22,10 +24,12 @@ class Writer:
 
     def __init__(self, on_loss: Callable[[int], None], reader_progress: Callable[[], object] = lambda: None) -> None:
         self.limit = BACKLOG
+        #: How much is kept for a destination that has stalled, if that is more than `limit`.
+        self.kept_while_stalled = 0
         self._loop = asyncio.get_running_loop()
         self._on_loss = on_loss
         self._reader_progress = reader_progress
-        self._queue: collections.deque[tuple[Callable[[bytes], None], bytes]] = collections.deque()
+        self._queue: collections.deque[tuple[Callable[[bytes], object], bytes]] = collections.deque()
         self._has_work = threading.Condition()
         # Each counter is written by one thread only.
         self._queued = 0
@@ -36,13 +40,13 @@ class Writer:
         self._stall_timer: asyncio.TimerHandle | None = None
         self._stalled_at: object = None
         self._lost = 0
-        threading.Thread(target=self._work, daemon=True).start()
+        self._loop.run_in_executor(None, self._work)
 
     @property
     def congested(self) -> bool:
         return self._backlog > self.limit and not self._stalled
 
-    def put(self, write: Callable[[bytes], None], data: bytes = b"") -> None:
+    def put(self, write: Callable[[bytes], object], data: bytes = b"") -> None:
         """Queue something that must not be dropped."""
         self._queued += len(data) + _OVERHEAD
         with self._has_work:
@@ -50,7 +54,7 @@ class Writer:
             self._has_work.notify()
 
     def offer(self, write: Callable[[bytes], None], data: bytes) -> None:
-        if self._backlog > self.limit and self._stalled:
+        if self._backlog > max(self.limit, self.kept_while_stalled) and self._stalled:
             self._lost += len(data)
         else:
             self._report_loss()
@@ -79,6 +83,10 @@ class Writer:
             self._wait(woken.set, 0)
             await woken.wait()
         return not self._backlog
+
+    async def flush_however_long(self) -> None:
+        while not await self.flush():
+            await asyncio.sleep(STALL / 50)
 
     def discard(self, keep_last: int) -> None:
         """Drop what is queued, except the newest writes that fit in `keep_last` bytes."""
