@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.live import Live
 
 from ..core.records.stacks import Snapshot
+from ..report import source_code
 from ..report.stacks import fold, show
 from ..report.status import jobs_table, status_view
 from ..report.wording import plain
@@ -105,4 +106,5 @@ def stacks(job: str | None, native: bool) -> None:
         raise ControlError("no process of this job runs the probe: it has no Python, or was started with --no-probe")
     if py_spy := native and find_py_spy():
         snapshots = [each if each.host else with_native_frames(each, py_spy) for each in snapshots]
+    source_code.read_for_snapshots(snapshots)
     click.echo(plain(show(fold(snapshots), found.header.roles)))

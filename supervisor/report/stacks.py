@@ -1,14 +1,12 @@
 """Stacks for people, with equal ones folded together."""
 
-import linecache
 import re
 from collections.abc import Iterable, Sequence
 
 from ..core.records.journal_format import FoldedStack, StackOwner
 from ..core.records.stacks import Snapshot, format_frames
+from .source_code import with_source
 from .wording import Entry, several
-
-_FRAME = re.compile(r'^  File "(.*)", line ([0-9]+), in .*\n(?!    )', re.MULTILINE)
 
 
 def fold(snapshots: Iterable[Snapshot], main_only: bool = False) -> list[FoldedStack]:
@@ -37,16 +35,3 @@ def show(folded: Sequence[FoldedStack], roles: Sequence[Entry], innermost: int |
             frames = [frames[0], "  ...\n", *frames[-innermost:]]
         blocks.append(f"{several(entry['processes'], roles)} ({', '.join(about)}):\n{with_source(''.join(frames))}")
     return "".join(blocks).rstrip("\n")
-
-
-def with_source(stack: str) -> str:
-    """Add each frame's line of code, where the file can be read here."""
-
-    def annotated(frame: re.Match[str]) -> str:
-        code = linecache.getline(frame[1], int(frame[2])).strip()
-        return frame[0] + f"    {code[:200]}\n" * bool(code)
-
-    try:
-        return _FRAME.sub(annotated, stack)
-    finally:
-        linecache.clearcache()

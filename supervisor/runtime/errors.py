@@ -19,7 +19,10 @@ def guarded() -> Iterator[None]:
 
 
 def internal_error(error: BaseException | None) -> InternalError:
-    return InternalError(repr(error), "".join(traceback.format_exception(error)) if error else "")
+    # With no lines of code, since reading them could block.
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    lines = [f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n' for frame, line in frames]
+    return InternalError(repr(error), "".join(["Traceback (most recent call last):\n", *lines, f"{error!r}\n"]))
 
 
 def record_loop_errors(record: Callable[[InternalError], None]) -> None:

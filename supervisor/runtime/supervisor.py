@@ -1,16 +1,13 @@
-"""The supervisor's process: it builds the parts of the runtime, runs the job, and writes the result."""
+"""The supervisor's process: it builds the parts of the runtime, and runs the job."""
 
 import asyncio
-import contextlib
 import os
 import signal
-import threading
-import time
+import stat
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
 import uvloop
 
 from .. import frameworks
@@ -18,20 +15,19 @@ from ..core.lifecycle.machine import Lifecycle
 from ..core.records import journal as j
 from ..core.records.identity import UnitId
 from ..core.records.journal_format import JOURNAL_VERSION, Record
-from ..core.records.outcome import Ending, Outcome
-from ..hosts.base import ExitStatus, Services, means_ready
-from ..report.record import bare_result
+from ..hosts.base import Services, means_ready
 from ..report.wording import plural
 from ..runs import pruning
 from ..runs.folder import fallback_jobs_folder, is_own_folder, jobs_folder
 from ..system import linux
 from ..system.signals import SignalQueue
 from ..system.spawn import Launch
+from ..system.threads import Threads
+from .closing.finish import finish
 from .control.handlers import handlers
 from .control.server import ControlServer
 from .control.signals import SignalReceiver
 from .diagnosis.collector import EvidenceCollector
-from .diagnosis.error_file import pass_on_error_file
 from .errors import guarded, record_loop_errors
 from .event_queue import EventQueue
 from .job import Job, Parts
@@ -48,20 +44,22 @@ from .units.manager import UnitManager
 from .units.preflight import Preflights
 from .warm.starter import Starter
 
-#: How long a slow console gets for the last screen, once we have stopped waiting for the rest of its output.
-_LAST_WRITE_TIMEOUT = 1.0
+_PRUNING_WAIT, _LINK_PAUSE = 1.0, 0.01
 
 
 def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
-    # Between fork and exec our children make system calls only, so the writer threads are harmless.
+    # Between fork and exec our children take no lock that another thread could hold.
     warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
     uvloop.new_event_loop().run_until_complete(_supervise(run, link, signals))
 
 
 async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(Threads())
     is_subreaper = linux.become_subreaper()
     if (hello := link.receive(wait=True)) is None:
         return
+    pipes = [descriptor for descriptor in (0, 1, 2) if not stat.S_ISREG(os.fstat(descriptor).st_mode)]
     journal = Journal(run)
     record_loop_errors(journal.record)
     parts = _build_parts(run, journal, link)
@@ -69,6 +67,8 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     receiver = SignalReceiver(link, signals, job, parts)
     parts.processes.before_reaping += [receiver.take, parts.probes.server.drain]
     control = ControlServer(run.folder, run.job_id, handlers(job, parts))
+    # Ahead of the journal's first line, from which other commands learn of the job.
+    journal.disk.writer.put(lambda _: control.listen())
     _tell_guardian_when_ready(journal, link)
     _start_host(parts, link, receiver)
 
@@ -82,16 +82,24 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
             serve_metrics(address, journal, parts.units)
     receiver.take()
     job.begin()
-    pruner = threading.Thread(target=_prune, daemon=True)
-    pruner.start()
-    await control.start()
+    pruning_done = loop.run_in_executor(None, _prune)
 
-    await _finish(await job.ending, job, parts, link)
-    control.close()
-    if os.getppid() == hello["guardian"]:
+    await finish(await job.ending, job, parts, link, control)
+    await asyncio.wait([pruning_done], timeout=_PRUNING_WAIT)
+    await _leave(link, hello["guardian"], pipes)
+
+
+async def _leave(link: Link, guardian: int, pipes: Sequence[int]) -> None:
+    link.send(exiting=True)
+    while os.getppid() == guardian:
         # A guardian that Ctrl-Z has suspended cannot exit, and `rankwarden stop` waits for its exit.
-        os.kill(hello["guardian"], signal.SIGCONT)
-    pruner.join(_LAST_WRITE_TIMEOUT)
+        os.kill(guardian, signal.SIGCONT)
+        if not link.has_unsent:
+            break
+        await asyncio.sleep(_LINK_PAUSE)
+    # A thread that waits for a frozen disk keeps this process in being, and whoever reads our output must not wait.
+    for descriptor in pipes:
+        os.close(descriptor)
 
 
 def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
@@ -154,14 +162,14 @@ def _start_host(parts: Parts, link: Link, receiver: SignalReceiver) -> None:
 
 def _tell_guardian_when_ready(journal: Journal, link: Link) -> None:
     """For `--detach`."""
-    has_told = False
+    loop, has_told = asyncio.get_running_loop(), False
 
     def on_record(record: Record) -> None:
         nonlocal has_told
         if means_ready(record) and not has_told:
             has_told = True
             # Queued behind the journal's lines, because whoever gets the job's id will look it up there.
-            journal.disk.writer.put(lambda _: link.send(ready=True))
+            journal.disk.writer.put(lambda _: loop.call_soon_threadsafe(lambda: link.send(ready=True)))
 
     journal.listeners.append(on_record)
 
@@ -190,62 +198,3 @@ def _job_started(run: Run, hello: Mapping[str, Any], is_subreaper: bool) -> j.Jo
 def _prune() -> None:
     for folder in filter(is_own_folder, (jobs_folder(), fallback_jobs_folder())):
         pruning.prune(folder)
-
-
-async def _finish(ending: Ending, job: Job, parts: Parts, link: Link) -> None:
-    run, journal, cluster, settings = parts.run, parts.journal, parts.cluster, parts.run.plan.settings
-    await _write_result(run, journal, ending)
-    if cluster:
-        await cluster.close(job.stop_waiting)
-    if (hook := settings.on_finish) and (cluster is None or cluster.runs_finish_hook) and not job.interrupted.is_set():
-        from .units.finish_hook import run_finish_hook
-
-        with guarded():
-            run.host.on_deadline(time.monotonic() + hook.timeout)
-        with guarded():
-            launch = parts.launcher.launch_of_hook(hook, ending, parts.lifecycle.attempt)
-            await run_finish_hook(launch, hook.timeout, parts.processes, parts.router, journal, job.interrupted)
-    journal.show_last_screen()
-    status = ExitStatus(ending.exit_code, ending.die_by)
-    if ending.outcome is Outcome.FAILED and ending.exit_code in settings.fatal_exit_codes:
-        status = status._replace(exit_code=settings.fatal_status or ending.exit_code)
-    with guarded():
-        status = run.host.finish(ending, status)
-    link.send(ending=status._asdict())
-    # Someone is waiting for a stopped job to exit, so its console gets one more grace and no longer.
-    was_stopped = ending.outcome in (Outcome.STOPPED, Outcome.PREEMPTED)
-    await _flush_consoles(journal, job.stop_waiting, settings.grace if was_stopped else None)
-    await journal.flush()
-
-
-async def _write_result(run: Run, journal: Journal, ending: Ending) -> None:
-    await journal.flush()
-    journal.record(j.JobFinished(outcome=ending.outcome.value, exit_code=ending.exit_code, verdict=ending.verdict))
-    # The outcome comes straight from the core, so an error in the fold loses only the details.
-    bare = bare_result(ending.outcome.value, ending.exit_code, msgspec.to_builtins(ending.verdict))
-    result = bare | {"id": run.job_id, "name": run.plan.name}
-    with guarded():
-        result = journal.job.result() | {key: bare[key] for key in ("outcome", "exit_code", "culprit", "victims")}
-
-    def write(_: bytes) -> None:
-        try:
-            run.folder.write_result(result)
-        except OSError as error:
-            journal.disk.report_error(f"{run.folder.result}: {error.strerror}")
-
-    if verdict := ending.verdict:
-        journal.disk.writer.put(lambda _: pass_on_error_file(verdict.culprit, time.time()))
-    journal.disk.writer.put(write)
-    await journal.flush()
-
-
-async def _flush_consoles(journal: Journal, stop_waiting: asyncio.Event, timeout: float | None) -> None:
-    flushed = asyncio.ensure_future(journal.consoles.flush())
-    interrupted = asyncio.ensure_future(stop_waiting.wait())
-    await asyncio.wait([flushed, interrupted], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-    interrupted.cancel()
-    if not flushed.done():
-        flushed.cancel()
-        journal.consoles.discard_backlog()
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(journal.consoles.flush(), _LAST_WRITE_TIMEOUT)

@@ -24,10 +24,8 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
         return await parts.probes.inspector.snapshots(list(parts.units.members.values()))
 
     async def status_for_a_peer(_: Mapping[str, Any]) -> object:
-        from .usage import Meter
-
         found = {"live": True, "processes": parts.units.process_statuses()}
-        await asyncio.to_thread(Meter().add_usage, found)
+        await asyncio.to_thread(_add_usage, found)
         return {"node": journal.job.node, "host": journal.job.host, "processes": found["processes"]}
 
     async def stacks_for_a_peer(_: Mapping[str, Any]) -> object:
@@ -82,3 +80,10 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
         return {}
 
     return {"status": status, "stacks": stacks, "stop": stop, "restart": restart, "signal": send_signal}
+
+
+def _add_usage(status: dict[str, Any]) -> None:
+    # Imported on the thread, and only if another node asks, since psutil is slow to load.
+    from .usage import Meter
+
+    Meter().add_usage(status)

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import threading
 from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -65,5 +64,5 @@ def serve_metrics(address: tuple[str, int], journal: Journal, units: UnitManager
         journal.record(j.Note(text=f"--metrics-port: cannot listen on port {address[1]}: {error.strerror}"))
         return
     server.set_app(prometheus_client.make_wsgi_app(metrics.registry))
-    threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
+    loop.run_in_executor(None, server.serve_forever, None)  # type: ignore[arg-type]
     journal.record(j.MetricsServed(address=address[0], port=server.server_port))

@@ -9,12 +9,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ...runs.folder import RunFolder
+from ...system import shortage
 from ...system.peers import peer_of, short_address
 
 Handler = Callable[[Mapping[str, Any]], Awaitable[Mapping[str, object]]]
 
 _LONGEST_REQUEST = 4096
-_TIMEOUT = 10.0
+_TIMEOUT, _ACCEPT_PAUSE = 10.0, 0.1
+_NOT_A_REQUEST = "a request is one short line of JSON"
 
 
 class Refusal(Exception):
@@ -31,47 +33,63 @@ class ControlServer:
         self._folder = folder
         self._job_id = job_id
         self._handlers = handlers
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        # From Python 3.13 on, starting the server looks the address up again.
-        self._address = contextlib.ExitStack()
+        self._loop = asyncio.get_running_loop()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def listen(self) -> None:
+        """It touches the run folder, so call it on a thread."""
         try:
-            folder.socket.unlink(missing_ok=True)
+            self._folder.socket.unlink(missing_ok=True)
             os.fchmod(self._socket.fileno(), 0o600)
-            self._socket.bind(self._address.enter_context(short_address(folder.socket)))
+            with short_address(self._folder.socket) as address:
+                self._socket.bind(address)
         except OSError:
-            self._socket.bind(fallback_address(job_id))
+            self._socket.bind(fallback_address(self._job_id))
         self._socket.listen(128)
+        self._loop.call_soon_threadsafe(self._await_clients)
 
-    async def start(self) -> None:
-        # uvloop closes a server that is garbage-collected.
-        self._server = await asyncio.start_unix_server(self._serve, sock=self._socket, limit=_LONGEST_REQUEST)
-        self._address.close()
-
-    def close(self) -> None:
+    def remove(self) -> None:
+        """Call it on a thread too."""
         with contextlib.suppress(OSError):
             self._folder.socket.unlink()
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _await_clients(self) -> None:
+        self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
         try:
+            # A stop has to get through when no descriptor is free.
+            connection = shortage.with_spare_descriptor(self._socket.accept)[0]
+        except OSError:
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.call_later(_ACCEPT_PAUSE, self._await_clients)
+            return
+        self._tasks.add(task := asyncio.ensure_future(self._serve(connection)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _serve(self, connection: socket.socket) -> None:
+        # These errors mean that the client has disconnected, or has sent nothing.
+        with connection, contextlib.suppress(OSError, asyncio.TimeoutError):
+            connection.setblocking(False)
             try:
-                if peer_of(writer.get_extra_info("socket")).uid not in (os.geteuid(), 0):
+                if peer_of(connection).uid not in (os.geteuid(), 0):
                     raise Refusal("this job belongs to another user")
-                reply = await self._answer(await self._request(reader))
+                reply = await self._answer(await asyncio.wait_for(self._request(connection), _TIMEOUT))
             except Refusal as refusal:
                 reply = {"error": str(refusal)}
-            writer.write(json.dumps(reply).encode() + b"\n")
-            writer.close()
-            await asyncio.wait_for(writer.wait_closed(), _TIMEOUT)
-        except (OSError, RuntimeError, asyncio.TimeoutError):
-            pass  # The client has disconnected, or has sent nothing.
-        finally:
-            writer.transport.abort()
+            await asyncio.wait_for(self._loop.sock_sendall(connection, json.dumps(reply).encode() + b"\n"), _TIMEOUT)
+        shortage.reserve_descriptors()
 
-    async def _request(self, reader: asyncio.StreamReader) -> object:
+    async def _request(self, connection: socket.socket) -> object:
+        line = b""
+        while b"\n" not in line and (more := await self._loop.sock_recv(connection, _LONGEST_REQUEST)):
+            if len(line := line + more) > _LONGEST_REQUEST:
+                raise Refusal(_NOT_A_REQUEST)
         try:
-            return json.loads(await asyncio.wait_for(reader.readline(), _TIMEOUT))
+            return json.loads(line.partition(b"\n")[0])
         except (ValueError, RecursionError):
-            raise Refusal("a request is one short line of JSON") from None
+            raise Refusal(_NOT_A_REQUEST) from None
 
     async def _answer(self, request: object) -> Mapping[str, object]:
         if not isinstance(request, dict) or str(request.get("command")) not in self._handlers:

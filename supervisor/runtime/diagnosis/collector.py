@@ -13,7 +13,7 @@ from ...core.records.identity import UnitId
 from ...core.records.outcome import Verdict
 from ...frameworks.base import Framework
 from ...plan.model import Kind, OnFailure
-from ...report.stacks import with_source
+from ...report.source_code import with_source
 from ...system.linux import host_name
 from ...system.ports import is_taken
 from ..errors import guarded
@@ -21,7 +21,6 @@ from ..probe.dispatch import ProbeDispatcher
 from ..probe.inspector import rank_state_of
 from ..processes.member import Member
 from ..units.launching import Launcher
-from .error_file import recorded_exception
 
 #: After an error that another process's failure may have caused, we poll this long for that failure.
 _CAUSE_POLL_INTERVAL, _CAUSE_POLLS = 0.01, 50
@@ -56,7 +55,7 @@ class EvidenceCollector:
             self._examination.cancel()
 
     def _explains_itself(self, member: Member) -> bool:
-        return exits.explains_itself(_with_error_file(_exit_of(member), member), self._framework)
+        return exits.explains_itself(_exit_of(member), self._framework)
 
     async def _look_for_the_cause(self) -> bool:
         for _ in range(_CAUSE_POLLS):
@@ -126,7 +125,6 @@ class EvidenceCollector:
         seen = _exit_of(member)
         evidence = exits.with_status(evidence, seen)
         with guarded():
-            seen = _with_error_file(seen, member)
             return exits.with_errors(evidence, seen, self._framework, self._probes.oom.killed_one_of)
         return evidence
 
@@ -147,13 +145,8 @@ def _exit_of(member: Member) -> exits.Exit:
         command=member.role.command,
         stdout=member.tail(1),
         stderr=member.tail(2),
+        recorded=member.recorded,
     )
-
-
-def _with_error_file(seen: exits.Exit, member: Member) -> exits.Exit:
-    """The file is read only if the process has failed and the probe has not said why."""
-    is_needed = seen.status and not seen.script.raised
-    return replace(seen, recorded=recorded_exception(member.error_file)) if is_needed else seen
 
 
 def with_source_lines(verdict: Verdict) -> Verdict:

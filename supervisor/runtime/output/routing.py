@@ -38,18 +38,25 @@ class Router:
             for descriptor, name in _NAMES.items()
             if self._filters(descriptor)
         }
+        for log in self._filtered.values():
+            log.put()
 
     def error_file(self, unit: UnitId, attempt: int, local_rank: int) -> str:
-        """The path for torch's `@record` to write to. Creates its folder if possible."""
+        """The path for torch's `@record` to write to."""
         if self._settings.log_dir == os.devnull:
             return ""
-        folder = self._torchrun_rank_folder(attempt, local_rank) or self._folder.logs_of(unit, attempt)
+        return str(
+            (self._torchrun_rank_folder(attempt, local_rank) or self._folder.logs_of(unit, attempt)) / "error.json"
+        )
+
+    def make_room_for(self, error_file: str) -> None:
+        """It blocks, so call it on a thread."""
+        path = Path(error_file)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "error.json").unlink(missing_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
         except OSError as error:
-            self._disk.report_error(f"{folder}: {error.strerror}")
-        return str(folder / "error.json")
+            self._disk.report_error(f"{path.parent}: {error.strerror}")
 
     def open(self, role: Role, unit: UnitId, attempt: int, rank: int, local_rank: int, descriptor: int) -> Stream:
         settings, name = self._settings, _NAMES[descriptor]
@@ -71,6 +78,8 @@ class Router:
             label = string.Template(template).safe_substitute(role_name=role.name, rank=rank, local_rank=local_rank)
 
         stream = Stream(logs, self._disk.writer, console if shown else None, os.fsencode(label))
+        for log in logs[1:]:
+            log.put()
         if teed and shown and descriptor in self._filtered:
             copier = _LineCopier(self._filtered[descriptor], self._filters(descriptor), os.fsencode(label))
             stream.listeners.append(copier.feed)
@@ -89,10 +98,8 @@ class Router:
         return self._torchrun_folder / f"attempt_{attempt}" / str(local_rank) if self._torchrun_folder else None
 
     def _torchrun_log(self, path: Path) -> LogFile:
-        """A log that a torchrun flag asks for. It is never rotated, and is created even if it stays empty."""
-        log = LogFile(self._disk, path, mode=0o666)
-        log.put()
-        return log
+        """A log that a torchrun flag asks for. It is never rotated. Callers make it even if it stays empty."""
+        return LogFile(self._disk, path, mode=0o666)
 
 
 class _LineCopier:

@@ -20,7 +20,7 @@ _MAX_FINAL_READS = 64
 
 
 class Stream:
-    """Owns both ends of the pipe or pseudo-terminal. Call `started` once the process has its end."""
+    """Owns both ends of the pipe or pseudo-terminal."""
 
     def __init__(
         self, logs: Sequence[LogFile], disk: Writer, console: LineConsole | Screen | None, label: bytes
@@ -49,9 +49,11 @@ class Stream:
             self._screen = None
         return os.pipe()
 
-    def started(self) -> None:
-        os.close(self.process_end)
-        self._resume()
+    def close_process_end(self) -> None:
+        """Call it once the process has its own copy. The stream then ends when the last copy is closed."""
+        if self.process_end >= 0:
+            os.close(self.process_end)
+        self.process_end = -1
 
     def follow_screen_size(self) -> None:
         if self._screen and self._descriptor is not None:
@@ -65,10 +67,11 @@ class Stream:
                 break
 
     def close(self) -> None:
+        self.close_process_end()
         self.drain()
         self._end()
 
-    def _resume(self) -> None:
+    def start_reading(self) -> None:
         self.paused = False
         if self._descriptor is not None:
             self._loop.add_reader(self._descriptor, self._on_readable)
@@ -78,7 +81,7 @@ class Stream:
             if writer.congested and self._descriptor is not None:
                 self.paused = True
                 self._loop.remove_reader(self._descriptor)
-                writer.when_clear(self._resume)
+                writer.when_clear(self.start_reading)
                 return
         self._read()
 

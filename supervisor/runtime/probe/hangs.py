@@ -199,6 +199,8 @@ class HangWatch:
         """This node's first. Empty if some node does not answer."""
         own, answers = await asyncio.gather(self._sample(stacks), self._peers.ask("glimpse", stacks=stacks))
         others = [msgspec.convert(answer, NodeSample) for answer in answers.values() if answer]
+        if snapshots := [each for other in others for rank in other.rank_states for each in rank.snapshots[:1]]:
+            await self._inspector.read_source(snapshots)
         return [own, *others] if len(answers) >= len(self._peers.others) else []
 
     async def _on_sample_wanted(self, details: Details) -> NodeSample:

@@ -13,12 +13,14 @@ from ...core.records.stacks import Snapshot, Thread, parse_faulthandler
 from ...frameworks.base import Framework
 from ...inside.compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL
 from ...inside.patching import OUR_FOLDER
+from ...report import source_code
 from ...system import procfs
+from ...system.threads import BoundedWait
 from ..processes.inner_ranks import with_inner_ranks
 from ..processes.member import Member
 from ..processes.probe_client import ProbeClient
 
-_ANSWER_LIMIT = 1.0
+_ANSWER_LIMIT, _SOURCE_WAIT = 1.0, 0.5
 _DUMP_POLL_INTERVAL, _DUMP_POLLS = 0.05, 20
 _STATES = {"T": "paused", "t": "traced", "D": "in the kernel"}
 
@@ -29,6 +31,7 @@ class Inspector:
         self._answers: dict[ProbeClient, m.Stacks] = {}
         self._awaited: set[ProbeClient] = set()
         self._all_in = asyncio.Event()
+        self._source_reads = BoundedWait(_SOURCE_WAIT)
 
     def take(self, client: ProbeClient, answer: m.Stacks | None) -> None:
         """`answer` is None if the process has disconnected."""
@@ -66,7 +69,12 @@ class Inspector:
                 elif client.connected:
                     threads = dumps.get(client, ())
                     found.append(replace(snapshot, threads=threads, holds_gil=bool(threads) and _has_thread(client)))
-            return found
+        await self.read_source(found)
+        return found
+
+    async def read_source(self, snapshots: Collection[Snapshot]) -> None:
+        """So that these stacks are shown with their lines of code."""
+        await self._source_reads.run(lambda: source_code.read_for_snapshots(snapshots))
 
     async def _ask(self, clients: Collection[ProbeClient]) -> set[ProbeClient]:
         """Returns those that have not answered."""

@@ -17,6 +17,7 @@ from ...inside.connection import NEW_SPOOL
 from ...system import procfs
 from ...system.peers import peer_of
 from ...system.procfs import ProcessInfo
+from ...system.shortage import is_near_limit
 from ..errors import guarded
 from ..processes.children import Processes, Tree
 from ..processes.probe_client import ProbeClient
@@ -24,6 +25,7 @@ from ..processes.spool import Spool
 
 # Limits for one call, so that a job that sends or forks without pause cannot block the loop.
 _MOST_PACKETS, _MOST_CLIENTS = 4096, 8192
+_ACCEPT_PAUSE = 0.1
 
 
 class ProbeServer:
@@ -39,6 +41,7 @@ class ProbeServer:
         self._by_process: dict[tuple[int, int], ProbeClient] = {}
         self._draining = False
         self._has_missed_some = False
+        self._accept_timer: asyncio.TimerHandle | None = None
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
@@ -75,8 +78,13 @@ class ProbeServer:
         for _ in range(_MOST_CLIENTS):
             try:
                 self._admit(self._listener.accept()[0])
-            except OSError as error:
-                return isinstance(error, BlockingIOError)
+            except BlockingIOError:
+                return True
+            except OSError:
+                if self._accept_timer:
+                    self._accept_timer.cancel()
+                self._accept_timer = asyncio.get_running_loop().call_later(_ACCEPT_PAUSE, self.drain)
+                return False
         asyncio.get_running_loop().call_soon(self.drain)
         return False
 
@@ -94,9 +102,15 @@ class ProbeServer:
             self._read(earlier)
             if earlier.connected:
                 self._disconnect(earlier)
+        if is_near_limit(connection.fileno()) and any(each.tree is tree for each in self._clients.values()):
+            # The descriptors that are left are for stopping and restarting, and for each unit's first Python.
+            self._has_missed_some = True
+            connection.close()
+            return
         # A process that has exited may have been the job's. It has no unit, but it can unregister a segment.
         process = process or ProcessInfo(peer.pid, 0, 0, 0, "Z", "")
         tree = tree or Tree(on_exit=lambda _: None, on_empty=lambda: None, whole=False)
+        self._processes.check_start(tree)
         connection.setblocking(False)
         client = self._clients[connection.fileno()] = self._by_process[process.identity] = ProbeClient(
             connection, process, tree
@@ -177,8 +191,7 @@ class ProbeServer:
         del self._clients[client.connection.fileno()]
         self._by_process.pop(client.process.identity, None)
         self._sources.unregister(client.connection)
-        client.connection.close()
-        client.connected = False
+        client.close()
         self._deliver(client, None)
         if client.dump_file is not None:
             os.close(client.dump_file)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import math
 import os
 import signal
 import subprocess
@@ -11,43 +10,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from ...core.records.identity import UnitId
 from ...system import descendants, procfs, wrappers
 from ...system.linux import scratch_file
 from ...system.procfs import ProcessInfo
 from ...system.reaper import Reaper
 from ...system.spawn import KillPipe, Launch, SpawnError, spawn
-
-Identity = tuple[int, int]
-
-
-class Tree:
-    """A launched process and all its descendants, including those that have been orphaned."""
-
-    def __init__(
-        self, on_exit: Callable[[int], None], on_empty: Callable[[], None], whole: bool, unit: UnitId | None = None
-    ) -> None:
-        self.unit = unit
-        self.pid = 0
-        self.status: int | None = None
-        self.exited_at = math.inf
-        self.signalled_at = math.inf
-        #: Called with the processes that are signalled only because the launched one left them running.
-        self.on_leftovers: Callable[[list[ProcessInfo]], None] = lambda _: None
-        self.on_exit = on_exit
-        self.on_empty = on_empty
-        #: A stop signal goes to all of it at once, and not to the launched process first.
-        self.whole = whole
-        self.tag = 0
-        self.kill_pipe: KillPipe | None = None
-        self.stop_signal: int | None = None
-        self.is_killed = False
-        #: The processes that have had the stop signal, or that must not get it.
-        self.signalled: set[Identity] = set()
-        #: The programs under a shell. While one of them saves, everything else is left alone.
-        self.programs: set[Identity] = set()
-        #: DataLoader workers that ignore SIGTERM. Without the probe it would end them at once, so they get SIGKILL.
-        self.loader_workers: set[Identity] = set()
+from .retrying import retrying
+from .tree import Tree as Tree
 
 
 class Processes:
@@ -70,15 +39,48 @@ class Processes:
         self._loop.add_reader(self._reaper.fileno(), self.reap)
 
     def start(self, tree: Tree, launch: Launch, stdout: int, stderr: int) -> None:
+        """Raises SpawnError if no process can be made. Whether it can run its program, the tree's callbacks tell."""
         tag = self.new_tag()
-        pid, kill_pipe = spawn(launch, stdout, stderr, tag)
-        self.adopt(tree, pid, tag, kill_pipe)
+        tree.starting = child = spawn(launch, stdout, stderr, tag)
+        self._register(tree, child.pid, tag, child.kill_pipe)
+        self._loop.add_reader(child.fileno(), self.check_start, tree)
+
+    def check_start(self, tree: Tree) -> None:
+        """Call it before acting on anything that the process has said, so that its start is known first."""
+        if child := tree.starting:
+            try:
+                tree.refusal = child.refusal()
+            except BlockingIOError:
+                return
+            self._stop_awaiting_start(tree)
+            if tree.refusal is None:
+                tree.has_started = True
+                tree.on_start()
+
+    def _stop_awaiting_start(self, tree: Tree) -> None:
+        if child := tree.starting:
+            tree.starting = None
+            self._loop.remove_reader(child.fileno())
+            child.close()
+
+    def cancel_start(self, tree: Tree) -> bool:
+        """Kills the launched process if it has not begun its program, and returns whether that was so."""
+        self.check_start(tree)
+        if tree.has_started:
+            return False
+        self._stop_awaiting_start(tree)
+        self.kill(tree)
+        return True
 
     def new_tag(self) -> int:
         return descendants.make_tag(os.getpid(), next(self._serials))
 
     def adopt(self, tree: Tree, pid: int, tag: int, kill_pipe: KillPipe) -> None:
-        """Make a child of ours the launched process of a tree."""
+        """Make a child of ours that is already running the launched process of a tree."""
+        tree.has_started = True
+        self._register(tree, pid, tag, kill_pipe)
+
+    def _register(self, tree: Tree, pid: int, tag: int, kill_pipe: KillPipe) -> None:
         tree.pid, tree.tag, tree.kill_pipe = pid, tag, kill_pipe
         self._by_tag[tag] = self._running[pid] = self._by_session[pid] = tree
         self._reaper.watch(pid)
@@ -100,20 +102,27 @@ class Processes:
         """
         gone = asyncio.Event()
         tree = Tree(on_exit=lambda _: None if wait_for_leftovers else self.kill(tree), on_empty=gone.set, whole=True)
-        self.start(tree, launch, stdout, stderr)
+
+        async def start() -> None:
+            self.start(tree, launch, stdout, stderr)
+
+        await retrying(start)
         try:
             await gone.wait()
         finally:
             self.kill(tree)
+        if tree.refusal:
+            raise tree.refusal
         return tree.status or 0
 
     async def output_of(self, launch: Launch, timeout: float) -> str:
         """What a helper prints within that time; nothing if it cannot be started."""
-        with open(scratch_file(), "rb") as output:
+        with contextlib.suppress(OSError), open(scratch_file(), "rb") as output:
             with contextlib.suppress(SpawnError, asyncio.TimeoutError):
                 await asyncio.wait_for(self.run(launch, stdout=output.fileno()), timeout)
             output.seek(0)
             return output.read().decode(errors="replace")
+        return ""
 
     def tree_of(self, pid: int) -> Tree | None:
         """The tree that a process is in, or None if it is not the job's."""
@@ -137,7 +146,18 @@ class Processes:
                 exited.append((tree, status))
         # All exits are noted first, so that none seems caused by the stop that the first one leads to.
         for tree, status in exited:
-            tree.on_exit(status)
+            self.check_start(tree)
+            if tree.has_started:
+                tree.on_exit(status)
+            else:
+                self._release(tree)
+                tree.pid = 0
+                tree.on_no_start(tree.refusal)
+        self._sweep_soon()
+
+    def hold(self, tree: Tree, is_held: bool) -> None:
+        """While it is held, a tree is not reported as empty."""
+        tree.is_held = is_held
         self._sweep_soon()
 
     def terminate(
@@ -149,7 +169,10 @@ class Processes:
         """
         tree.stop_signal = signum
         if self._mark_signalled(tree) and not already_ending:
-            if tree.whole:
+            if procfs.info_of(tree.pid) is None:
+                # We cannot read /proc, for want of memory or descriptors. Our own child's pid is safe to use.
+                os.kill(tree.pid, signum)
+            elif tree.whole:
                 self._ask_to_stop(tree, procfs.trees([tree.pid]))
             elif ranks:
                 tree.programs = {process.identity for process in ranks}
@@ -162,8 +185,8 @@ class Processes:
 
     def kill(self, tree: Tree) -> None:
         tree.is_killed = True
-        if self._mark_signalled(tree):
-            descendants.kill_trees([tree.pid])
+        if self._mark_signalled(tree) and not descendants.kill_trees([tree.pid]):
+            os.kill(tree.pid, signal.SIGKILL)
 
     def forward(self, tree: Tree, signum: int, only_if_caught: bool) -> bool:
         """Pass a signal to the tree's program, and return whether it was passed."""
@@ -228,7 +251,7 @@ class Processes:
         for tree in list(self._ending):
             roots = adopted[tree]
             if tree.status is not None and not roots:
-                emptied.append(tree)
+                emptied += [] if tree.is_held else [tree]
             elif tree.is_killed:
                 descendants.kill_trees(roots)
             elif tree.stop_signal and (tree.whole or tree.status is not None):
@@ -269,6 +292,7 @@ class Processes:
         return tree
 
     def _release(self, tree: Tree) -> None:
+        self._stop_awaiting_start(tree)
         self._ending.pop(tree, None)
         del self._by_tag[tree.tag]
         if self._by_session.get(tree.pid) is tree:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection, Iterable
 
 from ...core.diagnosis import exits
-from ...core.records.evidence import CannotStart, RankState
+from ...core.records.evidence import CannotStart, Raised, RankState
 from ...core.records.identity import ProcessId, UnitId
 from ...core.records.journal_format import ListedProcess, ProcessName
 from ...plan.model import Role
@@ -32,11 +32,15 @@ class Member:
         self.is_warm = False
         #: One of its processes exited because a preloaded module might differ from a cold import.
         self.warm_start_differed = False
-        #: While it waits for the template.
+        #: Until it has a process.
         self.starting: asyncio.Task[None] | None = None
         #: By pid: which of its processes asked for the worker, and the worker.
         self.pool_workers: dict[int, tuple[int, ProcessInfo]] = {}
         self.error_file = ""
+        #: From its error file, which is read after a failure.
+        self.recorded: Raised | None = None
+        #: Reads what it has left on disk, after its exit.
+        self.closing: asyncio.Task[None] | None = None
         self.cannot_start: CannotStart | None = None
         self.readiness: ReadinessCheck | None = None
         self.ready = False
@@ -74,7 +78,7 @@ class Member:
 
     def stop_checking(self) -> None:
         if self.readiness:
-            self.readiness.finish()
+            self.readiness.close()
 
     def tail(self, descriptor: int) -> str:
         return self.streams[descriptor - 1].tail.decode(errors="replace") if self.streams else ""

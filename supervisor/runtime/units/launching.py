@@ -16,7 +16,7 @@ from ...plan import placeholders
 from ...plan.commands import Hook
 from ...plan.model import Kind, Role
 from ...system.ports import Port, is_taken
-from ...system.spawn import Launch, SpawnError
+from ...system.spawn import Launch
 from ..startup.layout import RankLayout
 from ..startup.run import Run
 from ..warm.eligibility import ARGUMENTS
@@ -99,8 +99,6 @@ class Launcher:
         run, role = self._run, self._run.plan.role(unit.role)
         expand = self.expander(unit, attempt)
         cwd = role.cwd and os.path.join(run.plan.folder or "", expand(role.cwd))
-        if role.script is not None and not role.script.startswith("-") and os.path.isdir(cwd or "."):
-            _require_script(os.path.join(cwd or "", expand(role.script)))
         wanted = {name: expand(value) for name, value in role.env.items()}
         env = self.layout.environment(unit, attempt, error_file, self._inherited(attempt), wanted)
         env |= {"RANKWARDEN_ROLE": role.name, "RANKWARDEN_INDEX": str(unit.position), ADDRESS_VARIABLE: self._address}
@@ -194,11 +192,3 @@ _ABOUT_ONE_PROCESS = (
     LOADER_VARIABLE,
 )
 _PROBE_FOLDER = os.path.join(OUR_FOLDER, "boot")
-
-
-def _require_script(path: str) -> None:
-    """Python would only exit 2, which looks like a crash that is worth retrying."""
-    if not os.path.exists(path):
-        raise SpawnError(f"cannot run {path}: No such file or directory", 127)
-    if not os.access(path, os.R_OK, effective_ids=True):
-        raise SpawnError(f"cannot run {path}: Permission denied", 126)

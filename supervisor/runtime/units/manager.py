@@ -4,36 +4,39 @@ import asyncio
 import contextlib
 import functools
 import signal
-import time
 from collections.abc import Callable
 from typing import Any
 
+from ...core.diagnosis.traces import crash_stack
 from ...core.health.progress import straggler
 from ...core.records import events as ev
 from ...core.records import journal as j
-from ...core.records.evidence import CannotStart
 from ...core.records.identity import ProcessId, UnitId
 from ...core.records.journal_format import ProcessRecord
 from ...frameworks.base import Framework
 from ...plan.model import Kind
+from ...report import source_code
 from ...runs import pruning
 from ...system import descendants, linux, procfs
 from ...system.procfs import ProcessInfo
-from ...system.spawn import Launch, SpawnError
+from ...system.threads import BoundedWait
+from ..errors import guarded
 from ..journal import Journal
 from ..output.routing import Router
 from ..probe.dispatch import ProbeDispatcher
 from ..processes import inner_ranks
 from ..processes.children import Processes, Tree
 from ..processes.member import Member, named
-from ..processes.readiness import ReadinessCheck
 from ..startup.run import Run
 from ..warm.starter import Starter
-from ..warm.template import Template
+from .error_file import recorded_exception
 from .launching import AttemptPlacement, Launcher
+from .starting import UnitStarter
 
 #: Helpers such as multiprocessing's resource tracker exit within this after their rank, and are not reported.
 _REPORT_AFTER = 1.0
+#: How long a disk may delay the news of an exit, and the end of a unit that has failed.
+_LAST_LOOK_WAIT, _EVIDENCE_WAIT = 5.0, 1.0
 _MOST_NAMED = 20
 _TRIM_MEMORY_EVERY = 50
 _KILL_RECORDS: dict[ev.KillReason, type[ProcessRecord]] = {
@@ -67,11 +70,12 @@ class UnitManager:
         self._processes = processes
         self._journal = journal
         self._router = router
-        self._starter = starter
         self._probes = probes
         self._launcher = launcher
         self._post = post
         self._present: set[UnitId] = set()
+        self._unit_starter = UnitStarter(processes, journal, router, starter, probes.hangs, launcher, post)
+        self._evidence_reads = BoundedWait(_EVIDENCE_WAIT)
 
     def begin_attempt(self, attempt: int, agreed: AttemptPlacement | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
@@ -92,10 +96,7 @@ class UnitManager:
     def start_templates(self) -> None:
         """So that they import their libraries while the other nodes are still arriving."""
         for role in self._plan.roles:
-            with contextlib.suppress(SpawnError):
-                launch = self._launcher.launch_of(UnitId(role.name, 0), 0, "")
-                if template := self._starter.template_for(role, launch, self._launcher.varying(role)):
-                    template.warm_up()
+            self._unit_starter.warm_up(role)
 
     def has(self, kind: Kind) -> bool:
         return any(self.members[unit].role.kind is kind for unit in self._present)
@@ -111,90 +112,12 @@ class UnitManager:
         tree.on_leftovers = functools.partial(self._on_leftovers, unit)
         member = self.members[unit] = Member(unit, role, attempt, self._launcher.layout.rank(unit), tree)
         self._present.add(unit)
-        try:
-            launch = self._prepare(member)
-            if template := self._starter.assign_template(member, launch):
-                member.starting = asyncio.ensure_future(self._start_warm(member, template, launch))
-            else:
-                self._start_cold(member, launch)
-        except SpawnError as error:
-            self._not_started(member, error)
-
-    def _prepare(self, member: Member) -> Launch:
-        unit, attempt, local_rank = member.unit, member.attempt, self._launcher.layout.local_rank(member.unit)
-        if self._launcher.layout.in_world(member.role):
-            member.error_file = self._router.error_file(unit, attempt, local_rank)
-        member.launch = launch = self._launcher.launch_of(unit, attempt, member.error_file)
-        member.varying = self._launcher.varying(member.role)
-        if ready := member.role.ready:
-            target = list(map(self._launcher.expander(unit, attempt), ready.target))
-            on_ready = functools.partial(self._on_ready, member)
-            member.readiness = ReadinessCheck(ready.check, target, launch, self._processes, on_ready)
-        try:
-            for descriptor in (1, 2):
-                member.streams.append(
-                    self._router.open(member.role, unit, attempt, member.rank, local_rank, descriptor)
-                )
-        except OSError as error:
-            raise SpawnError(f"cannot start {launch.argv[0]}: {error.strerror}", 126) from None
-        return launch
-
-    async def _start_warm(self, member: Member, template: Template, launch: Launch) -> None:
-        try:
-            member.is_warm = await self._starter.start_warm(template, member, launch)
-            member.starting = None
-            if member.is_warm:
-                self._started(member)
-            else:
-                self._start_cold(member, template.watched(launch))
-        except SpawnError as error:
-            self._not_started(member, error)
-
-    def _start_cold(self, member: Member, launch: Launch) -> None:
-        self._processes.start(member.tree, launch, *(stream.process_end for stream in member.streams))
-        self._started(member)
-
-    def _started(self, member: Member) -> None:
-        self._probes.hangs.on_start(member)
-        for stream in member.streams:
-            stream.started()
-            if member.role.kind is Kind.RANK:
-                stream.listeners.append(functools.partial(self._probes.hangs.on_output, member))
-        start = "warm" if member.is_warm else "cold"
-        self._journal.record(
-            j.ProcessStarted(member.identity, kind=member.role.kind.value, attempt=member.attempt, start=start)
-        )
-        if member.readiness:
-            member.readiness.start(member.streams)
-        else:
-            self._on_ready(member)
-
-    def _not_started(self, member: Member, error: SpawnError | None) -> None:
-        """With no error, it was stopped while it waited for the template."""
-        for stream in member.streams:
-            stream.started()
-        member.starting = None
-        status = member.tree.status = error.exit_code if error else -signal.SIGTERM
-        member.tree.exited_at = time.monotonic()
-        if error:
-            member.cannot_start = CannotStart(str(error), status)
-            self._journal.record(j.ProcessNotStarted(member.identity, reason=str(error)))
-        else:
-            member.tree.signalled_at, member.tree.stop_signal = member.tree.exited_at, signal.SIGTERM
-        self._post(ev.Exited(member.unit, status))
-        self._on_empty(member.unit)
-
-    def _cancel_start(self, member: Member) -> bool:
-        """Returns whether it was still waiting for the template."""
-        if starting := member.starting:
-            starting.cancel()
-            self._not_started(member, None)
-        return starting is not None
+        self._unit_starter.start(member)
 
     def terminate(self, unit: UnitId, signum: int) -> None:
         member = self.members[unit]
         member.stop_checking()
-        if self._cancel_start(member):
+        if self._unit_starter.cancel(member):
             return
         self._journal.consoles.raise_backlog_limit()
         self._probes.on_terminate(member, signum)
@@ -208,7 +131,7 @@ class UnitManager:
     def kill(self, unit: UnitId) -> None:
         member = self.members[unit]
         member.stop_checking()
-        if self._cancel_start(member):
+        if self._unit_starter.cancel(member):
             return
         member.was_killed = member.tree.status is None
         if member.was_killed:
@@ -269,21 +192,37 @@ class UnitManager:
         recorded = self._journal.job.status()["processes"]
         return [each | live.get(UnitId(each["role"], each["index"]), {}) for each in recorded]
 
-    def _on_ready(self, member: Member) -> None:
-        member.ready = True
-        self._journal.record(j.ProcessReady(member.identity))
-        self._post(ev.BecameReady(member.unit))
-
     def _on_exit(self, unit: UnitId, status: int) -> None:
         member = self.members[unit]
         # It may have sent a message and exited after the drain that came before the reaping.
         self._probes.server.drain()
         for stream in member.streams:
             stream.drain()
+        needs_last_look = member.readiness is not None and member.readiness.needs_last_look
+        if needs_last_look or (status and not member.reports.script.raised):
+            self._processes.hold(member.tree, True)
+            member.closing = asyncio.ensure_future(self._read_what_it_left(member, status, needs_last_look))
+        if not needs_last_look:
+            self._report_exit(member, status)
+
+    async def _read_what_it_left(self, member: Member, status: int, needs_last_look: bool) -> None:
+        try:
+            if member.readiness and needs_last_look:
+                with guarded(), contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(member.readiness.last_look(), _LAST_LOOK_WAIT)
+                if member.unit in self._present and self.members[member.unit] is member:
+                    self._report_exit(member, status)
+            if status and not member.reports.script.raised:
+                crashes = [*member.reports.crashes.values(), member.tail(2)]
+                await self._evidence_reads.run(functools.partial(_read_evidence, member, crashes))
+        finally:
+            self._processes.hold(member.tree, False)
+
+    def _report_exit(self, member: Member, status: int) -> None:
         member.stop_checking()
         self._journal.record(j.ProcessExited(member.identity, status=status, step=member.reports.step))
         self._probes.on_exit(member)
-        self._post(ev.Exited(unit, status))
+        self._post(ev.Exited(member.unit, status))
 
     def _on_empty(self, unit: UnitId) -> None:
         self._close(self.members[unit])
@@ -303,3 +242,9 @@ class UnitManager:
         if member.tree.stop_signal is None and (left := self._processes.processes_in(member.tree)[0]):
             processes = named(left[:_MOST_NAMED])
             self._journal.record(j.LeftoversLingering(member.identity, processes=processes, grace=member.role.grace))
+
+
+def _read_evidence(member: Member, crashes: list[str]) -> None:
+    """On a thread, for a process that has failed without the probe saying why."""
+    member.recorded = recorded_exception(member.error_file)
+    source_code.read_for("".join(filter(None, map(crash_stack, crashes))))

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shlex
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,6 +14,7 @@ from ...system.linux import scratch_file
 from ...system.spawn import SpawnError
 from ..journal import Journal
 from ..processes.children import Processes
+from ..processes.retrying import retrying
 from ..startup.run import Run
 from .launching import Launcher
 
@@ -50,7 +50,7 @@ class Preflights:
             for problem in filter(None, self._unrequested_checks(asked)):
                 loop.call_soon_threadsafe(lambda text: self._journal.record(j.Note(text=text)), problem)
 
-        threading.Thread(target=look, daemon=True).start()
+        loop.run_in_executor(None, look)
 
     def _unrequested_checks(self, asked: Preflight) -> Iterator[str | None]:
         if asked.shm is None and os.path.isdir("/dev/shm") and node_checks.lacks_space("/dev/shm", _SMALL_SHM):
@@ -97,7 +97,11 @@ class Preflights:
 
     async def _try(self, command: Sequence[str], attempt: int) -> str | None:
         launch = self._launcher.launch_of_command(command, attempt)
-        with open(scratch_file(), "rb") as output:
+
+        async def open_scratch_file() -> int:
+            return scratch_file()
+
+        with open(await retrying(open_scratch_file), "rb") as output:
             try:
                 status = await self._processes.run(launch, output.fileno(), output.fileno())
             except SpawnError as error:

@@ -7,6 +7,8 @@ import shutil
 import time
 from collections.abc import Collection, Iterable, Sequence
 
+import platformdirs
+
 from ...hosts.registry import is_host_variable
 from ...system.spawn import Launch
 from ..output.writer import Writer
@@ -24,8 +26,6 @@ _IRRELEVANT_PREFIXES = (
 
 class ImportCache:
     def __init__(self, launch: Launch, varying: Collection[str], preload: Sequence[str], disk: Writer) -> None:
-        import platformdirs
-
         lasting = sorted(item for item in launch.env.items() if not (item[0] in varying or _is_irrelevant(item[0])))
         identity = (_FORMAT, launch.argv, os.path.abspath(launch.cwd or "."), lasting, ARGUMENTS in varying, preload)
         self.folder = platformdirs.user_cache_path("rankwarden") / "imports" / _digest(ascii(identity).encode())

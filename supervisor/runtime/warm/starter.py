@@ -16,11 +16,15 @@ from ...inside.channel import PROBE_VARIABLE, WORKER_COMMAND
 from ...plan.model import OnFailure, Role
 from ...plan.settings import Settings
 from ...system import procfs
+from ...system.shortage import is_shortage
 from ...system.spawn import KillPipe, Launch, SpawnError, spawn
 from ..journal import Journal
 from ..output.routing import Router
+from ..output.writer import Writer
 from ..processes.children import Processes
 from ..processes.member import Member
+from ..processes.retrying import retrying
+from .cache import ImportCache
 from .eligibility import Cold, PythonCommand, python_command
 from .template import Request, Template
 
@@ -39,29 +43,46 @@ class Starter:
         self._reported_reasons: set[tuple[str, bool]] = set()
         self._cold_attempt: int | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_closed = False
+        #: Not the run folder's writer: the cache is in the home folder, which can stall by itself.
+        self.cache_writer = Writer(on_loss=lambda _: None)
 
-    def template_for(self, role: Role, launch: Launch, varying: Collection[str]) -> Template | None:
-        """None if the process is to start cold at once."""
-        if self._settings.start == "cold":
-            return None
+    def command_of(self, launch: Launch) -> PythonCommand | Cold:
+        """It reads files, so call it on a thread."""
+        if self._settings.start == "cold" or not self._settings.probe:
+            return Cold("--no-probe loads nothing into the job's processes", quiet=True)
         try:
-            if not self._settings.probe:
-                raise Cold("--no-probe loads nothing into the job's processes", quiet=True)
-            template = self._template(python_command(launch), role, launch, varying, self._settings.preload)
-            if template.cold:
-                raise template.cold
+            return python_command(launch)
         except Cold as cold:
-            self._fall_back(cold, may_insist=not cold.quiet)
-            return None
-        return template
+            return cold
 
-    def assign_template(self, member: Member, launch: Launch) -> Template | None:
-        if template := self.template_for(member.role, launch, member.varying):
+    def warm_up(self, command: PythonCommand | Cold, role: Role, launch: Launch, varying: Collection[str]) -> None:
+        with contextlib.suppress(SpawnError):
+            if template := self._template_for(command, role, launch, varying):
+                template.try_to_start()
+
+    def assign_template(self, command: PythonCommand | Cold, member: Member, launch: Launch) -> Template | None:
+        """None if the process is to start cold at once."""
+        if template := self._template_for(command, member.role, launch, member.varying):
             self._template_of[member] = template
         return template
 
+    def _template_for(
+        self, command: PythonCommand | Cold, role: Role, launch: Launch, varying: Collection[str]
+    ) -> Template | None:
+        if self._settings.start == "cold" or self._is_closed:
+            return None
+        if isinstance(command, Cold):
+            cold = command
+        elif (template := self._template(command, role, launch, varying, self._settings.preload)).cold:
+            cold = template.cold
+        else:
+            return template
+        self._fall_back(cold, may_insist=not cold.quiet)
+        return None
+
     async def start_warm(self, template: Template, member: Member, launch: Launch) -> bool:
-        """False if it has to start cold after all."""
+        """False if it has to start cold after all. A shortage is raised, for the caller to try again."""
         tag = self._processes.new_tag()
         try:
             if member.attempt == self._cold_attempt:
@@ -73,7 +94,8 @@ class Starter:
             self._fall_back(cold, may_insist=template.cold is not None and not cold.quiet)
             return False
         except Exception as error:
-            # Otherwise no event would ever come for this process, and the job would wait for ever.
+            if is_shortage(error):
+                raise
             self._fall_back(Cold(f"the template cannot be used: {error!r}"), may_insist=True)
             return False
         self._processes.adopt(member.tree, fork.pid, tag, fork.kill_pipe)
@@ -111,6 +133,7 @@ class Starter:
         task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
+        self._is_closed = True
         for template in self._templates.values():
             template.close(Cold("the job is over", quiet=True))
 
@@ -119,7 +142,7 @@ class Starter:
     ) -> None:
         with status_socket, contextlib.suppress(OSError, SpawnError):
             try:
-                pid, kill_pipe = await self._launch_worker(member, requester, python, worker_fd)
+                pid, kill_pipe = await retrying(lambda: self._launch_worker(member, requester, python, worker_fd))
             finally:
                 os.close(worker_fd)
             exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -166,7 +189,10 @@ class Starter:
         if requester not in member.reports.clients:
             raise SpawnError("the process that asked for it has gone", 1)
         cold = replace(launch, argv=[python, "-u", "-c", WORKER_COMMAND.format(worker_fd)], inherits=(worker_fd,))
-        return spawn(cold, subprocess.DEVNULL, subprocess.DEVNULL, member.tree.tag)
+        child = spawn(cold, subprocess.DEVNULL, subprocess.DEVNULL, member.tree.tag)
+        # If it cannot begin, the requester learns that from its status.
+        child.close()
+        return child.pid, child.kill_pipe
 
     def _template(
         self, command: PythonCommand, role: Role, launch: Launch, varying: Collection[str], preload: Sequence[str]
@@ -182,7 +208,8 @@ class Starter:
                 # A mismatch needs the attempt to start again, which it does only for a failure of the group.
                 may_hide=role.in_group and role.on_failure in (OnFailure.RESTART_GROUP, OnFailure.STOP_JOB),
             )
-            self._templates[key] = Template(request, launch, self._processes, self._router, self._journal)
+            cache = ImportCache(launch, varying, preload, self.cache_writer)
+            self._templates[key] = Template(request, launch, cache, self._processes, self._router, self._journal)
         return self._templates[key]
 
     def _fall_back(self, cold: Cold, may_insist: bool) -> None:

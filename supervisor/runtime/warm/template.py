@@ -17,6 +17,7 @@ from ...inside.channel import PROBE_VARIABLE, TEMPLATE_VARIABLE, WATCH_VARIABLE
 from ...system.spawn import Launch, SpawnError
 from ..journal import Journal
 from ..output.routing import Router
+from ..output.stream import Stream
 from ..processes.children import Processes, Tree
 from .cache import ImportCache
 from .eligibility import ARGUMENTS, Cold, PythonCommand
@@ -52,7 +53,13 @@ class Request(Struct, frozen=True, kw_only=True):
 
 class Template:
     def __init__(
-        self, request: Request, launch: Launch, processes: Processes, router: Router, journal: Journal
+        self,
+        request: Request,
+        launch: Launch,
+        cache: ImportCache,
+        processes: Processes,
+        router: Router,
+        journal: Journal,
     ) -> None:
         #: Set once it cannot be used any more.
         self.cold: Cold | None = None
@@ -64,7 +71,7 @@ class Template:
         self._processes = processes
         self._router = router
         self._journal = journal
-        self._cache = ImportCache(launch, request.varying, request.preload, journal.disk.writer)
+        self._cache = cache
         self._config = {
             "argv": launch.argv,
             "head": len(request.command.head),
@@ -90,9 +97,11 @@ class Template:
         self._deaths = 0
         self._reported_left_out: set[str] = set()
 
-    def warm_up(self) -> None:
+    def try_to_start(self) -> None:
+        """After a shortage it is left stopped, and the next fork starts it."""
         if self._socket is None and not (self.cold or self.idle):
-            self._start()
+            with contextlib.suppress(OSError, SpawnError):
+                self._start()
 
     async def fork(
         self, launch: Launch, attempt: int, tag: int, descriptors: Sequence[int], pool_worker: bool = False
@@ -190,7 +199,8 @@ class Template:
         self._cache.keep(self._reports.values())
         self._drop_forked_ahead()
         if self._socket is None:
-            self._start()
+            self.idle = None
+            self.try_to_start()
             return
         with contextlib.suppress(OSError):
             send_with_file(self._socket, b"%d" % self._reported, self._all_reports())
@@ -207,7 +217,8 @@ class Template:
 
     async def _send(self, order: bytes, descriptor: int) -> None:
         while True:
-            self.warm_up()
+            if self._socket is None and not (self.cold or self.idle):
+                self._start()
             if self.cold or self._socket is None:
                 raise self._reason_for_cold()
             self._wake()
@@ -221,40 +232,42 @@ class Template:
                 raise self._reason_for_cold() from None
 
     def _start(self) -> None:
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        notes, self._sent, self.idle = file_of(self._all_reports()), self._reported, None
-        config = json.dumps(self._config | {"socket": theirs.fileno(), "notes": notes, "taught": self._sent})
-        argv = [self._launch.argv[0], "-c", _CHECK_THEN_START, config, *self._launch.argv]
-        streams = [self._router.open_for_helper("template", descriptor) for descriptor in (1, 2)]
+        """Raises only for a shortage."""
+        streams: list[Stream] = []
 
         def on_exit(status: int) -> None:
             self._listen()
             self._processes.kill(tree)
             if tree is self._tree:
+                if tree.refusal:
+                    self.cold = Cold(str(tree.refusal), quiet=True)
                 self._disconnect()
                 self._on_death(status)
 
-        def on_empty() -> None:
+        def close_streams() -> None:
             for stream in streams:
                 stream.close()
 
-        tree = Tree(on_exit, on_empty, whole=True)
-        try:
+        tree = Tree(on_exit, close_streams, whole=True)
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_error:
+            on_error.callback(close_streams)
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            always.enter_context(theirs)
+            on_error.enter_context(ours)
+            always.callback(os.close, notes := file_of(self._all_reports()))
+            streams.extend(self._router.open_for_helper("template", descriptor) for descriptor in (1, 2))
+            config = json.dumps(self._config | {"socket": theirs.fileno(), "notes": notes, "taught": self._reported})
+            argv = [self._launch.argv[0], "-c", _CHECK_THEN_START, config, *self._launch.argv]
             launch = replace(self._launch, argv=argv, inherits=(theirs.fileno(), notes))
             self._processes.start(tree, launch, streams[0].process_end, streams[1].process_end)
-        except SpawnError as error:
-            self.cold = Cold(str(error), quiet=True)
-            ours.close()
-        else:
-            self._tree, self._socket, self._ready = tree, ours, False
-            ours.setblocking(False)
-            self._loop.add_reader(ours.fileno(), self._listen)
-            self._journal.record(j.TemplateStarted(pid=tree.pid))
-        finally:
-            theirs.close()
-            os.close(notes)
-            for stream in streams:
-                stream.started()
+            on_error.pop_all()
+        for stream in streams:
+            stream.close_process_end()
+            stream.start_reading()
+        self._tree, self._socket, self._ready, self._sent = tree, ours, False, self._reported
+        ours.setblocking(False)
+        self._loop.add_reader(ours.fileno(), self._listen)
+        self._journal.record(j.TemplateStarted(pid=tree.pid))
 
     def _listen(self) -> None:
         while self._socket:
@@ -302,4 +315,4 @@ class Template:
             self._cache.forget()
         else:
             self._journal.record(j.TemplateReplaced(status=status))
-            self._start()
+            self.try_to_start()

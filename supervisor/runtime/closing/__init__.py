@@ -1,0 +1,1 @@
+"""What the supervisor does once the job's processes are gone."""

@@ -1,0 +1,70 @@
+"""The result, `on_finish`, the last screen and the exit status, in that order."""
+
+import asyncio
+import time
+
+import msgspec
+
+from ...core.records import journal as j
+from ...core.records.outcome import Ending, Outcome
+from ...hosts.base import ExitStatus
+from ...report.record import bare_result
+from ..control.server import ControlServer
+from ..errors import guarded
+from ..job import Job, Parts
+from ..journal import Journal
+from ..link import Link
+from ..startup.run import Run
+from ..units.error_file import pass_on_error_file
+from .finish_hook import run_finish_hook
+from .flushing import LastWrites
+
+
+async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: ControlServer) -> None:
+    run, journal, cluster, settings = parts.run, parts.journal, parts.cluster, parts.run.plan.settings
+    was_stopped = ending.outcome in (Outcome.STOPPED, Outcome.PREEMPTED)
+    last_writes = LastWrites(journal, run.host, job.stop_waiting, settings.grace if was_stopped else None)
+    await _write_result(run, journal, ending)
+    if cluster:
+        await cluster.close(job.stop_waiting)
+    if (hook := settings.on_finish) and (cluster is None or cluster.runs_finish_hook):
+        # It may read the result.
+        await last_writes.flush_disks()
+        if not job.interrupted.is_set():
+            with guarded():
+                run.host.on_deadline(time.monotonic() + hook.timeout)
+            with guarded():
+                launch = parts.launcher.launch_of_hook(hook, ending, parts.lifecycle.attempt)
+                await run_finish_hook(launch, hook.timeout, parts.processes, parts.router, journal, job.interrupted)
+    journal.show_last_screen()
+    status = ExitStatus(ending.exit_code, ending.die_by)
+    if ending.outcome is Outcome.FAILED and ending.exit_code in settings.fatal_exit_codes:
+        status = status._replace(exit_code=settings.fatal_status or ending.exit_code)
+    with guarded():
+        status = run.host.finish(ending, status)
+    link.send(ending=status._asdict())
+    await asyncio.gather(last_writes.flush_disks(), parts.starter.cache_writer.flush())
+    await last_writes.flush_consoles()
+    journal.disk.writer.put(lambda _: control.remove())
+    await journal.flush()
+
+
+async def _write_result(run: Run, journal: Journal, ending: Ending) -> None:
+    await journal.flush()
+    journal.record(j.JobFinished(outcome=ending.outcome.value, exit_code=ending.exit_code, verdict=ending.verdict))
+    # The outcome comes straight from the core, so an error in the fold loses only the details.
+    bare = bare_result(ending.outcome.value, ending.exit_code, msgspec.to_builtins(ending.verdict))
+    result = bare | {"id": run.job_id, "name": run.plan.name}
+    with guarded():
+        result = journal.job.result() | {key: bare[key] for key in ("outcome", "exit_code", "culprit", "victims")}
+
+    def write(_: bytes) -> None:
+        try:
+            run.folder.write_result(result)
+        except OSError as error:
+            journal.disk.report_error(f"{run.folder.result}: {error.strerror}")
+
+    if verdict := ending.verdict:
+        journal.disk.writer.put(lambda _: pass_on_error_file(verdict.culprit, time.time()))
+    journal.disk.writer.put(write)
+    await journal.flush()
