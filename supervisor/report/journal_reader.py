@@ -32,15 +32,24 @@ class JournalReader:
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
             file.seek(self._offset)
             for line in file:
-                try:
-                    entry = json.loads(line)
-                except (ValueError, RecursionError):
-                    entry = None
-                if entry is not None or line.endswith(b"\n"):
+                entry = entry_in(line)
+                if entry or line.endswith(b"\n"):
                     self._offset += len(line)
-                is_entry = isinstance(entry, dict) and isinstance(entry.get("event"), str)
-                if is_entry and isinstance(entry.get("time"), int | float):
+                if entry:
                     yield entry
+
+    def skip_to(self, offset: int) -> None:
+        """Never goes back."""
+        self._offset = max(self._offset, offset)
+
+
+def entry_in(line: bytes) -> Entry | None:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    is_entry = isinstance(entry, dict) and isinstance(entry.get("event"), str)
+    return entry if is_entry and isinstance(entry.get("time"), int | float) else None
 
 
 def read_journal(path: Path) -> Iterator[Record]:

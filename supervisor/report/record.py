@@ -23,7 +23,7 @@ _PROCESS_STATES: dict[type[Record], str] = {
     j.ProcessExited: "exited",
     j.ProcessStuck: "stuck",
 }
-_JOB_STATES: dict[type[Record], str] = {
+JOB_STATES: dict[type[Record], str] = {
     j.AttemptStarted: "starting",
     j.GroupReady: "running",
     j.FailureNoticed: "stopping",
@@ -94,7 +94,7 @@ class JobRecord:
         if self.outcome is None:
             self.updated = record.time
             if not (self.state == "restarting" and isinstance(record, j.StageStopping)):
-                self.state = _JOB_STATES.get(type(record), self.state)
+                self.state = JOB_STATES.get(type(record), self.state)
         if isinstance(record, ProcessRecord) and type(record) in _PROCESS_STATES:
             self._follow_process(record)
         match record:
