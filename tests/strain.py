@@ -1,6 +1,7 @@
 """Real ways to put a job under strain: a frozen or full disk, Ctrl-Z, few descriptors, and forks that fail."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import itertools
@@ -16,7 +17,7 @@ import psutil
 
 from harness import PATIENCE, alive, require, require_root, wait_for
 
-FIFREEZE, FITHAW = 0xC0045877, 0xC0045878
+FIFREEZE, FITHAW, MNT_DETACH = 0xC0045877, 0xC0045878, 2
 #: Thaws if the test is killed, or if it blocks on the frozen disk itself. No signal ends such a block.
 THAW_LATER = f'trap "" INT TERM HUP; read -t {2 * PATIENCE} _ || fsfreeze --unfreeze "/proc/self/fd/$0"'
 
@@ -132,6 +133,24 @@ def freezable_disk(path, megabytes=32, inodes=1000):
         stack.enter_context(mounted(path, "-t", "ext4", "-o", "loop,nodelalloc", image.name))
         image.close()
         yield FreezableDisk(path)
+
+
+@contextlib.contextmanager
+def silent(path):
+    """Every use of that path blocks, reads too, as when a file server is down. Files that are open still work.
+
+    It is covered by a FUSE mount that nobody serves. What is still waiting at the end gets an error.
+    """
+    require_root()
+    require(os.access("/dev/fuse", os.W_OK), "/dev/fuse")
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open("/dev/fuse", "r+b", buffering=0) as device:
+        options = f"fd={device.fileno()},rootmode=40000,user_id=0,group_id=0".encode()
+        assert libc.mount(b"silent", bytes(path), b"fuse", 0, options) == 0, os.strerror(ctypes.get_errno())
+        try:
+            yield
+        finally:
+            libc.umount2(bytes(path), MNT_DETACH)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ...core.lifecycle.table import State
 from ...core.records import events as ev
 from ...core.records.stacks import Snapshot
+from ...runs.direct_line import DESCRIPTION
 from ..job import Job, Parts
 from ..startup.run import FORWARDED
 from .server import Handler, Refusal
@@ -40,6 +41,9 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
     peers.handlers.update(
         restart=restart_from_a_spare, status=status_for_a_peer, stacks=stacks_for_a_peer, signal=signal_from_a_peer
     )
+
+    async def describe(_: Mapping[str, Any]) -> Mapping[str, object]:
+        return {key: getattr(journal.job, key) for key in DESCRIPTION}
 
     async def status(_: Mapping[str, Any]) -> Mapping[str, object]:
         answers = [each for each in (await peers.ask("status")).values() if each]
@@ -79,7 +83,14 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
             raise Refusal("no rank catches that signal" if signum in FORWARDED else "no rank is running")
         return {}
 
-    return {"status": status, "stacks": stacks, "stop": stop, "restart": restart, "signal": send_signal}
+    return {
+        "status": status,
+        "stacks": stacks,
+        "stop": stop,
+        "restart": restart,
+        "signal": send_signal,
+        "describe": describe,
+    }
 
 
 def _add_usage(status: dict[str, Any]) -> None:

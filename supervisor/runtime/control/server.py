@@ -8,6 +8,7 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from ...runs.direct_line import direct_address
 from ...runs.folder import RunFolder
 from ...system import shortage
 from ...system.peers import peer_of, short_address
@@ -37,6 +38,14 @@ class ControlServer:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def listen_directly(self) -> None:
+        """At an address that needs no disk."""
+        with contextlib.suppress(OSError):
+            listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            listener.bind(direct_address(self._job_id))
+            listener.listen(128)
+            self._await_clients(listener)
+
     def listen(self) -> None:
         """It touches the run folder, so call it on a thread."""
         try:
@@ -47,23 +56,23 @@ class ControlServer:
         except OSError:
             self._socket.bind(fallback_address(self._job_id))
         self._socket.listen(128)
-        self._loop.call_soon_threadsafe(self._await_clients)
+        self._loop.call_soon_threadsafe(self._await_clients, self._socket)
 
     def remove(self) -> None:
         """Call it on a thread too."""
         with contextlib.suppress(OSError):
             self._folder.socket.unlink()
 
-    def _await_clients(self) -> None:
-        self._loop.add_reader(self._socket.fileno(), self._accept)
+    def _await_clients(self, listener: socket.socket) -> None:
+        self._loop.add_reader(listener.fileno(), self._accept, listener)
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         try:
             # A stop has to get through when no descriptor is free.
-            connection = shortage.with_spare_descriptor(self._socket.accept)[0]
+            connection = shortage.with_spare_descriptor(listener.accept)[0]
         except OSError:
-            self._loop.remove_reader(self._socket.fileno())
-            self._loop.call_later(_ACCEPT_PAUSE, self._await_clients)
+            self._loop.remove_reader(listener.fileno())
+            self._loop.call_later(_ACCEPT_PAUSE, self._await_clients, listener)
             return
         self._tasks.add(task := asyncio.ensure_future(self._serve(connection)))
         task.add_done_callback(self._tasks.discard)
