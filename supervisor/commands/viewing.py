@@ -15,11 +15,12 @@ from ..report import source_code
 from ..report.stacks import fold, show
 from ..report.status import jobs_table, status_view
 from ..report.wording import plain
-from ..runs.known_jobs import ControlError, find, known_jobs
+from ..runs.known_jobs import ControlError, Listing, find
 from ..runs.logs import read_logs
 from ..runtime.control import client
 from ..runtime.control.native_stacks import find_py_spy, with_native_frames
 from ..runtime.control.usage import Meter
+from ..system import linux
 from .job_argument import job_argument
 
 _RECENT = 20
@@ -40,10 +41,12 @@ def console() -> Console:
 @as_json
 def ls(everything: bool, as_json: bool) -> None:
     """List running and recent jobs, newest first."""
-    jobs = known_jobs()[::-1]
+    listing = Listing()
+    listing.warn_of_stalls()
+    jobs = listing.jobs[::-1]
     running = [job for job in jobs if job.is_running()]
     ended = [job for job in jobs if job not in running][: None if everything else _RECENT]
-    statuses = [client.recorded_status(job) for job in running + ended]
+    statuses = [client.listed_status(job, in_detail=as_json) for job in running + ended]
     if as_json:
         click.echo(json.dumps(statuses, indent=2))
     else:
@@ -90,6 +93,8 @@ def status(job: str | None, as_json: bool, watch: bool) -> None:
 @click.option("--attempt", type=int, metavar="N", help="Only processes started in this attempt, from 0.")
 def logs(job: str | None, follow: bool, role: str | None, rank: int | None, attempt: int | None) -> None:
     """Print a job's output, one process after another."""
+    # Following keeps two files open for each process.
+    linux.raise_file_limit()
     for chunk in read_logs(find(job), role, rank, attempt, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()

@@ -1,4 +1,4 @@
-"""The folder of one run: its files, its lock, and its entry in the user's list of jobs."""
+"""The folder of one run: its files and its lock."""
 
 import contextlib
 import errno
@@ -6,14 +6,15 @@ import fcntl
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ..core.records.identity import UnitId
 from ..plan.errors import PlanError
 
 _RESERVED_FOR_RESULT = 128 * 1024
+_LOG_FOLDERS = r"[^/]+(/attempt_[0-9]+(/[0-9]+)?)?"
 
 
 class FolderInUse(PlanError):
@@ -21,14 +22,14 @@ class FolderInUse(PlanError):
 
 
 def jobs_folder() -> Path:
-    """The list of jobs. Each entry is named by a job's id, and is its run folder or a link to its --run-dir."""
+    """Where run folders are made, and the list of jobs is kept."""
     import platformdirs
 
     return platformdirs.user_state_path("rankwarden") / "jobs"
 
 
 def fallback_jobs_folder() -> Path:
-    """Used instead of `jobs_folder` if the home folder is not writable, as in many containers."""
+    """Used instead of `jobs_folder` if the home folder is full, or not writable as in many containers."""
     return Path(os.environ.get("TMPDIR") or "/tmp") / f"rankwarden-{os.geteuid()}"
 
 
@@ -68,6 +69,14 @@ class RunFolder:
             return {errno.EWOULDBLOCK: True, errno.ENOENT: False}.get(error.errno or 0)
         return False
 
+    def read_result(self) -> dict[str, Any] | None:
+        """None if there is none, or it is the job's own file."""
+        with contextlib.suppress(OSError, ValueError):
+            if _is_our_result(self.result):
+                result: dict[str, Any] = json.loads(self.result.read_bytes())
+                return result if all(result.get(key) for key in ("id", "name", "outcome", "started")) else None
+        return None
+
     def write_result(self, result: Mapping[str, object]) -> None:
         """Writes atomically, into space reserved at the start, so that it works on a full disk."""
         self.path.mkdir(parents=True, exist_ok=True)
@@ -86,7 +95,7 @@ class RunFolder:
         earlier = [path for path in (self.journal, self.result) if path.exists()]
         if self.journal in earlier:
             # The job may keep files of its own under logs/, such as the checkpoint that it will resume from.
-            earlier += [path for path in self.logs.rglob("*") if is_our_log(path.relative_to(self.logs))]
+            earlier += self._our_logs()
         if earlier:
             previous = self.path / "previous"
             taken = [int(entry.name) for entry in previous.glob("*") if entry.name.isdecimal()]
@@ -94,10 +103,27 @@ class RunFolder:
             target.mkdir(mode=0o700, parents=True)
             for path in earlier:
                 os.renames(path, target / path.relative_to(self.path))
-        with contextlib.suppress(OSError):
+
+    def reserve(self) -> None:
+        """Takes the space for the result. Raises OSError if the disk has no room for a run."""
+        with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:
             self.logs.mkdir(mode=0o700, exist_ok=True)
-            with open(os.open(self.draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as draft:
-                draft.write(b" " * _RESERVED_FOR_RESULT)
+            draft.write(b" " * _RESERVED_FOR_RESULT)
+
+    def abandon(self) -> None:
+        """Removes a new folder in which no job has run."""
+        for remove in (self.draft.unlink, self.lock.unlink, self.logs.rmdir, self.path.rmdir):
+            with contextlib.suppress(OSError):
+                remove()
+
+    def _our_logs(self) -> list[Path]:
+        found = []
+        for parent, folders, names in os.walk(self.logs):
+            place = Path(parent).relative_to(self.logs)
+            found += [self.logs / place / name for name in names if is_our_log(place / name)]
+            # The job's own folders may be large, and none of ours is inside them.
+            folders[:] = [name for name in folders if re.fullmatch(_LOG_FOLDERS, str(place / name))]
+        return found
 
     def _lock(self) -> None:
         descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o600)
@@ -114,42 +140,8 @@ class RunFolder:
             pass  # Some cluster file systems have no locks.
 
 
-def open_run(name: str, run_dir: str | None) -> tuple[str, RunFolder]:
-    """Give a new job its id and its folder."""
-    job_id = f"{file_name(name)[:40]}-{os.urandom(4).hex()}"
-    entry = _usable_jobs_folder()
-    if run_dir is None:
-        run_dir = str(entry / job_id) if entry else _temporary_folder(job_id)
-        entry = None
-    folder = RunFolder(Path(os.path.abspath(os.path.expanduser(run_dir))))
-    try:
-        folder.take()
-    except OSError as error:
-        raise PlanError(f"cannot use {folder.path} as the run folder: {error.strerror}") from None
-    if entry:
-        with contextlib.suppress(OSError):
-            (entry / job_id).symlink_to(folder.path)
-    return job_id, folder
-
-
-def _usable_jobs_folder() -> Path | None:
-    for candidate in (jobs_folder(), fallback_jobs_folder()):
-        with contextlib.suppress(OSError):
-            candidate.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if is_own_folder(candidate) and os.access(candidate, os.W_OK):
-                return candidate
-    return None
-
-
 def is_own_folder(path: Path) -> bool:
     try:
         return path.lstat().st_uid == os.geteuid()
     except OSError:
         return False
-
-
-def _temporary_folder(job_id: str) -> str:
-    try:
-        return tempfile.mkdtemp(prefix=f"{job_id}-")
-    except OSError as error:
-        raise PlanError(f"found no folder to keep this run in ({error.strerror}); name one with --run-dir") from None

@@ -3,15 +3,22 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from ..core.records.journal import NodesAgreed
 from ..plan.errors import UserError
 from ..report.journal_reader import read_journal
 from ..report.record import JobRecord
 from ..system.linux import host_name
-from .folder import RunFolder, fallback_jobs_folder, is_own_folder, jobs_folder
+from .direct_line import description_of, running_ids
+from .folder import RunFolder
+from .job_list import Entry, by_folder, entries_in, may_be_called, places
+from .stalls import LONGEST_WAIT, PATIENCE, Stalled, Survey, in_time
+
+T = TypeVar("T")
 
 
 class ControlError(UserError):
@@ -19,12 +26,29 @@ class ControlError(UserError):
 
 
 class KnownJob:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, header: JobRecord | None = None) -> None:
         self.folder = folder
         #: The job's state after its first record, which is enough to choose a job by.
-        self.header = JobRecord.of(itertools.islice(read_journal(folder.journal), 1))
+        self.header = header or JobRecord.of(itertools.islice(read_journal(folder.journal), 1))
+        #: False if the disk is full or has stalled, or that record is still to come.
+        self.is_from_journal = header is None and bool(self.header.id)
+        self._has_answered = header is None
+        if not self.header.id and (result := folder.read_result()):
+            self.header.id, self.header.name, self.header.started = result["id"], result["name"], result["started"]
 
     def is_running(self) -> bool:
+        return (not self.is_from_journal and self.header.id in running_ids()) or self.read(self._holds_its_folder)
+
+    def read(self, reading: Callable[[], T]) -> T:
+        """Something from its folder. Unless that has just answered, the wait is limited."""
+        return reading() if self._has_answered else in_time(self.folder.path, reading)
+
+    def was_replaced(self) -> bool:
+        """Whether a later run has taken the folder."""
+        present = KnownJob(self.folder)
+        return present.header.id != self.header.id and (self.is_from_journal or present.is_from_journal)
+
+    def _holds_its_folder(self) -> bool:
         if (in_use := self.folder.is_in_use()) is not None:
             return in_use
         # With no locks on this file system, go by the socket and the supervisor's process.
@@ -32,25 +56,73 @@ class KnownJob:
         return self.folder.socket.exists() and (elsewhere or os.path.exists(f"/proc/{self.header.supervisor_pid}"))
 
 
-def known_jobs() -> list[KnownJob]:
-    """Oldest first."""
-    roots = filter(is_own_folder, (jobs_folder(), fallback_jobs_folder()))
-    found = filter(None, (_registered(entry) for root in roots for entry in root.iterdir()))
-    return sorted(found, key=lambda job: job.header.started)
+def _by_direct_line(ids: Iterable[str]) -> list[KnownJob]:
+    jobs = []
+    for description in filter(None, map(description_of, ids)):
+        header = JobRecord()
+        vars(header).update(description)
+        jobs.append(KnownJob(RunFolder(Path(header.run_dir)), header))
+    return jobs
 
 
-def _registered(entry: Path) -> KnownJob | None:
-    def places() -> Iterator[Path]:
-        yield entry.resolve()
-        with contextlib.suppress(OSError):
-            yield from (entry.resolve() / "previous").iterdir()
+class Listing:
+    """The user's jobs. With a word, only the folders of jobs that may have that name or id are opened."""
 
-    return next((job for place in places() if (job := KnownJob(RunFolder(place))).header.id == entry.name), None)
+    def __init__(self, word: str | None = None, patience: float = PATIENCE) -> None:
+        self._word = word
+        lists = Survey(entries_in, places(), patience)
+        self._entries = by_folder(itertools.chain(*lists.answers))
+        folders = Survey(self._jobs_in, filter(self._sought_in, self._entries), patience)
+        found = {job.header.id: job for job in itertools.chain(*folders.answers)}
+        unread = running_ids() - {job.header.id for job in found.values() if job.is_from_journal}
+        found |= {job.header.id: job for job in _by_direct_line(each for each in unread if may_be_called(each, word))}
+        meant = (job for job in found.values() if word in (None, job.header.id, job.header.name))
+        #: Oldest first.
+        self.jobs = sorted(meant, key=lambda job: job.header.started)
+        #: The folders that have not answered. Each may hold a job that has ended, or that runs on another host.
+        self.stalled = sorted(lists.silent | folders.silent)
+
+    def warn_of_stalls(self) -> None:
+        for folder in self.stalled:
+            print(f"rankwarden: warning: {folder} does not answer, so jobs may be missing", file=sys.stderr)
+
+    def _sought_in(self, folder: Path) -> set[str]:
+        return {entry.id for entry in self._entries[folder] if may_be_called(entry.id, self._word)}
+
+    def _jobs_in(self, folder: Path) -> list[KnownJob]:
+        sought, found = self._sought_in(folder), []
+        present = KnownJob(RunFolder(Path(os.path.realpath(folder))))
+        # A file may come from a cache, but a lock shows that the server answers.
+        present.folder.is_in_use()
+        if not present.header.id:
+            _name_after(self._entries[folder][-1], present)
+        for job in itertools.chain([present], _earlier_runs(present.folder.path)):
+            if job.header.id in sought:
+                sought.remove(job.header.id)
+                found.append(job)
+            if not sought:
+                break
+        return found
+
+
+def _name_after(entry: Entry, job: KnownJob) -> None:
+    """For a job whose journal has no first line. A folder that has been deleted stays nameless."""
+    if os.path.exists(job.folder.journal) or job.folder.is_in_use():
+        job.header.id, job.header.name, job.header.started = entry.id, entry.stem, entry.changed
+
+
+def _earlier_runs(folder: Path) -> Iterator[KnownJob]:
+    """Newest first, since the list forgets the oldest."""
+    with contextlib.suppress(OSError):
+        names = sorted(os.listdir(folder / "previous"), key=lambda name: (len(name), name), reverse=True)
+        yield from (KnownJob(RunFolder(folder / "previous" / name)) for name in names)
 
 
 def find(word: str | None, to_control: bool = False) -> KnownJob:
     """The job with that name, id or folder. With none, the running job, or for reading only, the latest."""
-    candidates = known_jobs() if word is None else _meant_by(word)
+    candidates = _listed(word, to_control) if "/" not in (word or "") else []
+    if word is not None and (there := _job_at(Path(os.path.abspath(word)), is_needed=not candidates)):
+        candidates = [*(job for job in candidates if job.header.id != there.header.id), there]
     running = [job for job in candidates if job.is_running()]
     # The nodes of one job count as one, and the one on this host is the one to talk to.
     running.sort(key=lambda job: bool(job.header.cluster) and job.header.host == host_name())
@@ -63,25 +135,53 @@ def find(word: str | None, to_control: bool = False) -> KnownJob:
     raise ControlError(f"no job has the name, id or run folder {word!r}; `rankwarden ls` lists them")
 
 
-def _meant_by(word: str) -> list[KnownJob]:
-    jobs = [] if "/" in word else known_jobs()
-    meant = [job for job in jobs if word in (job.header.id, job.header.name)]
-    folder = RunFolder(Path(os.path.abspath(word)))
+def _listed(word: str | None, to_control: bool) -> list[KnownJob]:
+    def is_in_doubt(listing: Listing) -> bool:
+        return bool(listing.stalled) and not any(job.header.id == word or job.is_running() for job in listing.jobs)
+
+    if is_in_doubt(listing := Listing(word)):
+        # The disk may only be slow.
+        listing = Listing(word, LONGEST_WAIT - PATIENCE)
+    if is_in_doubt(listing) and (to_control or not listing.jobs):
+        raise Stalled(listing.stalled[0])
+    listing.warn_of_stalls()
+    return listing.jobs
+
+
+def _job_at(path: Path, is_needed: bool) -> KnownJob | None:
+    """The job whose run folder that is. Unless it `is_needed`, a folder that cannot be read is no error."""
+
+    def by_direct_line() -> KnownJob | None:
+        return next((job for job in _by_direct_line(running_ids()) if job.folder.path == path), None)
+
+    try:
+        there = in_time(path, lambda: _read_folder(path), PATIENCE)
+    except PermissionError:
+        if is_needed:
+            raise ControlError(f"{path} belongs to another user") from None
+        return None
+    except Stalled:
+        if (there := by_direct_line()) or not is_needed:
+            return there
+        there = in_time(path, lambda: _read_folder(path), LONGEST_WAIT - PATIENCE)
+    return (by_direct_line() or there) if there and not there.header.id else there
+
+
+def _read_folder(path: Path) -> KnownJob | None:
+    folder = RunFolder(path)
+    is_in_use = folder.is_in_use()
     try:
         folder.journal.open("rb").close()
     except PermissionError:
-        if not meant:
-            raise ControlError(f"{word} belongs to another user") from None
+        raise
     except OSError:
-        pass
-    else:
-        there = KnownJob(folder)
-        nodes = [KnownJob(RunFolder(path)) for path in folder.path.glob("node-*") if there.header.cluster]
-        # Only a node on this host can be reached, and the first one may have been lost.
-        usable = [each for each in (there, *nodes) if each.header.host == host_name() and each.is_running()]
-        there = usable[0] if usable else there
-        meant = [*(job for job in meant if job.header.id != there.header.id), there]
-    return meant
+        # A disk with no inodes left may hold no journal.
+        if not (is_in_use or folder.read_result()):
+            return None
+    there = KnownJob(folder)
+    nodes = [KnownJob(RunFolder(each)) for each in path.glob("node-*") if there.header.cluster]
+    # Only a node on this host can be reached, and the first one may have been lost.
+    return next((each for each in (there, *nodes) if each.header.host == host_name() and each.is_running()), there)
 
 
 def nodes_of(job: KnownJob) -> list[KnownJob]:
@@ -94,5 +194,7 @@ def nodes_of(job: KnownJob) -> list[KnownJob]:
         return [job]
     root = job.folder.path.parent if job.folder.path.name.startswith("node-") else job.folder.path
     near = (KnownJob(RunFolder(path)) for path in (root, *root.glob("node-*")))
-    alike = {each.header.id: each for each in (job, *near, *known_jobs()) if each.header.cluster == job.header.cluster}
+    alike = {
+        each.header.id: each for each in (job, *near, *Listing().jobs) if each.header.cluster == job.header.cluster
+    }
     return [each for each in alike.values() if run_of(each) == run]

@@ -18,7 +18,6 @@ from ..core.records.journal_format import JOURNAL_VERSION, Record
 from ..hosts.base import Services, means_ready
 from ..report.wording import plural
 from ..runs import pruning
-from ..runs.folder import fallback_jobs_folder, is_own_folder, jobs_folder
 from ..system import linux
 from ..system.signals import SignalQueue
 from ..system.spawn import Launch
@@ -67,6 +66,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     receiver = SignalReceiver(link, signals, job, parts)
     parts.processes.before_reaping += [receiver.take, parts.probes.server.drain]
     control = ControlServer(run.folder, run.job_id, handlers(job, parts))
+    control.listen_directly()
     # Ahead of the journal's first line, from which other commands learn of the job.
     journal.disk.writer.put(lambda _: control.listen())
     _tell_guardian_when_ready(journal, link)
@@ -82,7 +82,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
             serve_metrics(address, journal, parts.units)
     receiver.take()
     job.begin()
-    pruning_done = loop.run_in_executor(None, _prune)
+    pruning_done = loop.run_in_executor(None, pruning.prune_everywhere)
 
     await finish(await job.ending, job, parts, link, control)
     await asyncio.wait([pruning_done], timeout=_PRUNING_WAIT)
@@ -193,8 +193,3 @@ def _job_started(run: Run, hello: Mapping[str, Any], is_subreaper: bool) -> j.Jo
             for role in plan.roles
         ],
     )
-
-
-def _prune() -> None:
-    for folder in filter(is_own_folder, (jobs_folder(), fallback_jobs_folder())):
-        pruning.prune(folder)

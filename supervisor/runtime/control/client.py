@@ -10,14 +10,15 @@ from typing import Any
 
 import psutil
 
-from ...report.journal_reader import read_journal
-from ...report.record import JobRecord
+from ...report.latest_state import latest_state
+from ...runs.direct_line import connect_directly
 from ...runs.known_jobs import ControlError, KnownJob
 from ...system.linux import host_name
 from ...system.peers import peer_of, short_address
 from .server import fallback_address
 
 _TIMEOUT = 30.0
+_STATUS_TIMEOUT = 6.0
 
 
 def ask(job: KnownJob, command: str, timeout: float = _TIMEOUT, **arguments: object) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def stop_and_wait(job: KnownJob) -> None:
             _exchange(connection, job, "stop", {})
     except ControlError:
         # Once a job has written its result, it takes no more requests and is about to exit.
-        if job.is_running() and not job.folder.result.exists():
+        if job.is_running() and not job.read(job.folder.result.exists):
             raise
     while any(map(_is_alive, processes)) if processes else job.is_running():
         time.sleep(0.02)
@@ -50,17 +51,33 @@ def status_of(job: KnownJob) -> dict[str, Any]:
     """From the supervisor if it answers, and otherwise from the journal."""
     if job.is_running():
         with contextlib.suppress(ControlError):
-            return ask(job, "status", timeout=6) | {"live": True}
-    return recorded_status(job)
+            return ask(job, "status", timeout=_STATUS_TIMEOUT) | {"live": True}
+    return _recorded_status(job)
 
 
-def recorded_status(job: KnownJob) -> dict[str, Any]:
+def listed_status(job: KnownJob, in_detail: bool) -> dict[str, Any]:
+    """From the journal if it can be read, since a supervisor has to ask the other nodes."""
+    return _recorded_status(job, in_detail) if job.is_from_journal else status_of(job)
+
+
+def _recorded_status(job: KnownJob, in_detail: bool = True) -> dict[str, Any]:
+    """Without detail, only the columns of `ls` are right."""
+    return job.read(lambda: _read_status(job, in_detail))
+
+
+def _read_status(job: KnownJob, in_detail: bool) -> dict[str, Any]:
     # Checked before the journal is read, so that a job that ends just now is not shown as crashed.
     running = job.is_running()
-    return JobRecord.of(read_journal(job.folder.journal)).status(running) | {
-        "run_dir": str(job.folder.path),
-        "live": False,
-    }
+    result = None if running else job.folder.read_result()
+    record = latest_state(job.folder.journal, in_detail) if in_detail or not result else job.header
+    status = record.status(running) | {"run_dir": str(job.folder.path), "live": False}
+    if not job.is_from_journal:
+        status |= {key: getattr(job.header, key) for key in ("id", "name", "host", "started", "supervisor_pid")}
+    if result and record.outcome is None:
+        # The result has space reserved, so it is there even if a full disk lost the journal's end.
+        status |= {key: result.get(key) for key in ("outcome", "exit_code", "attempts", "finished")}
+        status["state"] = result["outcome"]
+    return status
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -71,33 +88,40 @@ def _is_alive(process: psutil.Process) -> bool:
 
 @contextlib.contextmanager
 def _connected(job: KnownJob, timeout: float) -> Iterator[socket.socket]:
-    name = job.header.id
+    name = job.header.id or str(job.folder.path)
     if not job.is_running():
         raise ControlError(f"{name} is not running")
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as connection:
             connection.settimeout(timeout)
-            if job.folder.socket.exists():
-                with short_address(job.folder.socket) as address:
-                    connection.connect(address)
-            else:
-                connection.connect(fallback_address(name))
-            if peer_of(connection).uid != os.stat(job.folder.journal).st_uid:
-                raise ControlError(f"the socket of {name} is held by another user")
+            if not connect_directly(connection, job.header.id):
+                _connect_by_folder(connection, job, name)
             yield connection
     except PermissionError:
         raise ControlError(f"{name} belongs to another user") from None
     except TimeoutError:
         raise ControlError(f"the supervisor of {name} (pid {job.header.supervisor_pid}) does not answer") from None
     except (OSError, ValueError) as error:
-        if job.header.host != host_name():
+        if job.header.host not in ("", host_name()):
             raise ControlError(f"{name} runs on {job.header.host}; give this command there") from None
         raise ControlError(f"cannot reach {name}: {error}") from None
 
 
+def _connect_by_folder(connection: socket.socket, job: KnownJob, name: str) -> None:
+    """For root, and from another container or with another state folder."""
+    if job.folder.socket.exists():
+        with short_address(job.folder.socket) as address:
+            connection.connect(address)
+    else:
+        connection.connect(fallback_address(name))
+    if peer_of(connection).uid != os.stat(job.folder.journal if job.is_from_journal else job.folder.lock).st_uid:
+        raise ControlError(f"the socket of {name} is held by another user")
+
+
 def _exchange(connection: socket.socket, job: KnownJob, command: str, arguments: dict[str, object]) -> dict[str, Any]:
     with contextlib.suppress(BrokenPipeError):  # A refusal may come before we have asked.
-        connection.sendall(json.dumps({"command": command, "job": job.header.id, **arguments}).encode() + b"\n")
+        which = {"job": job.header.id} if job.header.id else {}
+        connection.sendall(json.dumps({"command": command, **which, **arguments}).encode() + b"\n")
     with connection.makefile("rb") as replies:
         reply: dict[str, Any] = json.loads(replies.readline())
     if "error" in reply:

@@ -25,7 +25,8 @@ def record_internal_error(run: Run, error: BaseException | None) -> None:
 def report_lost_supervisor(run: Run, status: int) -> int:
     """Write the result and the last screen. Returns the job's exit code."""
     record = JobRecord.of(read_journal(run.folder.journal))
-    record.run_dir = str(run.folder.path)
+    # A full disk may have lost the journal's first line.
+    record.id, record.name, record.run_dir = run.job_id, run.plan.name, str(run.folder.path)
     if record.outcome is None:
         entry = _append(run, _failure(run, record, status))
         record.apply(parse(entry))

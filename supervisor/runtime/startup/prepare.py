@@ -13,7 +13,8 @@ from ...hosts.registry import AllHosts
 from ...plan.errors import PlanError
 from ...plan.model import Plan
 from ...plan.rendezvous import MAX_NODES
-from ...runs.folder import FolderInUse, RunFolder, jobs_folder, open_run
+from ...runs.folder import FolderInUse, jobs_folder
+from ...runs.opening import OpenRun, open_run
 from ...system import linux
 from .availability import missing_variables
 from .layout import RankLayout
@@ -45,7 +46,8 @@ def prepare(plan: Plan) -> Run:
         _check_metrics_port(*plan.settings.metrics_port)
     cpus, notes = _numa_binding(plan, layout.local_size)
     torchrun_folder = _make_torchrun_folder(plan)
-    job_id, folder, node = _open_own_run(plan)
+    (job_id, folder, folder_notes), node = _open_own_run(plan)
+    notes += folder_notes
     host = AllHosts.claim(plan)
     return Run(
         plan=plan,
@@ -70,14 +72,14 @@ def _check_metrics_port(host: str, port: int) -> None:
         raise PlanError(f"--metrics-port: cannot listen on {host}, port {port}: {error}") from None
 
 
-def _open_own_run(plan: Plan) -> tuple[str, RunFolder, int]:
+def _open_own_run(plan: Plan) -> tuple[OpenRun, int]:
     """Also returns N, if the folder is `node-N`. A node without a rank takes the first that is free."""
     root, rank = plan.settings.run_dir, plan.settings.node_rank
     if root is None or plan.rendezvous is None:
-        return *open_run(plan.name, root), 0
+        return open_run(plan.name, root), 0
     for node in range(MAX_NODES) if rank is None else [rank]:
         with contextlib.suppress(*[FolderInUse] * (rank is None)):
-            return *open_run(plan.name, os.path.join(root, f"node-{node}") if node else root), node
+            return open_run(plan.name, os.path.join(root, f"node-{node}") if node else root), node
     raise PlanError(f"--run-dir: {MAX_NODES} nodes are using {root} already")
 
 

@@ -252,3 +252,19 @@ def test_stop_returns_for_a_job_that_was_suspended_with_ctrl_z(lab):
     job.await_event("group_ready")
     job.signal(signal.SIGSTOP)
     assert (lab.rankwarden("stop").returncode, job.wait().status) == (0, 143)
+
+
+def test_a_job_whose_folder_was_deleted_is_still_listed_and_stopped_by_name(lab):
+    job = lab.up(orderly("rank"), name="mine")
+    job.await_event("group_ready")
+    job.run_dir.rename(lab / "gone")
+    assert lab.rankwarden("ls").stdout.splitlines()[1].split()[1:3] == ["mine", "running"]
+    assert lab.rankwarden("ls", env={"XDG_STATE_HOME": str(lab / "other")}).stdout.splitlines()[1:] == []
+    assert (lab.rankwarden("stop", "mine").returncode, job.wait().status) == (0, 143)
+
+
+@pytest.mark.parametrize("lines_kept", [0, 2])
+def test_a_job_whose_journal_was_cut_short_is_listed_with_its_true_outcome(lab, lines_kept):
+    journal = lab.run("--name=my job", "--no-python", "true").run_dir / "events.jsonl"
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:lines_kept]))
+    assert (status(lab, "my job")["state"], status(lab)["attempts"]) == ("completed", 1)
