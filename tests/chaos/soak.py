@@ -8,6 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))
+import strain
+
 OWN_MOUNTS = ["unshare", *["--map-root-user"] * (os.geteuid() != 0), "--mount"]
 
 
@@ -22,6 +25,10 @@ def passes(seed):
 
 if __name__ == "__main__":
     runs, first = map(int, sys.argv[1:3])
+    if not strain.can_freeze():
+        print("No disk will be frozen: that needs root, loop devices and mkfs.ext4.")
+    if not strain.can_fail_forks():
+        print("No fork will fail: as root, that needs a pids cgroup.")
     began = time.monotonic()
     # More runs than cores: runs mostly wait, and a loaded machine makes a harder test.
     with ThreadPoolExecutor(3 * len(os.sched_getaffinity(0))) as pool:

@@ -6,6 +6,7 @@ to see which others are alive.
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import signal
@@ -29,6 +30,14 @@ def write(what, **details):
     entry = {"what": what, "pid": os.getpid(), "kind": kind, "attempt": attempt, "node": node, **details}
     with open(f"{folder}/ledger", "ab", buffering=0) as ledger:
         ledger.write(json.dumps(entry).encode() + b"\n")
+
+
+def say(text):
+    """Prints a line, and keeps a copy with which its log is compared."""
+    line = f"{text} from {os.getpid()}\n".encode()
+    os.write(1, line)
+    with open(f"{folder}/said.{os.getpid()}", "ab", buffering=0) as copy:
+        copy.write(line)
 
 
 def hold():
@@ -61,13 +70,15 @@ if kind != "sink" and (older := [each for each in range(attempt) if is_alive(f"a
     write("overlap", older=older)
 if manner in ("parent", "deaf parent"):
     leave_child(1000, deaf=manner == "deaf parent")
-write("start")
-print("up", flush=True)
+write("start", manner=manner)
+say("up")
+ticks = itertools.count()
 
 while not (kind == "rank" and os.path.exists(f"{folder}/done")):
     # Not sigtimedwait, which returns rubbish if the process is frozen past its timeout.
     signal.setitimer(signal.ITIMER_REAL, 0.1 * (kind == "rank"))
     received = signal.sigwaitinfo(AWAITED)
+    say(f"tick {next(ticks)}")
     if received.si_signo == RAISE:
         raise RuntimeError("chaos")
     if received.si_signo == STORM:
@@ -80,4 +91,6 @@ while not (kind == "rank" and os.path.exists(f"{folder}/done")):
         later = KINDS[KINDS.index(kind) + 1 :] if received.si_pid == supervisor else ()
         write("stopping", before=[[each, n] for each in later for n in map(str, range(4)) if is_alive(f"{each}.{n}")])
         time.sleep({"slow": 0.1, "stubborn": 1000}.get(manner, 0))
+        while manner == "lingering" and os.path.exists(f"{folder}/linger.{node}"):
+            time.sleep(0.02)
         break
