@@ -63,7 +63,8 @@ def install() -> None:
     imports.after_import("multiprocessing.resource_tracker", _on_resource_tracker)
     imports.after_import("torch.utils.data.dataloader", _lazy("loaders", "watch"))
     imports.after_import("torch.optim.optimizer", _lazy("torch_hooks", "watch_optimizers"))
-    imports.after_import("torch.distributed.rendezvous", _lazy("torch_hooks", "wait_for_the_store"))
+    imports.after_import("torch.distributed.rendezvous", _lazy("store.client", "choose_the_server"))
+    imports.after_import("torch.distributed.distributed_c10d", _lazy("store.client", "separate_default_groups"))
     imports.after_import("torch.distributed.distributed_c10d", _lazy("torch_hooks", "ProcessGroups"))
     imports.after_import("torch.distributed.rpc.api", _lazy("torch_hooks", "RpcAgent"))
 

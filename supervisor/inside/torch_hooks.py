@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 
 from . import channel, destructors, listener, progress, sigterm, stacks, teardown
 from .compat.torch import distributed
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
 #: How long a rank that ends without `rpc.shutdown()` goes on serving the peers that are still at work.
 _PEERS_LIMIT = 5.0
-_STEP_LIMIT = 3.0
 
 
 def watch_optimizers(module: Any) -> None:
@@ -40,46 +38,6 @@ def watch_optimizers(module: Any) -> None:
 
     module.register_optimizer_step_post_hook(after_step)
     progress.sources.append(expects_steps)
-
-
-def wait_for_the_store(rendezvous: Any) -> None:
-    """Connect only once rank 0 listens. torch would sleep half a second before it retries, most of a warm restart."""
-    create_store = getattr(rendezvous, distributed.CREATE_STORE)
-
-    def create_when_listening(host: str, port: int, rank: int, *arguments: object, **keywords: object) -> object:
-        if rank != 0 and os.environ.get("MASTER_PORT") == str(port):
-            try_call(_await_local_listener if os.environ.get("GROUP_RANK") == "0" else _await_other_node, host, port)
-        return create_store(host, port, rank, *arguments, **keywords)
-
-    replace(rendezvous, distributed.CREATE_STORE, create_when_listening)
-
-
-def _await_other_node(host: str, port: int) -> None:
-    import socket
-
-    deadline, pause = time.monotonic() + _STEP_LIMIT, 0.002
-    while time.monotonic() < deadline:
-        try:
-            socket.create_connection((host, port), _STEP_LIMIT).close()
-            return
-        except ConnectionRefusedError:
-            time.sleep(pause := min(pause * 1.2, 0.05))
-
-
-def _await_local_listener(host: str, port: int) -> None:
-    import socket
-
-    deadline = time.monotonic() + _STEP_LIMIT
-    while time.monotonic() < deadline:
-        # This bind fails only once there is a listener, and does not keep one from starting.
-        # torch would log a test connection.
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind(("", port))
-            except OSError:
-                return
-        time.sleep(0.002)
 
 
 class ProcessGroups:

@@ -6,8 +6,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-#: In `rendezvous`: (host, port, rank, ...) -> the TCPStore.
+#: In `rendezvous`: (hostname, port, rank, world_size, timeout, ...) -> the TCPStore.
 CREATE_STORE = "_create_c10d_store"
+#: In `rendezvous`: () -> whether CREATE_STORE makes rank 0 a client too.
+USES_LAUNCHERS_STORE = "_torchelastic_use_agent_store"
+#: In `distributed_c10d`: what `init_process_group` calls for an iterator of (store, rank, world size).
+RENDEZVOUS = "rendezvous"
 #: In `distributed_c10d`: called with the new default group, and with None when that is destroyed.
 SET_DEFAULT_GROUP = "_update_default_pg"
 #: In `rpc.api`: the first call of a graceful `shutdown` after all peers have reached it.

@@ -197,6 +197,17 @@ def check_the_arguments_for_the_store():
     assert error.args == (host, port, 1)
 
 
+def check_launchers_store():
+    rendezvous = sys.modules["torch.distributed.rendezvous"]
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    setattr(rendezvous, distributed.USES_LAUNCHERS_STORE, lambda: True)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(server.port), TORCHELASTIC_RESTART_COUNT="0")
+    keys, calls = server.num_keys(), record_calls(c10d, distributed.RENDEZVOUS)
+    dist.init_process_group("gloo", rank=0, world_size=1)
+    assert server.num_keys() > keys
+    assert len(calls) == 1
+
+
 def check_process_groups():
     calls = record_calls(c10d, distributed.SET_DEFAULT_GROUP)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -1,0 +1,1 @@
+"""The store through which torch's ranks find each other, and which the launcher serves, as torchrun does."""
