@@ -64,6 +64,8 @@ class Report(Struct, frozen=True, kw_only=True, tag="report"):
     position: Position = Position()
     #: Ports that it keeps free for the next round.
     ports: tuple[Port, ...] = ()
+    #: It would serve the ranks' store on the first of them.
+    serves_store: bool = False
     #: The latest round that it knows to be over.
     saw_halt: int = 0
     #: For `should_stop`: the most calls that any of its ranks has made. They wait for the answer.

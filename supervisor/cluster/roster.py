@@ -36,6 +36,7 @@ def sites_of(chosen: Sequence[Report]) -> tuple[Site, ...]:
             address=each.node.address,
             counts=each.node.counts if index else each.node.counts_if_first,
             ports=each.ports,
+            serves_store=each.serves_store,
         )
         for index, each in enumerate(chosen)
     )

@@ -38,6 +38,7 @@ class Seat(Struct, frozen=True, kw_only=True):
     nodes: int = 1
     master_address: str
     master_port: int
+    launcher_serves_store: bool = False
     #: The network interface that reaches the other nodes, if the host name cannot be used to find it.
     interface: str | None = None
     #: Every member's endpoint, by rank. Empty unless `Framework.members_listen` is set.
@@ -48,6 +49,8 @@ class Seat(Struct, frozen=True, kw_only=True):
 class Framework(Struct, frozen=True, kw_only=True):
     #: The kinds of role that share one RANK and WORLD_SIZE.
     world: tuple[Kind, ...] = (Kind.RANK,)
+    #: Its members meet through a TCPStore, which the launcher can serve.
+    has_store: bool = False
     #: Each member needs a port of its own, which all the others know.
     members_listen: bool = False
     #: An rpc role with no `ready` of its own is ready once its port accepts connections.

@@ -26,9 +26,7 @@ def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[st
         "TORCHELASTIC_MAX_RESTARTS": settings.max_restarts,
         "TORCHELASTIC_ERROR_FILE": seat.error_file,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(settings.signals_to_handle),
-        # Rank 0 serves the store, so each attempt gets an empty one. An inherited True would
-        # leave every rank waiting for a server that nobody runs.
-        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "TORCHELASTIC_USE_AGENT_STORE": seat.launcher_serves_store,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
     variables |= thread_limit(seat, inherited)
@@ -50,6 +48,7 @@ def _own_gpu(local_rank: int, visible: str | None) -> str:
 
 
 FRAMEWORK = Framework(
+    has_store=True,
     environment=environment,
     member_variables=(
         "RANK",
@@ -60,6 +59,7 @@ FRAMEWORK = Framework(
         "MASTER_ADDR",
         "MASTER_PORT",
         "TORCHELASTIC_RUN_ID",
+        "TORCHELASTIC_USE_AGENT_STORE",
     ),
     fixed_variables=("TORCHELASTIC_USE_AGENT_STORE", "CUDA_VISIBLE_DEVICES"),
     peer_gone=(

@@ -62,6 +62,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     loader_start: Annotated[
         str, Key(v.one_of("script", "pool", "spawn", "forkserver"), "How DataLoader workers start. Default: script.")
     ] = "script"
+    ranks_store: Annotated[
+        str, Key(v.one_of("launcher", "rank0"), "Who listens at MASTER_PORT. Default: launcher.")
+    ] = "launcher"
     keep_shm: Annotated[
         tuple[str, ...], Key(v.list_of(v.TEXT), "Patterns of names in /dev/shm that are never reclaimed.")
     ] = ()

@@ -55,6 +55,10 @@ def _text(record: Record, job: JobRecord) -> str | None:
             )
         case j.PortLost():
             return "another program took the ranks' port; starting again on a new one, at no cost in restarts"
+        case j.StoreLost():
+            return "the process that served the ranks' store has died, and the store's keys are lost"
+        case j.StoreLeftToRank():
+            return f"{record.reason}, so MASTER_PORT is left to rank 0; `--ranks-store rank0` does that from the start"
         case j.RestartRequested():
             return "restarting the group on request"
         case j.StopRequested():

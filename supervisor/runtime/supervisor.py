@@ -113,7 +113,7 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
     probes = ProbeDispatcher(plan.settings, framework, members, processes, journal, peers, starter, events.post)
     launcher = Launcher(run, framework, probes.server.address)
     units = UnitManager(run, framework, members, processes, journal, router, starter, probes, launcher, events.post)
-    collector = EvidenceCollector(framework, members, probes, launcher)
+    collector = EvidenceCollector(framework, members, probes, launcher, units.store)
     cluster = None
     if plan.rendezvous:
         # Imported here, so that a job on one node starts sooner.

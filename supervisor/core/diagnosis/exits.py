@@ -13,6 +13,7 @@ from ..records.evidence import CannotStart, Complaint, Evidence, Raised
 from . import traces
 
 _ADDRESS_IN_USE = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
+_PORT = re.compile(r"(?:', |\bport:? |[0-9\]]:)[0-9]{4,5}\b")
 _BROKEN_CONNECTION = re.compile(r"\b(Connection\w*Error|BrokenPipeError|EOFError)\b")
 
 
@@ -112,6 +113,12 @@ def explains_itself(seen: Exit, patterns: ErrorPatterns) -> bool:
 
 def mentions_a_taken_port(stderr: str) -> bool:
     return _ADDRESS_IN_USE.search(stderr) is not None
+
+
+def may_be_about_port(stderr: str, port: int) -> bool:
+    """Whether an error about a taken port names this one, or none."""
+    lines = [line for line in stderr.splitlines() if _ADDRESS_IN_USE.search(line)]
+    return any(str(port) in line or not _PORT.search(line) for line in lines)
 
 
 def has_raised(script: ScriptEnd, pid: int, programs: Collection[int]) -> bool:

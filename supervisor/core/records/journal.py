@@ -197,6 +197,15 @@ class PortLost(Record, tag="port_lost"):
     attempt: int
 
 
+class StoreLost(Record, tag="store_lost"):
+    level = "warning"
+
+
+class StoreLeftToRank(Record, tag="store_left_to_rank"):
+    level = "warning"
+    reason: str
+
+
 class RestartPlanned(Record, tag="restart_planned"):
     delay: float
     restart: int

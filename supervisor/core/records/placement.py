@@ -17,6 +17,8 @@ class Site(Struct, frozen=True, kw_only=True):
     counts: Mapping[str, int]
     #: Free ports on it: first MASTER_PORT, then one for each process, if the framework needs those.
     ports: tuple[int, ...] = ()
+    #: As the first node, it serves the ranks' store at MASTER_PORT. Otherwise rank 0 does.
+    serves_store: bool = False
 
 
 class Placement(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from time import monotonic
 
 from .. import channel, imports, listener, progress, sigterm, teardown, unwinding
@@ -55,6 +56,18 @@ def become_pool_worker(preloader: Preloader, frozen: FrozenObjects, rank_socket:
     status = start.run()
     frozen.is_exit_awaited = lambda: True
     exit_with(status)
+
+
+def become_store_server(preloader: Preloader, supervisor_socket: int) -> NoReturn:
+    """Nothing of the script's runs. If the template has no torch, the supervisor starts a fresh Python instead."""
+    from ..store import server
+
+    try:
+        server.block_signals()
+        name = "torch.distributed"
+        server.serve(sys.modules.get(name) or preloader.graph.modules[name], supervisor_socket)
+    finally:
+        os._exit(1)
 
 
 def _replay_leading_effects(preloader: Preloader) -> None:

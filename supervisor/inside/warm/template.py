@@ -119,7 +119,9 @@ class Template:
         argv = request["argv"]
         if hasattr(sys, "orig_argv"):
             sys.orig_argv[:] = argv
-        if request["pool_worker"]:
+        if request["becomes"] == "store_server":
+            rank.become_store_server(self._preloader, descriptors[-1])
+        if request["becomes"] == "pool_worker":
             rank.become_pool_worker(self._preloader, self._frozen, descriptors[-1])
         sys.argv[1:] = argv[self._config["head"] :]
         probe.attach()

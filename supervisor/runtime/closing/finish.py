@@ -27,6 +27,7 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
     await _write_result(run, journal, ending)
     if cluster:
         await cluster.close(job.stop_waiting)
+    parts.units.store.close()
     if (hook := settings.on_finish) and (cluster is None or cluster.runs_finish_hook):
         # It may read the result.
         await last_writes.flush_disks()

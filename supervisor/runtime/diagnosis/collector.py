@@ -21,6 +21,7 @@ from ..probe.dispatch import ProbeDispatcher
 from ..probe.inspector import rank_state_of
 from ..processes.member import Member
 from ..units.launching import Launcher
+from ..units.store_server import StoreServer
 
 #: After an error that another process's failure may have caused, we poll this long for that failure.
 _CAUSE_POLL_INTERVAL, _CAUSE_POLLS = 0.01, 50
@@ -28,12 +29,18 @@ _CAUSE_POLL_INTERVAL, _CAUSE_POLLS = 0.01, 50
 
 class EvidenceCollector:
     def __init__(
-        self, framework: Framework, members: Mapping[UnitId, Member], probes: ProbeDispatcher, launcher: Launcher
+        self,
+        framework: Framework,
+        members: Mapping[UnitId, Member],
+        probes: ProbeDispatcher,
+        launcher: Launcher,
+        store: StoreServer,
     ) -> None:
         self._framework = framework
         self._members = members
         self._probes = probes
         self._launcher = launcher
+        self._store = store
         self._examination: asyncio.Task[bool] | None = None
 
     def examine(self, suspect: UnitId | None, done: Callable[[bool], None]) -> None:
@@ -94,9 +101,15 @@ class EvidenceCollector:
         return failed_for_hang[1] if failed_for_hang and failed_for_hang[0] == suspect else None
 
     def lost_port(self) -> bool:
+        members, launcher = self._members.values(), self._launcher
+        refusals = [text for each in members if exits.mentions_a_taken_port(text := each.tail(2))]
+        has_begun = any(each.reports.groups_joined or each.reports.step for each in members)
+        wants_ours = any(exits.may_be_about_port(text, launcher.master_port) for text in refusals)
+        if launcher.serves_store and wants_ours and not has_begun:
+            self._store.give_way()
+            return True
         # All of the group's processes are gone, so whatever has the port now is not ours.
-        refused = any(exits.mentions_a_taken_port(member.tail(2)) for member in self._members.values())
-        return refused and any(map(is_taken, self._launcher.free_ports))
+        return bool(refusals) and any(map(is_taken, launcher.free_ports))
 
     def warm_start_differed(self) -> bool:
         return any(member.warm_start_differed for member in self._members.values())

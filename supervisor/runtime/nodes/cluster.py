@@ -129,6 +129,8 @@ class Cluster:
         self._expect_an_answer(awaits_the_leader(node.id, position, board))
         ports, has_ranks = self._launcher.next_ports, self._units.has(Kind.RANK)
         report = self._reporter.report(node.report.node, position, board, ports, has_ranks)
+        # After the evidence, which can show that the script wants the port for itself.
+        report = replace(report, serves_store=self._launcher.will_serve_store)
         if report != node.report:
             node.tell(report, time.monotonic())
             self._decide()
@@ -169,6 +171,8 @@ class Cluster:
             node.reconnect(self._membership.id)
         if self.has_joined:
             return
+        is_static = run.plan.settings.rdzv_backend == "static"
+        self._launcher.share_nodes_store(self._rendezvous.port if is_host and is_static else None)
         offer = offer_of(run, self._membership, address, is_host, self._launcher.own_named_ports, self._started_at)
         if node:
             # The store may be another one by now, which this node serves.

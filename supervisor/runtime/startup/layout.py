@@ -33,8 +33,11 @@ class RankLayout:
         self._endpoints = self._list_endpoints() if framework.members_listen else ()
 
     @classmethod
-    def alone(cls, plan: Plan, framework: Framework, ports: tuple[int, ...] = ()) -> "RankLayout":
-        site = Site(host=host_name(), address=plan.meeting.address, counts=plan.counts(), ports=ports)
+    def alone(
+        cls, plan: Plan, framework: Framework, ports: tuple[int, ...] = (), serves_store: bool = False
+    ) -> "RankLayout":
+        address, counts = plan.meeting.address, plan.counts()
+        site = Site(host=host_name(), address=address, counts=counts, ports=ports, serves_store=serves_store)
         return cls(plan, framework, Placement((site,)))
 
     @property
@@ -71,7 +74,7 @@ class RankLayout:
         if not self.in_world(role):
             kept = {name: value for name, value in inherited.items() if name not in framework.member_variables}
             return {**kept, **wanted}
-        # Rank 0 serves the store, and is on the first node whatever its role.
+        # Rank 0 is on the first node, whatever its role.
         first = placement.sites[0]
         seat = Seat(
             role=role,
@@ -86,6 +89,7 @@ class RankLayout:
             nodes=len(placement.sites),
             master_address=first.address,
             master_port=_port(first, 0),
+            launcher_serves_store=first.serves_store,
             interface=self._interface,
             world=self._endpoints,
             error_file=error_file,
@@ -96,7 +100,8 @@ class RankLayout:
 
     def varying(self, role: Role, inherited: Mapping[str, str]) -> set[str]:
         """Those of the framework's variables that differ between a role's processes, attempts or placements."""
-        site = replace(self.placement.here, ports=tuple(range(1, self.ports_needed + 1)))
+        here = self.placement.here
+        site = replace(here, ports=tuple(range(1, self.ports_needed + 1)), serves_store=not here.serves_store)
         other = RankLayout(self._plan, self._framework, Placement((site,)))
         if self._plan.rendezvous:
             sites = (replace(site, address="elsewhere"), replace(site, counts=self._plan.counts(first_node=False)))

@@ -1,5 +1,6 @@
 """The command line and environment of each process."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,7 +11,7 @@ from ...core.records.identity import UnitId
 from ...core.records.outcome import Ending
 from ...core.records.placement import Placement
 from ...frameworks.base import Framework
-from ...inside.channel import ADDRESS_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE
+from ...inside.channel import ADDRESS_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE, STORE_VARIABLE
 from ...inside.patching import OUR_FOLDER
 from ...plan import placeholders
 from ...plan.commands import Hook
@@ -20,6 +21,7 @@ from ...system.spawn import Launch
 from ..startup.layout import RankLayout
 from ..startup.run import Run
 from ..warm.eligibility import ARGUMENTS
+from .store_port import StorePort
 
 
 class AttemptPlacement(Struct, frozen=True):
@@ -37,6 +39,9 @@ class Launcher:
     def __init__(self, run: Run, framework: Framework, probe_address: str) -> None:
         self.layout = RankLayout.alone(run.plan, framework)
         self.ports: Mapping[str, int] = {}
+        self.store_port = StorePort(run.plan, framework)
+        self._shared_port: int | None = None
+        self._has_begun = False
         self._run = run
         self._framework = framework
         self._job_id = run.job_id
@@ -51,7 +56,7 @@ class Launcher:
     @property
     def free_ports(self) -> list[int]:
         """The ports that we chose for this attempt, and that another program may have taken since."""
-        fixed = self._run.plan.meeting.port is not None
+        fixed = self._run.plan.meeting.port is not None or self.layout.placement.sites[0].serves_store
         return [port.number for port in self._in_use[fixed:]]
 
     @property
@@ -63,8 +68,23 @@ class Launcher:
     @property
     def next_ports(self) -> tuple[int, ...]:
         """The ports for the next attempt. They are chosen ahead, so that agreeing on them needs no extra message."""
-        self._next_ports = self._next_ports or [Port() for _ in range(self._ports_needed)]
-        return tuple(port.number for port in self._next_ports)
+        if self._ports_needed and not self._next_ports:
+            self._next_ports = [Port() for _ in range(self._ports_needed)]
+            # If it cannot listen, rank 0 serves that attempt's store.
+            with contextlib.suppress(OSError):
+                self.store_port.reserve(self._run.plan.meeting.port or self._next_ports[0].number)
+        numbers = [port.number for port in self._next_ports]
+        given = self._run.plan.meeting.port or (self._shared_port if self.will_serve_store else None)
+        return (given, *numbers[1:]) if given and numbers else tuple(numbers)
+
+    @property
+    def will_serve_store(self) -> bool:
+        """On the first of `next_ports`, if this node comes first in the next attempt."""
+        return self.store_port.is_wanted and self.store_port.is_reserved
+
+    def share_nodes_store(self, port: int | None) -> None:
+        """Give the first attempt this port, at which the node serves the nodes' store, as its MASTER_PORT."""
+        self._shared_port = None if self._has_begun else port
 
     def begin_attempt(self, agreed: AttemptPlacement | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
@@ -75,17 +95,24 @@ class Launcher:
             ports, self.ports = self.next_ports, agreed.named_ports if agreed else self.own_named_ports
         except OSError as error:
             return f"cannot find a free port: {error.strerror}"
+        if agreed:
+            self.layout = RankLayout(plan, self._framework, agreed.placement, agreed.interface)
+            self._job_id = agreed.job_id
+        else:
+            self.layout = RankLayout.alone(plan, self._framework, ports, self.will_serve_store)
+        self.store_port.begin_attempt(self.serves_store and self.master_port != self._shared_port)
         for port in self._in_use:
             port.release()
-        self._in_use, self._next_ports = self._next_ports, []
-        if agreed:
-            self.layout, self._job_id = (
-                RankLayout(plan, self._framework, agreed.placement, agreed.interface),
-                agreed.job_id,
-            )
-        else:
-            self.layout = RankLayout.alone(plan, self._framework, (fixed, *ports[1:]) if fixed else ports)
+        self._in_use, self._next_ports, self._shared_port, self._has_begun = self._next_ports, [], None, True
         return None
+
+    @property
+    def serves_store(self) -> bool:
+        return self.layout.placement.node == 0 and self.layout.placement.here.serves_store
+
+    @property
+    def master_port(self) -> int:
+        return next(iter(self.layout.placement.sites[0].ports), 0)
 
     def expander(self, unit: UnitId, attempt: int) -> Callable[[str], str]:
         # A pool process that serves one rank uses that rank's numbers.
@@ -107,6 +134,10 @@ class Launcher:
             if run.plan.settings.loader_start != "script":
                 env[LOADER_VARIABLE] = run.plan.settings.loader_start
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
+        if (first := self.layout.placement.sites[0]).serves_store and self.layout.in_world(role):
+            terms = run.plan.rendezvous
+            ports = [self.master_port, *([terms.port] if terms and terms.store == "tcp" else [])]
+            env[STORE_VARIABLE] = " ".join(map(str, [first.address, *ports]))
         if owner := self.layout.owner(unit):
             env["RANKWARDEN_OWNER_RANK"] = str(self.layout.rank(owner))
         is_rank = role.kind is Kind.RANK
@@ -132,7 +163,7 @@ class Launcher:
         own = {name for name, value in role.env.items() if per_process & set(placeholders.names_in(value))}
         own |= {ARGUMENTS for word in role.command if per_process & set(placeholders.names_in(word))}
         own |= {"RANKWARDEN_JOB"} if self._run.plan.rendezvous else set()
-        ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE}
+        ours = {"RANKWARDEN_INDEX", "RANKWARDEN_ATTEMPT", "RANKWARDEN_OWNER_RANK", PROBE_VARIABLE, STORE_VARIABLE}
         return frozenset(own | ours | self.layout.varying(role, self._own_environment))
 
     def launch_of_hook(self, hook: Hook, ending: Ending, attempt: int) -> Launch:
@@ -190,5 +221,6 @@ _ABOUT_ONE_PROCESS = (
     ADDRESS_VARIABLE,
     PROBE_VARIABLE,
     LOADER_VARIABLE,
+    STORE_VARIABLE,
 )
 _PROBE_FOLDER = os.path.join(OUR_FOLDER, "boot")

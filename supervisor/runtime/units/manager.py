@@ -32,6 +32,7 @@ from ..warm.starter import Starter
 from .error_file import recorded_exception
 from .launching import AttemptPlacement, Launcher
 from .starting import UnitStarter
+from .store_server import StoreServer
 
 #: Helpers such as multiprocessing's resource tracker exit within this after their rank, and are not reported.
 _REPORT_AFTER = 1.0
@@ -64,6 +65,7 @@ class UnitManager:
     ) -> None:
         #: The latest member of each unit. One that has ended is kept until the next attempt, as evidence.
         self.members = members
+        self.store = StoreServer(launcher.store_port, members, processes, starter, journal, post)
         self._plan = run.plan
         self._folder = run.folder
         self._has_launchers = bool(framework.inner_rank_variables)
@@ -79,7 +81,9 @@ class UnitManager:
 
     def begin_attempt(self, attempt: int, agreed: AttemptPlacement | None) -> str | None:
         """Returns why the attempt cannot start, if it cannot."""
+        self.store.end_attempt()
         refusal = self._launcher.begin_attempt(agreed)
+        self.store.begin_attempt()
         self._probes.begin_attempt(self._launcher.layout.placement)
         for unit in self.members.keys() - self._present:
             del self.members[unit]

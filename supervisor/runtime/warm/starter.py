@@ -21,7 +21,7 @@ from ...system.spawn import KillPipe, Launch, SpawnError, spawn
 from ..journal import Journal
 from ..output.routing import Router
 from ..output.writer import Writer
-from ..processes.children import Processes
+from ..processes.children import Processes, Tree
 from ..processes.member import Member
 from ..processes.retrying import retrying
 from .cache import ImportCache
@@ -132,6 +132,20 @@ class Starter:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    async def fork_store_server(self, member: Member, tree: Tree, descriptor: int) -> bool:
+        """From the member's template, whose torch it then shares. False if that cannot be done now."""
+        template, tag = self._template_of.get(member), self._processes.new_tag()
+        if template is None or member.launch is None or not template.can_fork_at_once:
+            return False
+        launch = replace(member.launch, argv=["rankwarden-store"], cpus=None)
+        with contextlib.suppress(Cold), open(os.devnull, "wb") as nowhere:
+            descriptors = [nowhere.fileno(), nowhere.fileno(), descriptor]
+            fork = await template.fork(launch, member.attempt, tag, descriptors, becomes="store_server")
+            if fork.release():
+                self._processes.adopt(tree, fork.pid, tag, fork.kill_pipe)
+                return True
+        return False
+
     def close(self) -> None:
         self._is_closed = True
         for template in self._templates.values():
@@ -180,7 +194,7 @@ class Starter:
                 member.attempt,
                 member.tree.tag,
                 [nowhere.fileno(), nowhere.fileno(), worker_fd],
-                pool_worker=True,
+                becomes="pool_worker",
             )
             if requester not in member.reports.clients:
                 fork.discard()

@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -37,6 +37,8 @@ _ANSWER_LIMIT = 30.0
 _MOST_REPORTS, _MOST_FORKED_AHEAD = 128, 16
 #: Reports go to the template at the first step, or this long after the last one, so as not to slow start-up.
 _SEND_DELAY = 3.0
+
+Becomes = Literal["member", "pool_worker", "store_server"]
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -97,6 +99,10 @@ class Template:
         self._deaths = 0
         self._reported_left_out: set[str] = set()
 
+    @property
+    def can_fork_at_once(self) -> bool:
+        return self._ready and self._socket is not None and not self.cold
+
     def try_to_start(self) -> None:
         """After a shortage it is left stopped, and the next fork starts it."""
         if self._socket is None and not (self.cold or self.idle):
@@ -104,7 +110,7 @@ class Template:
                 self._start()
 
     async def fork(
-        self, launch: Launch, attempt: int, tag: int, descriptors: Sequence[int], pool_worker: bool = False
+        self, launch: Launch, attempt: int, tag: int, descriptors: Sequence[int], becomes: Becomes = "member"
     ) -> Fork:
         """`descriptors` are its stdout, its stderr and any more. Raises Cold if the template cannot do it."""
         changed: dict[str, str | None] = {
@@ -117,11 +123,11 @@ class Template:
             "shielded": launch.shielded,
             "stop_signal": launch.stop_signal,
             "tag": tag,
-            "pool_worker": pool_worker,
+            "becomes": becomes,
         }
-        if not pool_worker or self._socket is None:
+        if becomes == "member" or self._socket is None:
             self.send_reports()
-        if self._forked_ahead and not pool_worker:
+        if self._forked_ahead and becomes == "member":
             self._wake()
             # A spare fork exits instead of answering if a file has changed since it was made.
             with contextlib.suppress(Cold):

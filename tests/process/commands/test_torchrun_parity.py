@@ -32,7 +32,6 @@ def without_documented_differences(seen, fixed_port):
     """Each rule here is a row of the table in docs/torchrun.md."""
     env = {name: value for name, value in seen["env"].items() if not name.startswith("RANKWARDEN_")}
     env["PYTHONPATH"] = re.sub(r"^[^:]*/inside/boot:?", "", env.get("PYTHONPATH", ""))
-    del env["TORCHELASTIC_USE_AGENT_STORE"]
     env["TORCHELASTIC_ERROR_FILE"] = env["TORCHELASTIC_ERROR_FILE"].partition("/attempt_")[2]
     env["TORCHELASTIC_RUN_ID"] = re.sub(UUID, "<uuid>", env["TORCHELASTIC_RUN_ID"])
     if not fixed_port:
@@ -66,7 +65,6 @@ def test_ranks_see_the_same_environment_and_arguments(lab, words, env):
     theirs = observe(lab, [TORCHRUN], words, env)
     ours = observe(lab, [RANKWARDEN, "run"], words, env)
     assert ours
-    assert {seen["env"]["TORCHELASTIC_USE_AGENT_STORE"] for seen in ours} == {"False"}
     assert [without_documented_differences(seen, fixed_port) for seen in ours] == [
         without_documented_differences(seen, fixed_port) for seen in theirs
     ]

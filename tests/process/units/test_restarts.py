@@ -47,7 +47,7 @@ def test_death_by_a_signal_exits_128_plus_its_number(lab):
 
 def test_ten_jobs_at_once_get_ten_ports(lab):
     script = lab.script(SERVE_THE_PORT + "\n    mark(os.environ['RANKWARDEN_JOB']); await_mark('go')")
-    jobs = [lab.start(script) for _ in range(10)]
+    jobs = [lab.start("--ranks-store=rank0", script) for _ in range(10)]
     lab.await_marks(*(job.await_event("job_started")["id"] for job in jobs))
     (lab / "go").touch()
     assert [job.wait().status for job in jobs] == [0] * 10
@@ -73,7 +73,7 @@ def test_losing_the_race_for_a_port_costs_no_restart(lab):
         dist.init_process_group("gloo")
         print(os.environ["TORCHELASTIC_RESTART_COUNT"])
     """)
-    job = lab.start(script)
+    job = lab.start("--ranks-store=rank0", script)
     with socket.create_server(("127.0.0.1", int(lab.await_marks("port")[0]))):
         (lab / "stolen").touch()
         job.wait()
@@ -81,7 +81,7 @@ def test_losing_the_race_for_a_port_costs_no_restart(lab):
 
 
 def test_the_scripts_own_busy_port_is_an_ordinary_failure(lab):
-    script = lab.script("import socket; note('ran'); socket.socket().bind(('127.0.0.1', int(sys.argv[1])))")
+    script = lab.script("import socket; note('ran'); socket.create_server(('127.0.0.1', int(sys.argv[1])))")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = lab.run(script, taken.getsockname()[1])
     assert (job.status, lab.notes) == (1, ["ran"])
@@ -107,7 +107,6 @@ def test_ten_crashes_of_a_gloo_job_each_get_a_working_group(lab):
         "--max-restarts=10",
         "--max-backoff=0",
         script,
-        env={"TORCHELASTIC_USE_AGENT_STORE": "True"},
     )
     assert (job.status, job.result["attempts"]) == (0, 11)
     attempts, ports, totals = zip(*map(str.split, lab.notes), strict=True)
