@@ -91,3 +91,12 @@ def test_a_role_that_is_stopped_before_it_starts_was_never_ready(lab):
     (lab / "made_by_another").touch()
     assert job.signal(signal.SIGTERM).wait().result["outcome"] == "stopped"
     assert not job.events("process_started", "process_ready")
+
+
+def test_a_slow_pattern_holds_up_neither_the_timeout_nor_a_later_line(lab):
+    def server(line, **ready):
+        code = f"print('server listening on ' * 1250); print({line!r}); idle()"
+        return role("server", code, kind="sink", ready={"log": r".*server.*listening on .*:\d+"} | ready)
+
+    assert lab.up(server("no port", timeout=2), role("train", "")).wait().culprit["cause"] == "not_ready"
+    assert lab.up(server("server is listening on host:80"), role("train", "")).wait().status == 0
