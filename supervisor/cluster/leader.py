@@ -22,7 +22,6 @@ from .verdict import too_few_nodes, verdict_of
 _ARRIVALS_PAUSE = 2.0
 #: Time for nodes that were started together to arrive, before a spare takes a place or the group grows.
 _ARRIVAL_WINDOW = 5.0
-_QUESTION_TTL = 5.0
 _REMEMBERED = 64
 
 
@@ -36,7 +35,6 @@ class Leader:
         self._published = board
         self._board = copy.copy(board)
         self._board.term += 1
-        self._board.questions = ()
         self._budget = RestartBudget(plan.settings)
         self._budget.used = board.restarts_used
         self._reports: dict[str, Report] = {}
@@ -48,7 +46,7 @@ class Leader:
         self._earlier_nodes: set[str] = set()
         self._trusts_board = True
         self._fresh_start: Board | None = None
-        self._asked_at: dict[tuple[str, int], float] = {}
+        self._asked_at = {(each.asker, each.number): now for each in board.questions}
         self._now = self._began_at = self._halted_at = self._not_before = now
         self._listed_at = self._roll_called_at = -math.inf
         #: When each condition that has to last for some time was first seen.
@@ -76,8 +74,9 @@ class Leader:
         self._reports[node.id] = report
 
     def post(self, question: Question, now: float) -> None:
-        self._asked_at[question.asker, question.number] = now
-        self._board.questions = (*self._board.questions, question)[-_REMEMBERED:]
+        if (key := (question.asker, question.number)) not in self._asked_at:
+            self._asked_at[key] = now
+            self._board.questions = (*self._board.questions, question)
 
     def lose(self, node_id: str) -> None:
         self._gone.add(node_id)
@@ -99,7 +98,9 @@ class Leader:
             self._move_on()
         if board == self._published:
             return None
-        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _QUESTION_TTL}
+        # Boards can be skipped, so a question stays until any node that has not seen it would be lost.
+        timeout = self._plan.settings.node_timeout
+        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < timeout}
         board.questions = tuple(each for each in board.questions if (each.asker, each.number) in self._asked_at)
         board.version += 1
         self._published = copy.copy(board)

@@ -1,16 +1,16 @@
 """One node's side of the protocol. Text from the store goes in; boards, answers and text for the store come out."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from ..core.records.evidence import Evidence
 from ..core.records.orders import Orders
 from ..plan.model import Plan, Rendezvous
 from .codec import BadMessage, Codec
+from .fitting import forms_of
 from .leader import Leader
-from .messages import Answer, Board, Question, Report
+from .messages import Answer, Board, Message, Question, Report
 from .stores.base import LEADER
 
 
@@ -41,6 +41,8 @@ class Node:
         self._outbox = outbox
         self._serial = 0
         self._leader_seen: tuple[str, int] | None = None
+        #: This node's questions that no board has shown yet, each with when it was asked.
+        self._unposted: list[tuple[Question, float]] = []
 
     @property
     def id(self) -> str:
@@ -80,22 +82,36 @@ class Node:
         if self.leader:
             self.leader.take(stamped, now)
         elif self._leader_seen:
-            self._outbox.send(LEADER, self._codec.first_that_fits(_forms_of(stamped)))
+            self._outbox.send(LEADER, self._encode(stamped))
 
     def ask(self, question: Question, now: float) -> None:
+        self._unposted.append((question, now))
+        self._post(question, now)
+
+    def _post(self, question: Question, now: float) -> None:
         if self.leader:
             self.leader.post(question, now)
         else:
-            self._outbox.send(LEADER, self._codec.encode(question))
+            self._outbox.send(LEADER, self._encode(question))
+
+    def _repeat(self, now: float) -> None:
+        """What was on its way may have been lost with the last leader or connection."""
+        self.tell(self.report, now, again=True)
+        # The leader takes a question only once in this time.
+        self._unposted = [each for each in self._unposted if now - each[1] < self._plan.settings.node_timeout]
+        for question, _ in self._unposted:
+            self._post(question, now)
+
+    def _encode(self, message: Message) -> str:
+        return self._codec.first_that_fits(forms_of(message))
 
     def answer(self, question: Question, content: object) -> None:
-        forms = (Answer(sender=self.id, number=question.number, content=each) for each in (content, None))
-        self._outbox.send(question.asker, self._codec.first_that_fits(forms))
+        self._outbox.send(question.asker, self._encode(Answer(sender=self.id, number=question.number, content=content)))
 
     def decide(self, now: float) -> None:
         """Call after each batch of messages, and at `leader.deadline`. The leader too obeys only published boards."""
         if self.leader and (board := self.leader.decide(now)):
-            self._outbox.publish(self._codec.encode(board))
+            self._outbox.publish(self._encode(board))
 
     def on_board(self, text: str, now: float) -> bool:
         """Returns whether this node has a new board to obey."""
@@ -106,9 +122,11 @@ class Node:
             raise JobIsOver
         if known and board.version <= known.version and self._leader_seen:
             return False
+        posted = {(each.asker, each.number) for each in board.questions}
+        self._unposted = [each for each in self._unposted if (each[0].asker, each[0].number) not in posted]
         if self._leader_seen != (board.job, board.term):
             self._leader_seen = board.job, board.term
-            self.tell(self.report, now, again=True)
+            self._repeat(now)
         self.board, self.overheard = (board, None) if known or board.knows(self.id) else (None, board)
         return self.board is board
 
@@ -133,7 +151,7 @@ class Node:
         self.leader = Leader(self._plan, self._rendezvous, self.report.node, board, present, now)
         if board.term and not self.board:
             self.leader.distrust_board([each for each in present if board.knows(each)], Board(job=self._job, term=1))
-        self.tell(self.report, now, again=True)
+        self._repeat(now)
 
     def on_gone(self, node_id: str) -> None:
         if self.leader:
@@ -144,19 +162,3 @@ class Node:
         if node_id != self.id:
             self.report, self.leader = replace(self.report, node=replace(self.report.node, id=node_id)), None
         self._leader_seen = self.overheard = None
-
-
-def _forms_of(report: Report) -> Iterator[Report]:
-    """Shorter and shorter versions of a report: only the first ranks to fail keep their tracebacks and output."""
-    yield report
-    if report.node_evidence:
-        evidence = sorted(report.node_evidence.evidence, key=lambda each: (each.complaint is not None, each.failed_at))
-        for kept, listed in ((8, len(evidence)), (1, 1000), (0, 1000)):
-            shorter = (*evidence[:kept], *map(_bare, evidence[kept:listed]))
-            yield replace(report, node_evidence=replace(report.node_evidence, evidence=shorter))
-
-
-def _bare(evidence: Evidence) -> Evidence:
-    raised = evidence.raised and replace(evidence.raised, message=evidence.raised.message[:200], traceback="")
-    rank_state = evidence.rank_state and replace(evidence.rank_state, snapshots=())
-    return replace(evidence, raised=raised, rank_state=rank_state, crash_stack=None, last_lines=())

@@ -135,6 +135,28 @@ def test_a_hang_is_traced_to_its_node_and_any_node_shows_the_whole_job(lab, node
     assert "dawdle" in result["culprit"]["traceback"]
 
 
+def test_stacks_that_are_too_long_for_a_message_arrive_cut(lab, nodes):
+    script = lab.script("""
+        import rankwarden, threading
+        def dive(depth):
+            return dive(depth - 1) if depth else (deep.release(), done.wait())
+        dive.__code__ = dive.__code__.replace(co_filename="/long" * 20)
+        deep, done = threading.Semaphore(0), threading.Event()
+        for _ in range(8):
+            threading.Thread(target=dive, args=(90,)).start()
+            deep.acquire()
+        rankwarden.heartbeat()
+        mark(f"up{RANK}")
+        await_mark("done")
+        done.set()
+    """)
+    jobs = [nodes.start(node, f"--nproc-per-node={count}", script, nnodes=2) for node, count in enumerate([1, 30])]
+    lab.await_marks(*(f"up{rank}" for rank in range(31)))
+    wait_for(lambda: "frames cut to fit" in lab.rankwarden("stacks", "--no-native", jobs[0].run_dir).stdout, "stacks")
+    (lab / "done").touch()
+    assert finish_alike(jobs)["outcome"] == "completed"
+
+
 def test_a_node_that_is_quiet_while_another_works_is_not_hung(lab, nodes):
     script = lab.script("""
         import rankwarden

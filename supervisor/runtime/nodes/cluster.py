@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from ...cluster.codec import BadMessage, Codec, IncompatibleNode, shows_an_ending
@@ -331,7 +330,7 @@ class Cluster:
         handler = self._peers.handlers.get(question.what)
         content = await handler(question.details) if handler else None
         if question.number > 0:
-            node.answer(question, msgspec.to_builtins(content))
+            node.answer(question, content)
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.ensure_future(work))
