@@ -12,6 +12,9 @@ from collections.abc import Iterable
 
 from .messages import Board, Offer, Report
 
+#: Names in `Offer.terms`.
+NODE_RANGE, MAX_RESTARTS, ROLES = "--nnodes", "--max-restarts", "the order of roles"
+
 
 class Admissions:
     """All times are on the leader's clock."""
@@ -61,9 +64,17 @@ class Admissions:
 
 def objection(node: Offer, own: Offer) -> str | None:
     """Why the node cannot work with the leader, if it cannot."""
+    may_differ = set()
+    if node.limits and own.limits:
+        may_differ.add(MAX_RESTARTS)
+        if node.limits.fewest <= own.limits.most and own.limits.fewest <= node.limits.most:
+            may_differ.add(NODE_RANGE)
+        if len(node.counts) == len(own.counts) == 1:
+            may_differ.add(ROLES)
     for name, ours in own.terms.items():
-        if (theirs := node.terms.get(name)) != ours:
+        if (theirs := node.terms.get(name)) != ours and name not in may_differ:
             return f"{name} is {theirs} here, but {ours} on {own.host}; it must be the same on every node"
-    if not node.counts.keys() == node.counts_if_first.keys() == own.counts.keys():
+    has_our_roles = ROLES in may_differ or node.counts.keys() == own.counts.keys()
+    if not has_our_roles or node.counts.keys() != node.counts_if_first.keys():
         return f"its roles are not those on {own.host}"
     return None

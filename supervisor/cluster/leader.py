@@ -9,6 +9,8 @@ import math
 import signal
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from ..core.lifecycle.restart import STOP_RACE_WINDOW, STUCK, RestartBudget
 from ..core.records.orders import Halt, Position, Stop
 from ..core.records.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
@@ -30,7 +32,7 @@ class Leader:
         self, plan: Plan, terms: Rendezvous, own: Offer, board: Board, present: Collection[str], now: float
     ) -> None:
         self._plan = plan
-        self._rendezvous = terms
+        self._own_terms = terms
         self._own = own
         self._published = board
         self._board = copy.copy(board)
@@ -53,6 +55,11 @@ class Leader:
         self._since: dict[str, float] = {}
         #: When `decide` has to be called again, if no news comes first.
         self.deadline: float | None = None
+
+    @property
+    def _rendezvous(self) -> Rendezvous:
+        limits, own = self._board.limits, self._own_terms
+        return replace(own, fewest=limits.fewest, most=limits.most) if limits else own
 
     @property
     def is_needed(self) -> bool:
@@ -108,6 +115,7 @@ class Leader:
 
     def _move_on(self) -> None:
         board = self._board
+        board.limits = board.limits or self._own.limits
         self._handle_stops()
         self._count_losses()
         if board.round and board.halt is None:
@@ -283,7 +291,8 @@ class Leader:
         if not all(each.node_evidence for each in reports):
             return
         verdict = verdict_of(board, reports, self._offsets, self._plan.settings.node_timeout)
-        if board.lost and self._budget.used >= self._plan.settings.max_restarts:
+        self._budget.limit = (board.limits or self._plan.settings).max_restarts
+        if board.lost and self._budget.used >= self._budget.limit:
             # With no restarts left, a cut-off node does not kill its group, so no free retry may start beside it.
             verdict = Verdict(verdict.culprit, verdict.victims)
         decision = self._budget.decide(
@@ -328,6 +337,7 @@ class Leader:
         excused = board.halt is Halt.FAILURE and board.decision is not None and board.decision.excused
         board.attempt += bool(board.round) and not excused
         board.round += 1
+        board.limits = roster.limits_of(chosen, board.limits)
         board.sites, board.named_ports = roster.sites_of(chosen), board.named_ports or chosen[0].node.named_ports
         board.lost, board.may_start, board.may_stop, board.stop_at = (), 0, len(self._plan.stages), None
         board.halt, board.change, board.examined = None, None, False

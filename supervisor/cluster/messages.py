@@ -18,12 +18,22 @@ Count = Annotated[int, Meta(ge=0, le=MAX_PROCESSES)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
+class Limits(Struct, frozen=True, kw_only=True):
+    """--nnodes and --max-restarts. Each node has its own, and the board has the job's."""
+
+    fewest: Count
+    most: Count
+    max_restarts: Annotated[int, Meta(ge=0)]
+
+
 class Offer(Struct, frozen=True, kw_only=True):
     """What a node says about itself when it joins. One that rejoins after being lost has a new id."""
 
     id: Name
     host: Name
     address: Name
+    #: See `Site`.
+    is_at_endpoint: bool = False
     #: As the user or the scheduler gave it.
     node_rank: int | None = None
     #: Only the static back end gives each node a rank of its own. For the others it just orders the nodes.
@@ -34,8 +44,10 @@ class Offer(Struct, frozen=True, kw_only=True):
     hint: int = 0
     #: It serves the store or runs the batch script, so the job cannot go on without it.
     is_vital: bool = False
-    #: The settings that all nodes must share.
+    #: The settings that nodes compare. An earlier release needs all of them to be the same.
     terms: dict[str, str] = {}
+    #: None from an earlier release, which obeys its own flags and not the board's.
+    limits: Limits | None = None
     #: Its processes by role, if it is the first node, and if it is not.
     counts_if_first: dict[str, Count]
     counts: dict[str, Count]
@@ -104,6 +116,8 @@ class Board(Struct, kw_only=True, tag="board"):
     round: int = 0
     attempt: int = 0
     restarts_used: int = 0
+    #: The first leader's range of nodes, and the most restarts that any node of a round has allowed.
+    limits: Limits | None = None
     sites: tuple[Site, ...] = ()
     named_ports: dict[str, int] = {}
     #: The nodes that belong to the job, and are not in the round.

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ..core.records.placement import Site
-from .messages import Report
+from .messages import Limits, Report
 
 
 def choose(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> list[Report]:
@@ -37,9 +39,18 @@ def sites_of(chosen: Sequence[Report]) -> tuple[Site, ...]:
             counts=each.node.counts if index else each.node.counts_if_first,
             ports=each.ports,
             serves_store=each.serves_store,
+            is_at_endpoint=each.node.is_at_endpoint,
         )
         for index, each in enumerate(chosen)
     )
+
+
+def limits_of(chosen: Sequence[Report], before: Limits | None) -> Limits | None:
+    """Under torchrun a node has its own restarts, so the job gets those of the node that allows most."""
+    if before is None:
+        return None
+    allowed = (each.node.limits.max_restarts for each in chosen if each.node.limits)
+    return replace(before, max_restarts=max([before.max_restarts, *allowed]))
 
 
 def _order(report: Report) -> tuple[bool, int, int, bool, str]:

@@ -1,5 +1,6 @@
 """torch.distributed, with the variables that torchrun sets."""
 
+import os
 from collections.abc import Mapping
 
 from ..plan.errors import PlanError
@@ -32,6 +33,9 @@ def environment(plan: Plan, seat: Seat, inherited: Mapping[str, str]) -> dict[st
     variables |= thread_limit(seat, inherited)
     for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if seat.interface else ():
         variables[name] = inherited.get(name, seat.interface)
+    if inherited.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
+        # Nothing serves the timers, and their client raises unless it can write to this file.
+        variables["TORCHELASTIC_TIMER_FILE"] = os.devnull
     if settings.virtual_local_rank:
         variables["LOCAL_RANK"] = 0
         variables["CUDA_VISIBLE_DEVICES"] = _own_gpu(seat.local_rank, inherited.get("CUDA_VISIBLE_DEVICES"))

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from . import placeholders
 from .errors import PlanError
 from .model import Meeting, Plan, Role
-from .rendezvous import rendezvous_of
+from .rendezvous import check_host, is_on_one_node, node_timeout_of, rendezvous_of
 from .settings import Settings
 from .stages import order_stages
-from .values import MAX_PROCESSES, signal_number
+from .values import MAX_PROCESSES, signal_number, word
 
 #: Returns how many devices of a kind (`gpu`, `cpu`, `auto`, ...) this node has.
 DeviceCounter = Callable[[str], int]
@@ -71,7 +71,9 @@ def resolve_count(count: int | str, count_devices: DeviceCounter, origin: str) -
 def make_plan(
     name: str, settings: Settings, roles: Sequence[Role], notes: Sequence[str] = (), folder: str | None = None
 ) -> Plan:
+    plug_in_notes = _check_plug_ins(settings)
     _reject_unsupported(settings)
+    settings = replace(settings, node_timeout=node_timeout_of(settings))
     if (total := sum(role.count for role in roles)) > MAX_PROCESSES:
         raise PlanError(f"the job has {total} processes on one node; the limit is {MAX_PROCESSES}")
     if settings.event_log_handler == "console":
@@ -89,6 +91,7 @@ def make_plan(
         stop_signals=stop_signals,
         notes=(
             *notes,
+            *plug_in_notes,
             *signal_notes,
             *_without_effect(settings),
             *(rendezvous_notes if rendezvous else _unused_on_one_node(settings)),
@@ -104,17 +107,33 @@ def make_plan(
     return plan
 
 
-def _reject_unsupported(settings: Settings) -> None:
-    for flag, chosen, built_in in (
-        ("--rdzv-backend", settings.rdzv_backend, _BACKENDS),
-        ("--logs-specs", settings.logs_specs, ("default",)),
-        ("--event-log-handler", settings.event_log_handler, ("null", "console")),
+def _check_plug_ins(settings: Settings) -> list[str]:
+    """Returns a warning for each plug-in that torchrun would load, and that the job can do without."""
+    notes = []
+    backend = "c10d" if settings.standalone else settings.rdzv_backend
+    for flag, chosen, built_in, group in (
+        ("--rdzv-backend", backend, _BACKENDS, "torchrun.handlers" if is_on_one_node(settings) else None),
+        ("--logs-specs", settings.logs_specs, ("default",), "torchrun.logs_specs"),
+        ("--event-log-handler", settings.event_log_handler, ("null", "console"), None),
     ):
-        if chosen not in built_in:
+        if chosen in built_in:
+            continue
+        if group is None or not _is_installed(group, chosen):
             raise PlanError(
                 f"{flag}: {chosen!r} is not built in, and rankwarden does not load torchrun plug-ins. "
                 f"Choose from: {', '.join(built_in)}."
             )
+        notes.append(f"{flag} has no effect: rankwarden does not load torchrun plug-ins")
+    return notes
+
+
+def _is_installed(group: str, name: str) -> bool:
+    from importlib.metadata import entry_points
+
+    return any(word(each.name) == name for each in entry_points(group=group))
+
+
+def _reject_unsupported(settings: Settings) -> None:
     if not settings.probe and (settings.start == "warm" or settings.loader_start != "script"):
         raise PlanError(f"--no-probe rules out {'--start warm' if settings.start == 'warm' else '--loader-start'}")
     if settings.node_rank and settings.nnodes in (None, (1, 1)) and _is_static(settings):
@@ -133,6 +152,7 @@ def _meeting(settings: Settings) -> Meeting:
     if not _is_static(settings):
         return Meeting(run_id, settings.local_addr or _LOOPBACK, None)
     address, port = settings.rdzv_endpoint or (settings.master_addr or _LOOPBACK, settings.master_port)
+    check_host(address)
     if port is None:
         raise PlanError(f"--rdzv-endpoint: the static back end needs a port, as in {address}:29500")
     return Meeting(run_id, address, port or None)

@@ -75,11 +75,15 @@ class Rendezvous(Struct, frozen=True, kw_only=True):
     store: str
     host: str
     port: int
+    #: Takes the place of host and port: the first node to come serves the store, and writes beside this file where.
+    file: str | None = None
     fewest: int
     most: int
     #: Whether this node serves the TCPStore. With None, the first node to start at that address serves it.
     is_host: bool | None = None
     join_timeout: float = 600.0
+    #: How long to wait for the store itself, before the join timeout begins.
+    store_timeout: float = 600.0
     #: The join timeout for a job that has run and then lost nodes.
     rejoin_timeout: float = 600.0
     #: How long to wait for more nodes once `fewest` have joined.
@@ -89,7 +93,7 @@ class Rendezvous(Struct, frozen=True, kw_only=True):
 
     @property
     def endpoint(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return self.file or (f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}")
 
 
 class Plan(Struct, frozen=True, kw_only=True):

@@ -98,7 +98,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int, Key(v.INTEGER, "Under `rankwarden slurm`: requeues after that warning. Default: 100.")
     ] = 100
     nproc_per_node: Annotated[int | str | None, _torchrun(v.COUNT, "Ranks on this node. Default: 1.")] = None
-    max_restarts: Annotated[int, _torchrun(v.INTEGER, "Restarts of the group after a failure. Default: 0.")] = 0
+    max_restarts: Annotated[int, _torchrun(v.LARGE_INTEGER, "Restarts of the group after a failure. Default: 0.")] = 0
     shutdown_timeout: Annotated[None, Key(v.DURATION, "The same as --grace.", torchrun=True, alias_of="grace")] = None
     signals_to_handle: Annotated[
         tuple[str, ...],
@@ -130,11 +130,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     nnodes: Annotated[tuple[int, int] | None, _torchrun(v.NODE_RANGE, "Nodes in the job. Default: 1.")] = None
     node_rank: Annotated[int | None, _torchrun(v.INTEGER, "This node's place among the nodes, from 0.")] = None
     standalone: Annotated[bool, _torchrun(v.SWITCH, "One node, a free port and a random run id.")] = False
-    master_addr: Annotated[str | None, _torchrun(v.TEXT, "The first node, for the static back end.")] = None
+    master_addr: Annotated[str | None, _torchrun(v.ADDRESS, "The first node, for the static back end.")] = None
     master_port: Annotated[
         int | None, _torchrun(v.integer_in(0, 65535, "PORT"), "Where the nodes meet; on one node, MASTER_PORT.")
     ] = None
-    local_addr: Annotated[str | None, _torchrun(v.TEXT, "The address that this node advertises.")] = None
+    local_addr: Annotated[str | None, _torchrun(v.ADDRESS, "The address that this node advertises.")] = None
     rdzv_backend: Annotated[str, _torchrun(v.WORD, "static, c10d, etcd or etcd-v2. Default: static.")] = "static"
     rdzv_endpoint: Annotated[tuple[str, int | None] | None, _torchrun(v.ENDPOINT, "Where nodes meet.")] = None
     rdzv_id: Annotated[str | None, _torchrun(v.TEXT, "TORCHELASTIC_RUN_ID.")] = None
@@ -144,7 +144,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     start_method: Annotated[
         str | None, _torchrun(v.one_of("spawn", "fork", "forkserver"), "No effect.", None, True)
     ] = None
-    logs_specs: Annotated[str, _torchrun(v.WORD, "Only `default`: plug-ins are not loaded.")] = "default"
+    logs_specs: Annotated[str, _torchrun(v.WORD, "No effect: plug-ins are not loaded.")] = "default"
 
 
 #: The two torchrun flags that have no PET_ variable.
@@ -165,12 +165,26 @@ def read_flags(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[
     given += [(name, flag_of(name), value) for name, value in flags.items() if value is not None]
 
     found: dict[str, Any] = {}
+    errors: dict[str, str] = {}
     for name, origin, raw in given:
         try:
             value = keys[name].reader.read(raw)
         except PlanError as error:
-            raise PlanError(f"{origin}: {error}") from None
+            errors[name] = f"{origin}: {error}"
+            continue
         target = keys[name].alias_of or name
         if found.setdefault(target, value) != value:
             raise PlanError(f"{flag_of(target)} and its other name disagree; give only one of them")
+    for name in errors:
+        if name not in _never_read(found):
+            raise PlanError(errors[name])
     return found
+
+
+def _never_read(found: Mapping[str, Any]) -> tuple[str, ...]:
+    """The flags whose values torchrun does not look at beside these, so that launch lines get away with any."""
+    if found.get("standalone"):
+        return "node_rank", "master_port", "rdzv_endpoint"
+    if found.get("rdzv_backend", "static") != "static":
+        return "node_rank", "master_port"
+    return ("master_port",) if found.get("rdzv_endpoint") else ()

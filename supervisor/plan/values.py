@@ -52,9 +52,9 @@ def integer(value: object, lowest: int = 0, highest: int = 2**31 - 1) -> int:
 
 def switch(value: object) -> bool:
     spelling = str(value).strip().lower()
-    if spelling in ("true", "yes", "on") or re.fullmatch(r"0*[1-9][0-9]*", spelling):
+    if spelling in ("true", "t", "yes", "y", "on") or re.fullmatch(r"0*[1-9][0-9]*", spelling):
         return True
-    if spelling in ("false", "no", "off", "0"):
+    if spelling in ("false", "f", "no", "n", "off", "0"):
         return False
     raise expected("true or false", value)
 
@@ -157,6 +157,19 @@ def endpoint(value: object) -> tuple[str, int | None] | None:
     return found[1] or found[2], integer(found[3], 0, 65535) if found[3] else None
 
 
+def meeting_place(value: object) -> tuple[str, int | None] | None:
+    """An endpoint as torchrun reads it: an IPv6 address with a port needs no brackets, and a file store's is a path."""
+    if "/" in (spelling := text(value).strip()):
+        return spelling, None
+    bare = re.fullmatch(r"([0-9a-fA-F]*:[0-9a-fA-F:.]*[0-9a-fA-F]|::):([0-9]+)", spelling[:100])
+    return endpoint(f"[{bare[1]}]:{bare[2]}" if bare and len(spelling) <= 100 else value)
+
+
+def address(value: object) -> str:
+    """A host's name or address. An IPv6 address may be in brackets."""
+    return text(value).strip().removeprefix("[").removesuffix("]")
+
+
 def listening_address(value: object) -> tuple[str, int]:
     """`PORT` on loopback, or `ADDRESS:PORT`."""
     spelling = str(value).strip()
@@ -234,13 +247,15 @@ MODULE = Reader(module_name, "MODULE", _STRING)
 WORD = Reader(word, "NAME", _STRING)
 SWITCH = Reader(switch, "", {"type": "boolean"})
 INTEGER = integer_in(0, 2**31 - 1)
+LARGE_INTEGER = integer_in(0, 2**63 - 1)
 DURATION = Reader(duration, "TIME", _NUMBER_OR_STRING)
 POSITIVE_DURATION = Reader(positive_duration, "TIME", _NUMBER_OR_STRING)
 SIZE = Reader(size, "SIZE", _NUMBER_OR_STRING)
 SIGNAL = Reader(signal_number, "SIGNAL", _NUMBER_OR_STRING)
 COUNT = Reader(count, "N|gpu|cpu|auto", _NUMBER_OR_STRING)
 NODE_RANGE = Reader(node_range, "N|MIN:MAX", _NUMBER_OR_STRING)
-ENDPOINT = Reader(endpoint, "HOST:PORT", _STRING)
+ENDPOINT = Reader(meeting_place, "HOST:PORT", _STRING)
+ADDRESS = Reader(address, "HOST", _STRING)
 PAIRS = Reader(pairs, "KEY=VALUE,...", {"type": ["object", "string"]})
 STREAMS = Reader(stream_choice, "0-3", _NUMBER_OR_STRING)
 SUBSTRINGS = Reader(substrings, "TEXT,...", {"type": ["array", "string"], "items": _STRING})

@@ -5,6 +5,8 @@ import ipaddress
 import socket
 from collections.abc import Iterable
 
+import psutil
+
 
 def is_loopback(address: str) -> bool:
     try:
@@ -14,14 +16,12 @@ def is_loopback(address: str) -> bool:
 
 
 def interface_towards(addresses: Iterable[str]) -> str | None:
-    """The interface that routes to the first numeric address among these. Uses no DNS and sends nothing."""
-    import psutil
-
-    for address in addresses:
-        with contextlib.suppress(OSError):
-            family, *_, target = socket.getaddrinfo(address, 9, flags=socket.AI_NUMERICHOST)[0]
+    """The interface that routes to the first numeric address among these, loopback last. Uses no DNS, sends nothing."""
+    for address in sorted(addresses, key=is_loopback):
+        with contextlib.suppress(OSError, ValueError):
+            family = socket.AF_INET if ipaddress.ip_address(address).version == 4 else socket.AF_INET6
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(target)
+                probe.connect((address, 9))
                 own = probe.getsockname()[0].partition("%")[0]
             for name, assigned in psutil.net_if_addrs().items():
                 if any(each.address.partition("%")[0] == own for each in assigned):

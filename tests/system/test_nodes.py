@@ -275,12 +275,12 @@ def test_a_node_on_other_terms_or_with_another_secret_is_kept_out(lab, nodes):
     secret = {"RANKWARDEN_SECRET": "ours"}
     first = nodes.start(0, script, nnodes=2, env=secret)
     first.await_event("nodes_awaited")
-    other_terms = nodes.start(1, "--max-restarts=5", script, nnodes=2, env=secret)
+    other_terms = nodes.start(1, "--node-timeout=20", script, nnodes=2, env=secret)
     intruder = nodes.start(1, script, nnodes=2, env={"RANKWARDEN_SECRET": "theirs"})
     wait_for(lambda: "RANKWARDEN_SECRET must be the same" in intruder.stderr)
     assert intruder.signal(signal.SIGTERM).wait().status != 0
     assert other_terms.wait().status == 1
-    assert "--max-restarts is 5 here, but 0 on" in other_terms.stderr
+    assert "--node-timeout is 20 here, but 15 on" in other_terms.stderr
     assert not lab.notes
     assert finish_alike([first, nodes.start(1, script, nnodes=2, env=secret)])["outcome"] == "completed"
     assert lab.notes == ["None"] * 2

@@ -10,6 +10,7 @@ from typing import Any
 LEADER = "leader"
 #: Takes an event's name and its values:
 #:
+#:     located HOST PORT           where the store is, which may not be the endpoint
 #:     connected ADDRESS IS_HOST   this node is a member; ADDRESS is its own, on the route to the store
 #:     board TEXT                  the latest board; earlier ones may be skipped
 #:     mail TEXT...                messages for this node, or for the leader if it leads
@@ -23,6 +24,8 @@ LEADER = "leader"
 #:     refused REASON              the store is gone or is the wrong one; retrying will not help
 #:     broken REASON               the connection has failed; a new one may work
 Emit = Callable[..., None]
+#: A host and a port.
+Place = tuple[str, int]
 
 
 class StoreUnusable(Exception):
@@ -36,6 +39,7 @@ class Store:
         self.config = config
         self.id: str = config["id"]
         self.emit = emit
+        self.place: Place = config["host"], config["port"]
         #: Requests made so far, not counting renewals.
         self.operations = 0
         self.closed = threading.Event()
@@ -70,8 +74,12 @@ class Store:
 
     def own_address(self) -> str:
         """This node's address on the route to the store. Raises OSError if nothing listens at the endpoint."""
-        with socket.create_connection((self.config["host"], self.config["port"]), timeout=2.0) as probe:
-            return str(probe.getsockname()[0])
+        return address_towards(self.place)
+
+
+def address_towards(place: Place) -> str:
+    with socket.create_connection(place, timeout=2.0) as probe:
+        return str(probe.getsockname()[0])
 
 
 def short_message(error: BaseException) -> str:

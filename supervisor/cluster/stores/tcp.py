@@ -8,24 +8,16 @@ from __future__ import annotations
 
 import errno
 import importlib
-import socket
 import time
-from collections.abc import Iterator, Mapping
-from datetime import timedelta
+from collections.abc import Mapping
 from typing import Any
 
 from .base import LEADER, Emit, Store, StoreUnusable, short_message
+from .tcp_finder import LONG_TIMEOUT, OWNER_KEY, Finder, with_pauses
 
-#: The supervisor applies the real timeouts. This is near the most that fits torch's 32-bit milliseconds.
-_LONG_TIMEOUT = timedelta(days=20)
 #: A node that has left or expired has its heartbeat counter moved this far below zero.
 _GONE = -(2**40)
 _BELLS_KEPT = 4096
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
-#: For a server that was listening a moment ago. It may have gone since, and torch would wait for another.
-_CONNECT_TIMEOUT = timedelta(seconds=20)
-#: How long a node that has to serve the store waits for the job before it to release the port.
-_PORT_TIMEOUT = 10.0
 
 
 class TcpStore(Store):
@@ -42,10 +34,12 @@ class TcpStore(Store):
             self._await_same_server()
             self.emit("reached")
         try:
-            self._torch = importlib.import_module("torch.distributed")
+            torch = importlib.import_module("torch.distributed")
         except ImportError as error:
             raise StoreUnusable(f"the {config['backend']} back end needs torch ({error}); etcd does not") from None
-        address = self._find_store()
+        self._finder = Finder(self, torch.TCPStore)
+        self.place, address, self._writer, self._server = self._finder.find()
+        self.emit("located", *self.place)
         self._heartbeat_clients = [self._connect()]
         if not self._server:
             self.renew()
@@ -88,62 +82,15 @@ class TcpStore(Store):
         self._writer.add(f"rankwarden/beat/{self.id}", _GONE)
         self._notify(LEADER, f"-{self.id}")
         # Writes are not acknowledged, so wait for a reply to know that the store has received them.
-        self._writer.check(["rankwarden/owner"])
+        self._writer.check([OWNER_KEY])
+        self._finder.close()
 
     def _counted_call(self, operation: Any, *arguments: object) -> Any:
         self.operations += 1
         return operation(*arguments)
 
-    def _find_store(self) -> str:
-        """Waits until this job's store is at the endpoint, serving it if that falls to this node.
-
-        Each round looks the name up again, and so decides again who serves. Returns this node's address.
-        """
-        config, began = self.config, time.monotonic()
-        for _ in _with_pauses():
-            may_serve = not (config["resume"] or self._server)
-            if may_serve and (_is_local(config["host"]) if config["is_host"] is None else config["is_host"]):
-                obstacle = self._serve()
-                # Without `is_host`, another node on this machine may be serving it.
-                if obstacle and config["is_host"]:
-                    if time.monotonic() - began > _PORT_TIMEOUT:
-                        raise StoreUnusable(f"cannot serve it here: {obstacle}")
-                    self.emit("waiting", obstacle)
-                    continue
-            try:
-                # torch's client would wait too, but it retries slowly and gives no reason.
-                address = self.own_address()
-            except OSError as error:
-                self.emit("waiting", short_message(error))
-                continue
-            self._writer = self._connect()
-            owner = self._writer.compare_set("rankwarden/owner", "", config["run_id"]).decode(errors="replace")
-            if owner == config["run_id"]:
-                break
-            obstacle = f"it belongs to the job with --rdzv-id {owner[:80]!r}; give each job a port of its own"
-            if config["resume"]:
-                raise StoreUnusable(obstacle)
-            self.emit("waiting", obstacle)
-        if self._server and not self._writer.check([f"rankwarden/served-by/{self.id}"]):
-            # Every node was told to serve, and the endpoint leads to another one.
-            self._server = None
-        return address
-
-    def _serve(self) -> str | None:
-        """Returns why it cannot. The server listens on every address, whatever the endpoint's name resolves to."""
-        try:
-            server = self._torch.TCPStore(
-                "127.0.0.1", self.config["port"], is_master=True, timeout=_LONG_TIMEOUT, wait_for_workers=False
-            )
-        except RuntimeError as error:
-            return short_message(error)
-        server.set(f"rankwarden/served-by/{self.id}", "")
-        server.compare_set("rankwarden/owner", "", self.config["run_id"])
-        self._server = server
-        return None
-
     def _await_same_server(self) -> None:
-        for _ in _with_pauses():
+        for _ in with_pauses():
             try:
                 self.own_address()
                 return
@@ -154,10 +101,7 @@ class TcpStore(Store):
 
     def _connect(self) -> Any:
         # Each thread needs its own connection, since a wait blocks the whole connection.
-        host, port = self.config["host"], self.config["port"]
-        client = self._torch.TCPStore(host, port, is_master=False, timeout=_CONNECT_TIMEOUT)
-        client.set_timeout(_LONG_TIMEOUT)
-        return client
+        return self._finder.connect(self.place)
 
     def _notify(self, to: str, word: str) -> None:
         self._counted_call(self._writer.append, f"rankwarden/box/{to}", f"{word} ")
@@ -170,7 +114,7 @@ class TcpStore(Store):
                 self._counted_call(store.wait, [key])
                 return
             except RuntimeError:
-                if time.monotonic() - began < _LONG_TIMEOUT.total_seconds() / 2:
+                if time.monotonic() - began < LONG_TIMEOUT.total_seconds() / 2:
                     raise
 
     def _read_boards(self) -> None:
@@ -228,24 +172,3 @@ class TcpStore(Store):
     def _expire(self, store: Any, node: str, counter: bytes) -> bool:
         """Marks the node as gone atomically, so that a concurrent renewal either prevents this or fails."""
         return bool(store.compare_set(f"rankwarden/beat/{node}", counter, str(_GONE)).startswith(b"-"))
-
-
-def _with_pauses() -> Iterator[None]:
-    pause = _FIRST_PAUSE
-    while True:
-        yield
-        time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
-
-
-def _is_local(host: str) -> bool:
-    try:
-        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
-            try:
-                with socket.socket(family, kind) as probe:
-                    probe.bind(address)
-                    return True
-            except OSError:
-                continue
-    except OSError:
-        pass
-    return False

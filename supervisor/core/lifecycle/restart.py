@@ -28,7 +28,7 @@ class RestartBudget:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.used = 0
+        self.used, self.limit = 0, settings.max_restarts
         self._short_lives = 0
         self._ports_lost = 0
 
@@ -60,7 +60,7 @@ class RestartBudget:
             return "it cannot start"
         if culprit.exit_code in self._settings.fatal_exit_codes:
             return f"exit code {culprit.exit_code} is fatal"
-        if self.used >= self._settings.max_restarts:
+        if self.used >= self.limit:
             return "no restarts are left"
         return None
 

@@ -19,6 +19,12 @@ class Site(Struct, frozen=True, kw_only=True):
     ports: tuple[int, ...] = ()
     #: As the first node, it serves the ranks' store at MASTER_PORT. Otherwise rank 0 does.
     serves_store: bool = False
+    #: It is on the machine that serves the store, which each node reaches by its own spelling of the endpoint.
+    is_at_endpoint: bool = False
+
+    def count(self, role: str) -> int:
+        """A job's only role may have another name on each node, as `--role` gives it."""
+        return self.counts[role] if role in self.counts else sum(self.counts.values())
 
 
 class Placement(Struct, frozen=True):
@@ -31,8 +37,8 @@ class Placement(Struct, frozen=True):
         return self.sites[self.node]
 
     def total(self, role: str) -> int:
-        return sum(site.counts[role] for site in self.sites)
+        return sum(site.count(role) for site in self.sites)
 
     def in_job(self, unit: UnitId) -> UnitId:
         """A unit of this node, numbered among its role's processes on all nodes."""
-        return UnitId(unit.role, unit.position + sum(site.counts[unit.role] for site in self.sites[: self.node]))
+        return UnitId(unit.role, unit.position + sum(site.count(unit.role) for site in self.sites[: self.node]))

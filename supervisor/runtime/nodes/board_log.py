@@ -6,6 +6,7 @@ from ...cluster.messages import Board
 from ...core.records import journal as j
 from ...core.records.orders import Halt
 from ...plan.model import Rendezvous
+from ...plan.settings import Settings
 from ..journal import Journal
 
 #: Nodes that are started together arrive within this, so a shorter wait is not reported.
@@ -13,8 +14,9 @@ _REPORT_AFTER = 2.0
 
 
 class BoardLogger:
-    def __init__(self, journal: Journal, rendezvous: Rendezvous, node_timeout: float) -> None:
-        self._node_timeout = node_timeout
+    def __init__(self, journal: Journal, rendezvous: Rendezvous, settings: Settings) -> None:
+        self._node_timeout = settings.node_timeout
+        self._max_restarts = settings.max_restarts
         self._journal = journal
         self._rendezvous = rendezvous
         self._timer: asyncio.TimerHandle | None = None
@@ -27,6 +29,9 @@ class BoardLogger:
         if board.round > (before.round if before else 0):
             hosts = [site.host for site in board.sites]
             record(j.NodesAgreed(job=board.job, attempt=board.attempt, node=board.index_of(own_id), hosts=hosts))
+            if board.limits and board.limits.max_restarts > self._max_restarts:
+                self._max_restarts = board.limits.max_restarts
+                record(j.Note(text=f"the job has --max-restarts {self._max_restarts}, the most that any node gives"))
         if board.halt is Halt.CHANGE and not (before and before.halt is Halt.CHANGE and before.round == board.round):
             record(j.GroupChanging(reason=board.change))
         for index, site in enumerate(board.sites):
@@ -65,7 +70,8 @@ class BoardLogger:
         away = {*board.lost, *board.dismissed}
         staying = [(site.host, index) for index, site in enumerate(board.sites) if site.id not in away]
         here = staying + [(each.host, each.node_rank) for each in board.waiting if each.id not in away]
-        enough = self._rendezvous.fewest if board.round else self._rendezvous.most
+        limits = board.limits or self._rendezvous
+        enough = limits.fewest if board.round else limits.most
         if len(here) >= enough or here == self._reported:
             return
         self._reported, ranks = here, {rank for _, rank in here}
@@ -74,8 +80,8 @@ class BoardLogger:
             j.NodesAwaited(
                 arrived=[host for host, _ in here],
                 missing=[rank for rank in range(enough) if rank not in ranks] if are_numbered else [],
-                fewest=self._rendezvous.fewest,
-                most=self._rendezvous.most,
+                fewest=limits.fewest,
+                most=limits.most,
                 last_call=self._rendezvous.last_call,
             )
         )

@@ -67,7 +67,7 @@ class Cluster:
         self._collector = collector
         self._post = post
         self._membership = Membership(run, terms, processes, journal, self)
-        self._board_logger = BoardLogger(journal, terms, run.plan.settings.node_timeout)
+        self._board_logger = BoardLogger(journal, terms, run.plan.settings)
         self._node: Node | None = None
         self._address = ""
         self._started_at = time.monotonic()
@@ -92,10 +92,12 @@ class Cluster:
         """The placement of the round that is being opened."""
         assert self._board and self._node
         board, index = self._board, self._board.index_of(self._node.id) or 0
-        others = [site.address for site in board.sites if site is not board.sites[index]]
+        store_host = self._membership.store_host
+        sites = tuple(replace(site, address=store_host) if site.is_at_endpoint else site for site in board.sites)
+        others = [site.address for site in sites if site is not sites[index]]
         needs_hint = not self._membership.own_name_is_reachable
         interface = network.interface_towards([*others, self._address]) if needs_hint else None
-        return AttemptPlacement(Placement(board.sites, index), board.named_ports, board.job, interface)
+        return AttemptPlacement(Placement(sites, index), board.named_ports, board.job, interface)
 
     @property
     def runs_finish_hook(self) -> bool:
@@ -109,10 +111,13 @@ class Cluster:
 
     @property
     def could_be_replaced(self) -> bool:
+        board = self._board
+        limits = (board and board.limits) or self._rendezvous
         # The others go on without a node that is leaving, and that takes no restart.
-        may_be_leaving = self._lifecycle.is_ending and self._rendezvous.fewest < self._rendezvous.most
-        is_over = self._board is not None and (self._board.ending or self._board.stop)
-        return (self._lifecycle.restarts_are_left or may_be_leaving) and not is_over
+        may_be_leaving = self._lifecycle.is_ending and limits.fewest < limits.most
+        others_allow_restarts = bool(board and board.limits and board.restarts_used < board.limits.max_restarts)
+        is_over = board is not None and (board.ending or board.stop)
+        return (self._lifecycle.restarts_are_left or others_allow_restarts or may_be_leaving) and not is_over
 
     @property
     def has_joined(self) -> bool:

@@ -54,6 +54,8 @@ class Membership:
         self.is_cut_off = False
         self.store_has_gone = False
         self.own_name_is_reachable = True
+        #: Where the store is. That is not the endpoint if a file names it, or if another job has the port.
+        self.store_host, self._store_port = rendezvous.host, rendezvous.port
         self._run = run
         self._rendezvous = rendezvous
         self._processes = processes
@@ -93,12 +95,30 @@ class Membership:
             self._helper.request(*words)
 
     def _spawn(self) -> None:
+        if not (self._over or self._helper or self._starting):
+            self._starting = asyncio.ensure_future(self._start_helper())
+
+    async def _start_helper(self) -> None:
+        async def start() -> StoreHelper:
+            return StoreHelper(self._helper_config(), self._processes, self._run.file_limit, self._on_events)
+
+        try:
+            self._helper = await retrying(start)
+        except (SpawnError, OSError) as error:
+            self._give_up(f"cannot start the store's helper process: {error}")
+        else:
+            self._journal.record(j.StoreHelperStarted(pid=self._helper.pid))
+        self._starting = None
+
+    def _helper_config(self) -> dict[str, object]:
         rendezvous, settings = self._rendezvous, self._run.plan.settings
-        config = {
+        return {
             "store": rendezvous.store,
             "backend": settings.rdzv_backend,
-            "host": rendezvous.host,
-            "port": rendezvous.port,
+            "host": self.store_host,
+            "port": self._store_port,
+            "file": rendezvous.file,
+            "local_addr": settings.local_addr,
             "is_host": rendezvous.is_host,
             "options": dict(rendezvous.options),
             "run_id": self._run.plan.meeting.run_id,
@@ -141,6 +161,8 @@ class Membership:
         match event:
             case ["host_name", is_reachable]:
                 self.own_name_is_reachable = is_reachable
+            case ["located", host, port]:
+                self.store_host, self._store_port = host, port
             case ["connected", address, is_host]:
                 now = time.monotonic()
                 self._lease = self._lease if self._lease and self._was_member else Lease(self._timeout, now)
@@ -219,10 +241,12 @@ class Membership:
         self._listener.on_lease(lease.guardian_kills_at if self._listener.could_be_replaced else None)
 
     def _await_store(self, waited: float) -> None:
-        if waited >= self._rendezvous.join_timeout:
-            self._give_up(
-                f"no store at {self._rendezvous.endpoint} after {self._rendezvous.join_timeout:g} s ({self._obstacle})"
-            )
+        timeout = self._rendezvous.store_timeout
+        if self._obstacle == "no answer":
+            # The helper is still importing torch, which torchrun does before its timeouts begin.
+            timeout += _IMPORT_TORCH_TIMEOUT
+        if waited >= timeout:
+            self._give_up(f"no store at {self._rendezvous.endpoint} after {timeout:g} s ({self._obstacle})")
         elif waited >= _REPORT_AFTER and not self._reported and self._obstacle != "no answer":
             self._reported = True
             self._journal.record(j.StoreAwaited(endpoint=self._rendezvous.endpoint, reason=self._obstacle))
@@ -241,6 +265,7 @@ class Membership:
         """Wait for a store as at the start, and perhaps serve it."""
         self._close_helper()
         self.id, self._lease, self._was_member = node_id, None, False
+        self.store_host, self._store_port = self._rendezvous.host, self._rendezvous.port
         self._began_at, self._obstacle = time.monotonic(), "no answer"
         self._spawn()
 

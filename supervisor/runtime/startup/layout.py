@@ -76,6 +76,7 @@ class RankLayout:
             return {**kept, **wanted}
         # Rank 0 is on the first node, whatever its role.
         first = placement.sites[0]
+        namesakes = [site.counts.get(role.name, 0) for site in placement.sites]
         seat = Seat(
             role=role,
             attempt=attempt,
@@ -83,8 +84,8 @@ class RankLayout:
             world_size=self._world_size,
             local_rank=self.local_rank(unit),
             local_world_size=self.local_size,
-            role_rank=placement.in_job(unit).position,
-            role_world_size=placement.total(role.name),
+            role_rank=sum(namesakes[: placement.node]) + unit.position,
+            role_world_size=sum(namesakes),
             node=placement.node,
             nodes=len(placement.sites),
             master_address=first.address,
@@ -120,7 +121,7 @@ class RankLayout:
         endpoints, used = [], [0] * len(self.placement.sites)
         for role in self._numbered:
             for node, site in enumerate(self.placement.sites):
-                for _ in range(site.counts[role.name]):
+                for _ in range(site.count(role.name)):
                     used[node] += 1
                     endpoints.append(Endpoint(role, site.address, _port(site, used[node])))
         return tuple(endpoints)

@@ -73,12 +73,13 @@ def _check_metrics_port(host: str, port: int) -> None:
 
 
 def _open_own_run(plan: Plan) -> tuple[OpenRun, int]:
-    """Also returns N, if the folder is `node-N`. A node without a rank takes the first that is free."""
+    """Also returns N, if the folder is `node-N`. A node without a rank of its own takes the next that is free."""
     root, rank = plan.settings.run_dir, plan.settings.node_rank
     if root is None or plan.rendezvous is None:
         return open_run(plan.name, root), 0
-    for node in range(MAX_NODES) if rank is None else [rank]:
-        with contextlib.suppress(*[FolderInUse] * (rank is None)):
+    has_own_rank = rank is not None and plan.settings.rdzv_backend == "static"
+    for node in range(rank or 0, (rank or 0) + MAX_NODES):
+        with contextlib.suppress(*[FolderInUse] * (not has_own_rank)):
             return open_run(plan.name, os.path.join(root, f"node-{node}") if node else root), node
     raise PlanError(f"--run-dir: {MAX_NODES} nodes are using {root} already")
 

@@ -77,6 +77,11 @@ def test_run_path_uses_our_own_python(lab):
     assert job.stdout == f"{sys.prefix} __main__\n"
 
 
+def test_a_script_can_use_torchs_file_timer(lab):
+    script = lab.script("open(os.environ['TORCHELASTIC_TIMER_FILE'], 'w').write('a request')")
+    assert lab.run(script, env={"TORCHELASTIC_ENABLE_FILE_TIMER": "1"}).status == 0
+
+
 def test_help_and_the_entry_point_of_a_checkout(lab):
     assert "--nproc-per-node" in lab.call(RANKWARDEN, "run", "-h").stdout
     assert lab.call(sys.executable, ROOT / "cli.py", "run", "--no-python", "echo", "hi").stdout == "hi\n"
