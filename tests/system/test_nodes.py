@@ -5,7 +5,9 @@ import os
 import signal
 
 from harness import alive, orderly, require_root, role, wait_for
-from nodes import finish_alike
+from nodes import Nodes, finish_alike
+from rankwarden.system.ports import Port
+from strain import failing_forks
 
 RECORD = """
     note(" ".join(os.environ[name] for name in ("TORCHELASTIC_RESTART_COUNT", "GROUP_RANK", "RANK", "WORLD_SIZE")))
@@ -295,6 +297,28 @@ def test_a_healthy_job_outlives_a_nodes_store_helper(lab, nodes):
     assert not alive(helper)
     (lab / "done").touch()
     assert [finish_alike(jobs)[key] for key in ("outcome", "attempts")] == ["completed", 1]
+
+
+def test_a_store_helper_that_cannot_be_forked_at_first_is_tried_again(lab, nodes):
+    jobs = nodes.start_all(2, "--node-timeout=60", lab.script("mark(f'up{RANK}'); await_mark('done')"))
+    lab.await_marks("up0", "up1")
+    helper = jobs[1].await_event("store_helper_started")["pid"]
+    with failing_forks(jobs[1].supervisor_pid):
+        os.kill(helper, signal.SIGKILL)
+        wait_for(lambda: not os.path.exists(f"/proc/{helper}"), "the helper to be reaped")
+        # The supervisor has tried to fork by the time that it has answered this.
+        lab.rankwarden("status", jobs[1].run_dir)
+        assert len(jobs[1].events("store_helper_started")) == 1
+    jobs[1].await_event("store_helper_started", 2)
+    (lab / "done").touch()
+    assert [finish_alike(jobs)[key] for key in ("outcome", "attempts")] == ["completed", 1]
+
+
+def test_a_store_helper_that_cannot_run_ends_the_node_with_the_reason(lab):
+    nodes = Nodes(lab, "static", (port := Port()).number)
+    job = nodes.start(1, "--no-python", "true", nnodes=2, env={"PYTHON_EXEC": "/no/python"}).wait()
+    assert "cannot run /no/python" in job.culprit["message"]
+    port.release()
 
 
 def test_the_same_endpoint_and_id_serve_a_second_run(lab, nodes):

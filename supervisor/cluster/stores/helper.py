@@ -48,7 +48,11 @@ def main() -> None:
                 writes.put(request)
             elif renewing.acquire(blocking=False):
                 # Each renewal gets a thread, so that neither a long message nor a stuck renewal delays the next one.
-                store.in_background(functools.partial(_renew, store, request[1], renewing))
+                try:
+                    store.in_background(functools.partial(_renew, store, request[1], renewing))
+                except RuntimeError:
+                    # The machine has no thread to spare, and could not start another helper either.
+                    _renew(store, request[1], renewing)
     except StoreUnusable as error:
         emit("refused", str(error))
     except Exception as error:

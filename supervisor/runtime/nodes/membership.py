@@ -13,6 +13,7 @@ from ...plan.model import Rendezvous
 from ...system.spawn import SpawnError
 from ..journal import Journal
 from ..processes.children import Processes
+from ..processes.retrying import retrying
 from ..startup.run import Run
 from .store_helper import StoreHelper
 
@@ -64,6 +65,7 @@ class Membership:
         self._loop = asyncio.get_running_loop()
         self._timeout = run.plan.settings.node_timeout
         self._helper: StoreHelper | None = None
+        self._starting: asyncio.Task[None] | None = None
         #: None until the store has first been reached.
         self._lease: Lease | None = None
         self._began_at = self._due = time.monotonic()
@@ -127,19 +129,13 @@ class Membership:
             "resume": self._lease is not None,
             "was_member": self._was_member,
         }
-        if self._over or self._helper:
-            return
-        try:
-            self._helper = StoreHelper(config, self._processes, self._run.file_limit, self._on_events)
-        except SpawnError as error:
-            self._give_up(str(error))
-        else:
-            self._journal.record(j.StoreHelperStarted(pid=self._helper.pid))
 
     def _close_helper(self) -> None:
         if self._helper:
             self._helper.close()
-        self._helper, self._connected = None, False
+        if self._starting:
+            self._starting.cancel()
+        self._helper, self._starting, self._connected = None, None, False
 
     def _on_events(self, events: list[list[Any]]) -> None:
         helper, news = self._helper, []
@@ -187,6 +183,8 @@ class Membership:
                 self._keep_trying_until = time.monotonic() + _IMPORT_TORCH_TIMEOUT
             case ["waiting", obstacle]:
                 self._obstacle = obstacle
+            case ["no_start", why]:
+                self._give_up(why)
             case ["refused", why]:
                 self.store_has_gone = self._lease is not None
                 self._give_up(f"the store at {self._rendezvous.endpoint}: {why}")

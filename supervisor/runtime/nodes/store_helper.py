@@ -18,7 +18,7 @@ _START = "import sys; sys.path[0] = sys.argv.pop(); from stores.helper import ma
 
 
 class StoreHelper:
-    """Calls back with each batch of its events. The last event is `ended`."""
+    """Calls back with each batch of its events. The last event is `ended`, or `no_start` with the reason."""
 
     def __init__(
         self,
@@ -36,7 +36,8 @@ class StoreHelper:
         self._socket.setblocking(False)
         self._tree = Tree(on_exit=lambda _: self._read(), on_empty=self.ended.set, whole=True)
         python = os.environ.get("PYTHON_EXEC") if config["store"] == "tcp" else None
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.callback(self._socket.close)
             launch = Launch(
                 argv=[python or sys.executable, "-c", _START, str(theirs.fileno()), cluster.__path__[0]],
                 env={**os.environ, "OMP_NUM_THREADS": "1"},
@@ -47,6 +48,7 @@ class StoreHelper:
                 file_limit=(file_limit[1], file_limit[1]),
             )
             processes.start(self._tree, launch, subprocess.DEVNULL, subprocess.DEVNULL)
+            on_error.pop_all()
         self._loop.add_reader(self._socket.fileno(), self._read)
         self._write(config)
 
@@ -92,6 +94,9 @@ class StoreHelper:
                     self._incoming += (data := self._socket.recv(2**20))
                     has_ended = not data
         *lines, self._incoming = self._incoming.split(b"\n")
+        events = list(map(json.loads, lines))
         if has_ended:
+            self._processes.check_start(self._tree)
+            events.append(["no_start", str(self._tree.refusal)] if self._tree.refusal else ["ended"])
             self.close()
-        self._on_events([*map(json.loads, lines), *[["ended"]] * has_ended])
+        self._on_events(events)
