@@ -15,6 +15,7 @@ from ...plan.model import Kind, Plan
 from ...plan.settings import Settings
 from ..base import ExitStatus, Host, Services
 from . import step
+from .secret import step_secret
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -41,6 +42,8 @@ class SlurmHost(Host):
         self.is_vital = batch is not None and plan.settings.node_rank == 0
         self._plan = plan
         self._batch = batch
+        self._secret = step_secret(plan, os.environ)
+        self._step_warnings = step.warnings(plan.settings, os.environ)
         self._query: Task[None] | None = None
         self._partial_line = b""
 
@@ -50,26 +53,27 @@ class SlurmHost(Host):
 
     @classmethod
     def claim(cls, plan: Plan) -> Host | None:
-        os.environ.pop(step.PORT_VARIABLE, None)
-        if "SLURM_STEP_ID" in os.environ:
-            os.environ[step.OWNER_VARIABLE] = step.step_name(os.environ)
         batch = None
         if ending_file := os.environ.pop(step.ENDING_VARIABLE, None):
             # The signals come on stdin, which the ranks must not read.
             batch = _Batch(os.dup(0), ending_file)
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), 0)
-        return cls(plan, batch) if "SLURM_JOB_ID" in os.environ else None
+        host = cls(plan, batch) if "SLURM_JOB_ID" in os.environ else None
+        os.environ.pop(step.PORT_VARIABLE, None)
+        if "SLURM_STEP_ID" in os.environ:
+            os.environ[step.OWNER_VARIABLE] = step.step_name(os.environ)
+        return host
 
     def warnings(self) -> Sequence[str]:
-        return [
+        return self._step_warnings + [
             f"Slurm may send SIGTERM to the sink {role.name} together with the ranks; set shield = true to keep it up"
             for role in self._plan.roles
             if role.kind is Kind.SINK and not role.shield
         ]
 
     def shared_secret(self, state_folder: Path) -> str | None:
-        return step.step_secret(os.environ, state_folder)
+        return self._secret.read(state_folder) if self._secret else None
 
     def start(self, services: Services) -> None:
         self._services = services

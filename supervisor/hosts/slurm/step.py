@@ -1,6 +1,6 @@
 """What a supervisor learns from the Slurm step that it runs in."""
 
-import contextlib
+import ipaddress
 import os
 import re
 from collections.abc import Mapping
@@ -17,25 +17,39 @@ PORT_VARIABLE, ENDING_VARIABLE = "RANKWARDEN_SLURM_PORT", "RANKWARDEN_SLURM_ENDI
 #: Names the step that a supervisor runs in, so that a rankwarden nested in its job does not take it over.
 OWNER_VARIABLE = "RANKWARDEN_SLURM_STEP"
 USUAL_KILL_WAIT = 30.0
-_SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "fuse.glusterfs", "cifs")
 
 
-def _number(environ: Mapping[str, str], name: str) -> int:
+def number(environ: Mapping[str, str], name: str) -> int:
     return int(environ[name]) if re.fullmatch("[0-9]{1,18}", environ.get(name, "")) else 0
 
 
 def step_name(environ: Mapping[str, str]) -> str:
     names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
-    return "slurm-" + ".".join(str(_number(environ, name)) for name in names)
+    return "slurm-" + ".".join(str(number(environ, name)) for name in names)
+
+
+def size(environ: Mapping[str, str]) -> tuple[int, int]:
+    """The nodes and tasks of the step. Both are 0 unless srun has started this command in each task."""
+    # An interactive shell is a step too, and a nested rankwarden inherits our step's variables.
+    is_in_shell = "SLURM_PTY_PORT" in environ and number(environ, "SLURM_TASK_PID") != os.getpid() and _has_terminal()
+    if is_in_shell or environ.get(OWNER_VARIABLE) == step_name(environ) or _is_in_batch_script(environ):
+        return 0, 0
+    return number(environ, "SLURM_STEP_NUM_NODES"), number(environ, "SLURM_STEP_NUM_TASKS")
+
+
+def default_endpoint(environ: Mapping[str, str]) -> tuple[str, int]:
+    job, step = number(environ, "SLURM_JOB_ID"), number(environ, "SLURM_STEP_ID")
+    port = number(environ, PORT_VARIABLE) or 15000 + (job * 16 + step) % 4999
+    return next(hosts_in(environ.get("SLURM_STEP_NODELIST", ""))), port
 
 
 def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
     """Fill in what the user left out, if srun has started one supervisor on each of several nodes."""
-    nodes, tasks = _number(environ, "SLURM_STEP_NUM_NODES"), _number(environ, "SLURM_STEP_NUM_TASKS")
-    # An interactive shell is a step too, and a nested rankwarden inherits our step's variables.
-    is_shell = "SLURM_PTY_PORT" in environ and os.isatty(0)
-    is_task = not is_shell and environ.get(OWNER_VARIABLE) != step_name(environ)
-    if nodes < 2 or not is_task or settings.standalone or settings.nnodes == (1, 1):
+    nodes, tasks = size(environ)
+    if nodes < 2 or settings.standalone or settings.nnodes == (1, 1):
+        return settings
+    if settings.nnodes is None and (tasks != nodes or _stays_on_one_node(settings)):
+        # As under torchrun, each task is a job of its own.
         return settings
     has_endpoint = settings.rdzv_endpoint is not None or settings.master_addr is not None
     if tasks != nodes and has_endpoint:
@@ -43,57 +57,75 @@ def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
     if tasks != nodes:
         raise PlanError(
             f"srun has started {tasks} tasks on {nodes} nodes, and rankwarden starts the ranks itself. "
-            "Give srun --ntasks-per-node=1, or give rankwarden --standalone for a separate job in each task."
+            "Give srun --ntasks-per-node=1, or leave out --nnodes for a separate job in each task."
         )
-    node = _number(environ, "SLURM_NODEID")
+    node = number(environ, "SLURM_NODEID")
     fewest, most = settings.nnodes or (nodes, nodes)
+    is_etcd = settings.rdzv_backend.startswith("etcd")
+    # `rankwarden slurm` gives every node the same arguments, so there --node-rank cannot be right.
+    node_rank = node if settings.node_rank is None or ENDING_VARIABLE in environ else settings.node_rank
+    run_id = settings.rdzv_id or step_name(environ)
+    if most > nodes and (has_endpoint or is_etcd):
+        # Nodes may come from outside this step, so we fill in only what the back end cannot do without.
+        if settings.rdzv_backend == "static":
+            return replace(settings, node_rank=node_rank)
+        return replace(settings, rdzv_id=run_id) if is_etcd else settings
     # No other node can come, so a lost one is not waited for long.
     conf = {"rejoin_timeout": f"{2 * settings.node_timeout}", **settings.rdzv_conf}
-    job, step = _number(environ, "SLURM_JOB_ID"), _number(environ, "SLURM_STEP_ID")
-    settings = replace(settings, nnodes=(fewest, most), rdzv_conf=conf, rdzv_id=settings.rdzv_id or step_name(environ))
-    if has_endpoint or settings.rdzv_backend.startswith("etcd"):
-        return replace(settings, node_rank=node if settings.node_rank is None else settings.node_rank)
+    settings = replace(settings, nnodes=(fewest, most), rdzv_conf=conf, rdzv_id=run_id)
+    if has_endpoint or is_etcd:
+        return replace(settings, node_rank=node_rank)
     if fewest > nodes:
         raise PlanError(f"--nnodes: the job needs {fewest} nodes, and this Slurm step has {nodes}")
-    port = settings.master_port or _number(environ, PORT_VARIABLE) or 15000 + (job * 16 + step) % 4999
+    host, port = default_endpoint(environ)
     return replace(
         settings,
         nnodes=(fewest, min(most, nodes)),
         node_rank=node,
         rdzv_backend="c10d",
-        rdzv_endpoint=(next(hosts_in(environ.get("SLURM_STEP_NODELIST", ""))), port),
+        rdzv_endpoint=(host, settings.master_port or port),
         rdzv_conf={**conf, "is_host": str(node == 0)},
         master_port=None,
     )
 
 
-def step_secret(environ: Mapping[str, str], state_folder: Path) -> str | None:
-    """For a bare srun: values that all its tasks know, and the user's key file if all nodes can read that."""
-    if _number(environ, "SLURM_STEP_NUM_NODES") < 2:
-        return None
-    names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT", "SLURM_STEP_LAUNCHER_PORT", "SLURM_SUBMIT_DIR")
-    return " ".join([*(environ.get(name, "") for name in names), _shared_key(state_folder)])
+def warnings(placed: Settings, environ: Mapping[str, str]) -> list[str]:
+    _, tasks = size(environ)
+    if tasks < 2 or placed.nnodes or placed.standalone or number(environ, "SLURM_PROCID"):
+        return []
+    return [
+        f"srun has started {tasks} tasks, and each runs a job of its own. For one job, give srun "
+        "--ntasks-per-node=1 and no endpoint on localhost. --standalone turns this warning off"
+    ]
 
 
-def _shared_key(folder: Path) -> str:
-    import psutil
+def _stays_on_one_node(settings: Settings) -> bool:
+    """Whether the user's endpoint is one that other nodes cannot reach."""
+    host, port = settings.rdzv_endpoint or (settings.master_addr or "", settings.master_port)
+    try:
+        is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = False
+    return is_loopback or (bool(host) and port == 0)
 
-    mounts = [each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)]
-    if not mounts or not max(mounts, key=lambda each: len(each.mountpoint)).fstype.startswith(_SHARED_FILE_SYSTEMS):
-        return ""
-    key, draft = folder / "key", folder / f".key.{os.urandom(8).hex()}"
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-                file.write(os.urandom(32).hex())
-            # Only the first node's link succeeds, and no node can read a partly written key.
-            with contextlib.suppress(FileExistsError):
-                os.link(draft, key)
-        finally:
-            draft.unlink(missing_ok=True)
-        return key.read_text()
-    return ""
+
+def _is_in_batch_script(environ: Mapping[str, str]) -> bool:
+    """A job that was submitted from a step inherits that step's variables. Only slurmstepd's title tells."""
+    try:
+        stat = Path(f"/proc/{number(environ, 'SLURM_TASK_PID')}/stat").read_bytes()
+        title = Path(f"/proc/{int(stat.rpartition(b')')[2].split()[1])}/cmdline").read_bytes()
+    except (OSError, ValueError, IndexError):
+        return False
+    return title.startswith(b"slurmstepd") and b".batch" in title
+
+
+def _has_terminal() -> bool:
+    """Also true under nohup, and with stdin redirected."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return os.isatty(0)
+    return True
 
 
 def kill_wait_in(config: str) -> float:

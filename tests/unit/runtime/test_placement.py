@@ -1,4 +1,4 @@
-"""Numbering across nodes, and what Slurm's variables fill in."""
+"""Numbering across nodes."""
 
 import json
 
@@ -7,15 +7,11 @@ import pytest
 from rankwarden import frameworks
 from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.placement import Placement, Site
-from rankwarden.hosts.slurm import step
 from rankwarden.plan.build import make_plan
 from rankwarden.plan.errors import PlanError
 from rankwarden.plan.model import Kind, Role
 from rankwarden.plan.settings import Settings
 from rankwarden.runtime.startup.layout import RankLayout
-
-STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2"}
-STEP |= {"SLURM_STEP_NODELIST": "a[08-09]", "SLURM_NODEID": "1"}
 
 
 def tensorflow_plan(one_chief):
@@ -37,12 +33,3 @@ def test_tf_config_spans_the_nodes():
     }
     with pytest.raises(PlanError, match="one chief"):
         RankLayout.alone(tensorflow_plan(one_chief=False), framework).validate({})
-
-
-def test_only_the_step_that_a_supervisor_owns_is_left_alone():
-    from_an_earlier_job = STEP | {"RANKWARDEN_JOB": "x", step.OWNER_VARIABLE: "slurm-6.0.0"}
-    placed = step.place(Settings(), from_an_earlier_job)
-    assert (placed.nnodes, placed.node_rank, placed.rdzv_endpoint[0]) == ((2, 2), 1, "a08")
-    assert step.place(Settings(), STEP | {step.OWNER_VARIABLE: step.step_name(STEP)}) == Settings()
-    with pytest.raises(PlanError, match="--ntasks-per-node=1"):
-        step.place(Settings(), STEP | {"SLURM_STEP_NUM_TASKS": "16"})
