@@ -7,6 +7,7 @@
 #SBATCH --signal=B:USR1@120
 #SBATCH --open-mode=append
 #SBATCH --requeue
+#SBATCH --no-kill
 
 # With exec, the warning reaches rankwarden and not this shell.
 exec "${RANKWARDEN:-rankwarden}" slurm "$@"

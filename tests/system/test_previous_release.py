@@ -179,9 +179,13 @@ def test_an_old_job_file_runs_to_the_result_that_it_had(lab, old):
     assert job.status == 3
 
 
-def test_the_old_batch_script_is_unchanged(old):
-    """`test_slurm.py` runs the current script. If that changes, run the old one under Slurm too."""
-    assert (ROOT / "slurm/rankwarden.sbatch").read_text() == (old.folder / "slurm/rankwarden.sbatch").read_text()
+def test_the_old_batch_script_still_requeues_at_the_warning(lab, old, boot_slurm):
+    script, slurm = lab.script("if 'SLURM_RESTART_COUNT' not in os.environ: mark('up'); idle()"), boot_slurm(1)
+    job = slurm.submit(old.folder / "slurm/rankwarden.sbatch", "run", script)
+    lab.await_marks("up")
+    slurm(f"scancel --batch --signal=USR1 {job}")
+    assert slurm.await_end(job) == ("COMPLETED", "0:0")
+    assert slurm.field(job, "Restarts") == "1"
 
 
 def copy_code(source, target):

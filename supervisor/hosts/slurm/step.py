@@ -16,7 +16,6 @@ from .hostlist import hosts_in
 PORT_VARIABLE, ENDING_VARIABLE = "RANKWARDEN_SLURM_PORT", "RANKWARDEN_SLURM_ENDING"
 #: Names the step that a supervisor runs in, so that a rankwarden nested in its job does not take it over.
 OWNER_VARIABLE = "RANKWARDEN_SLURM_STEP"
-USUAL_KILL_WAIT = 30.0
 
 
 def number(environ: Mapping[str, str], name: str) -> int:
@@ -126,20 +125,3 @@ def _has_terminal() -> bool:
     except OSError:
         return os.isatty(0)
     return True
-
-
-def kill_wait_in(config: str) -> float:
-    """From the output of `scontrol show config`."""
-    found = re.search(r"^KillWait\s*=\s*([0-9]{1,9})", config, re.MULTILINE)
-    return float(found[1]) if found else USUAL_KILL_WAIT
-
-
-def own_job(environ: Mapping[str, str]) -> str:
-    """This job's id for squeue and scontrol. For an array's last task, SLURM_JOB_ID would mean the whole array."""
-    if "SLURM_ARRAY_TASK_ID" in environ:
-        return f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
-    return environ["SLURM_JOB_ID"]
-
-
-def state_query(environ: Mapping[str, str]) -> list[str]:
-    return ["squeue", "--noheader", "--format=%T", f"--jobs={own_job(environ)}"]
