@@ -63,8 +63,9 @@ def boot_slurm(lab):
 
     yield boot
     for slurm in booted:
-        left = slurm("ps -eo args").splitlines()
-        print(slurm("scontrol show jobs"))
+        # Without -ww, ps cuts its lines at COLUMNS, which pytest's workers set.
+        left = slurm("ps -ww -eo args").splitlines()
+        print(slurm("scontrol --oneliner show jobs; tail -n 40 $(dirname $SLURM_CONF)/slurmctld.log"))
         slurm.close()
         print(*(f"--- {path.name}\n{path.read_text()}" for path in sorted(lab.folder.glob("slurm*.out"))))
         assert not [line for line in left if re.search(r"rankwarden (run|up|slurm)|\.py\b|stores.helper", line)]
