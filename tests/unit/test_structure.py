@@ -19,7 +19,8 @@ def test_only_these_files_of_the_runtime_send_signals():
     runtime = SOURCE / "runtime"
     senders = {str(path.relative_to(runtime)) for path in runtime.rglob("*.py") if re.search(sending, path.read_text())}
     carry_out_actions = {"units/manager.py", "processes/children.py"}
-    signal_our_own = {"warm/template.py", "nodes/store_helper.py", "supervisor.py", "guardian/detach.py"}
+    signal_our_own = {"warm/template.py", "nodes/store_helper.py", "units/store_server.py"}
+    signal_our_own |= {"supervisor.py", "guardian/detach.py"}
     ask_for_stacks = {"probe/inspector.py", "processes/probe_client.py"}
     act_when_the_supervisor_cannot = {"guardian/guard.py"}
     assert senders == carry_out_actions | signal_our_own | ask_for_stacks | act_when_the_supervisor_cannot
