@@ -1,5 +1,6 @@
 """Counting CPUs and accelerators without importing a framework."""
 
+import contextlib
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,11 @@ from msgspec import Struct
 from ..plan.errors import PlanError
 
 _OTHER_ACCELERATORS = ("/dev/kfd", "/dev/accel", "/dev/dri/renderD128", "/dev/davinci0")
+# Older torch has no `accelerator`. AMD's GPUs are under `cuda` in every release.
 _ASK_TORCH = """\
 import sys, torch
-kind = sys.argv[1]
-print(getattr(torch, {"auto": "accelerator", "gpu": "cuda"}.get(kind, kind)).device_count())
+modules = {"auto": "accelerator" if hasattr(torch, "accelerator") else "cuda", "gpu": "cuda"}
+print(getattr(torch, modules.get(sys.argv[1], sys.argv[1])).device_count())
 """
 
 
@@ -41,7 +43,7 @@ def count_devices(kind: str, environ: Mapping[str, str], python: str) -> int:
 
 
 def installed_gpus() -> list[Gpu]:
-    """NVIDIA's GPUs in PCI order. NVML makes no CUDA context."""
+    """The NVIDIA GPUs that this process may open, in PCI order. NVML makes no CUDA context."""
     import pynvml
 
     try:
@@ -49,7 +51,11 @@ def installed_gpus() -> list[Gpu]:
     except pynvml.NVMLError:
         return []
     try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        handles = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            # NVML counts GPUs that belong to other jobs. CUDA leaves those out of its numbering.
+            with contextlib.suppress(pynvml.NVMLError_NoPermission):
+                handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
         found = [(pynvml.nvmlDeviceGetUUID(each), pynvml.nvmlDeviceGetPciInfo(each)) for each in handles]
         return [Gpu(uuid, f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0") for uuid, pci in found]
     except pynvml.NVMLError as error:
@@ -67,6 +73,8 @@ def users_of(gpu: Gpu) -> list[int]:
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
             return [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
+        except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):
+            return []  # It answers, but does not tell: a GPU in MIG mode lists its users only for root.
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:

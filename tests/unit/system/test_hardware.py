@@ -1,9 +1,13 @@
 """GPU counts and NUMA binding, on a made-up machine: 2 sockets, 4 nodes, 8 caches, 16 cores, 32 threads."""
 
+import sys
+from types import SimpleNamespace
+
+import pynvml
 import pytest
 
 from rankwarden.plan.errors import PlanError
-from rankwarden.system import devices, numa
+from rankwarden.system import devices, node_checks, numa
 from rankwarden.system.devices import Gpu
 
 GPUS = [Gpu(f"GPU-{letter * 8}", f"0000:0{bus}:00.0") for bus, letter in enumerate("abcd")]
@@ -63,3 +67,59 @@ def test_gpu_counts_follow_cuda_visible_devices(monkeypatch, visible, count):
     monkeypatch.setattr(devices.os, "sched_getaffinity", lambda pid: set(range(7)))
     environ = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
     assert devices.count_devices("auto", environ, "python") == (count or 7)
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    """Puts four GPUs behind NVML. Add (function, GPU) -> error code to the result to have a call refused."""
+    refused = {}
+    answers = {
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetHandleByUUID": [gpu.uuid for gpu in GPUS].index,
+        "nvmlDeviceGetUUID": lambda index: GPUS[index].uuid,
+        "nvmlDeviceGetPciInfo": lambda index: SimpleNamespace(domain=0, bus=index, device=0),
+        "nvmlDeviceGetComputeRunningProcesses": lambda index: [],
+    }
+    for name in answers:
+
+        def call(gpu, name=name):
+            if (name, gpu) in refused:
+                raise pynvml.NVMLError(refused[name, gpu])
+            return answers[name](gpu)
+
+        monkeypatch.setattr(pynvml, name, call)
+    for name, value in (("nvmlInit", None), ("nvmlShutdown", None), ("nvmlDeviceGetCount", len(GPUS))):
+        monkeypatch.setattr(pynvml, name, lambda value=value: value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return refused
+
+
+def test_gpus_that_this_user_may_not_open_are_not_counted(refusals):
+    refusals.update({("nvmlDeviceGetHandleByIndex", index): pynvml.NVML_ERROR_NO_PERMISSION for index in (0, 2)})
+    assert devices.count_devices("gpu", {}, "python") == 2
+    assert devices.visible_gpus(devices.installed_gpus(), "1") == [GPUS[3]]
+    assert node_checks.lacks_gpus(2, lambda pid: False) is None
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_NOT_SUPPORTED])
+def test_a_gpu_that_does_not_list_its_users_passes_the_preflight(refusals, code):
+    refusals["nvmlDeviceGetComputeRunningProcesses", 1] = code
+    assert node_checks.lacks_gpus(4, lambda pid: False) is None
+
+
+@pytest.mark.parametrize("function", ["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetComputeRunningProcesses"])
+def test_a_lost_gpu_fails_the_preflight(refusals, function):
+    refusals[function, 1] = pynvml.NVML_ERROR_GPU_IS_LOST
+    assert "GPU is lost" in node_checks.lacks_gpus(4, lambda pid: False)
+
+
+@pytest.mark.parametrize(
+    ("modules", "count"), [("cuda = Devices(5)", 5), ("cuda, accelerator = Devices(0), Devices(6)", 6)]
+)
+def test_auto_counts_other_accelerators_with_and_without_torch_accelerator(monkeypatch, tmp_path, modules, count):
+    devices_class = "class Devices(int):\n    def device_count(self): return int(self)\n"
+    (tmp_path / "torch.py").write_text(devices_class + modules)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(devices, "installed_gpus", list)
+    monkeypatch.setattr(devices, "_OTHER_ACCELERATORS", ["/dev/null"])
+    assert devices.count_devices("auto", {}, sys.executable) == count
