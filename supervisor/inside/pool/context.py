@@ -237,8 +237,8 @@ class Worker:
     def _why_not_replaceable(self, task: int, code: int) -> str | None:
         if self._arguments[dataloader.DATASET_KIND] != dataloader.MAP_STYLE:
             return "its place in an iterable dataset cannot be recovered"
-        if not (version := sys.modules["torch"].__version__).startswith(dataloader.CHECKED_VERSIONS):
-            return f"workers are not replaced under torch {version}"
+        if unknown := dataloader.unknown_parameters(self._arguments):
+            return f"this torch gives its workers {', '.join(unknown)}, which a new worker may not be able to take over"
         if task == IDLE and (code > 0 or self._deaths[IDLE] >= _MOST_DEATHS):
             return "it had not begun to fetch"
         return None
@@ -275,7 +275,7 @@ class Worker:
             "collate_fn": self._arguments[dataloader.COLLATE_FUNCTION],
             "worker_init_fn": self._arguments[dataloader.INIT_FUNCTION],
         }
-        dataset = self._arguments[dataloader.DATASET]
+        dataset = dataloader.dataset_of(self._arguments)
         role, culprit = next((each for each in functions.items() if not _can_be_pickled(each[1])), ("dataset", dataset))
         name = getattr(culprit, "__qualname__", None) or type(culprit).__qualname__
         return RuntimeError(f"--loader-start pool cannot pickle the DataLoader's {role}, {name}: {error}")

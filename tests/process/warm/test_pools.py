@@ -155,9 +155,26 @@ def test_an_item_that_keeps_killing_workers_fails_the_rank_and_is_named(lab):
     assert "in on_item" in job.culprit["traceback"]
 
 
+def renaming(old, new):
+    """Code that gives a parameter of torch's worker loop another name, as a release of torch might."""
+    return (
+        "import inspect; loop = torch.utils.data._utils.worker._worker_loop; known = inspect.signature(loop); "
+        f"renamed = [p.replace(name={new!r}) if p.name == {old!r} else p for p in known.parameters.values()]; "
+        "loop.__signature__ = known.replace(parameters=renamed)"
+    )
+
+
+def test_workers_are_replaced_whatever_torch_calls_its_version(lab):
+    loop = "torch.__version__ = '9.0.0'; print(torch.cat(list(loader)).tolist() == list(range(16)))"
+    script = loader_script(lab, "index == 9 and die_once('died')", loop, "Subset(Numbers(), range(16))")
+    job = lab.run("--loader-start", "pool", script)
+    assert (job.stdout, len(job.events("worker_replaced"))) == ("True\n", 1)
+
+
 @pytest.mark.parametrize(
     ("dataset", "setup", "reason"),
-    [("Stream()", "pass", "iterable dataset"), ("Numbers()", "torch.__version__ = '9.0.0'", "under torch 9.0.0")],
+    [("Stream()", "pass", "iterable dataset"), ("Numbers()", renaming("shared_seed", "cursor"), "its workers cursor")],
+    ids=["an iterable dataset", "an unknown parameter"],
 )
 def test_where_healing_cannot_be_exact_the_rank_fails(lab, dataset, setup, reason):
     job = lab.run(

@@ -13,12 +13,28 @@ SET_WORKER_HANDLERS = "_set_worker_signal_handlers"
 
 #: Parameters of the worker's main function.
 TASK_QUEUE, RESULT_QUEUE, DONE_EVENT = "index_queue", "data_queue", "done_event"
-WORKER_ID, DATASET, DATASET_KIND = "worker_id", "dataset", "dataset_kind"
+WORKER_ID, DATASET_KIND = "worker_id", "dataset_kind"
 COLLATE_FUNCTION, INIT_FUNCTION = "collate_fn", "init_fn"
+#: From 2.14 the dataset comes in a list, which the worker empties in its own process.
+_DATASET, _DATASET_HOLDER = "dataset", "dataset_holder"
+#: A new worker that is given these again fetches as the dead one would have.
+_REPEATABLE = {
+    *(TASK_QUEUE, RESULT_QUEUE, DONE_EVENT, WORKER_ID, DATASET_KIND, COLLATE_FUNCTION, INIT_FUNCTION),
+    *(_DATASET, _DATASET_HOLDER, "auto_collation", "drop_last", "base_seed", "shared_seed"),
+    *("num_workers", "persistent_workers"),
+}
 #: The `DATASET_KIND` of a dataset with `__getitem__`.
 MAP_STYLE = 0
-#: The torch versions whose protocol has been checked closely enough to replace a dead worker.
-CHECKED_VERSIONS = ("2.13.",)
+
+
+def dataset_of(arguments: dict[str, Any]) -> object:
+    """This and the next take the arguments of the worker's main function, by name."""
+    return arguments[_DATASET_HOLDER][0] if _DATASET_HOLDER in arguments else arguments.get(_DATASET)
+
+
+def unknown_parameters(arguments: dict[str, Any]) -> list[str]:
+    """These may hold state that dies with a worker."""
+    return sorted(arguments.keys() - _REPEATABLE)
 
 
 def iterator_class(dataloader: Any) -> Any:

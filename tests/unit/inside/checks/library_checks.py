@@ -144,7 +144,6 @@ def check_how_a_worker_starts():
 
 
 def check_the_arguments_of_a_worker():
-    assert torch.__version__.startswith(dataloader.CHECKED_VERSIONS)
     context = torch.multiprocessing.get_context("fork")
     make_process, started = context.Process, []
 
@@ -159,13 +158,13 @@ def check_the_arguments_of_a_worker():
     expected = {
         dataloader.RESULT_QUEUE: queues[0],
         dataloader.TASK_QUEUE: queues[1],
-        dataloader.DATASET: "a",
         dataloader.DATASET_KIND: dataloader.MAP_STYLE,
         dataloader.COLLATE_FUNCTION: list,
         dataloader.INIT_FUNCTION: abs,
     }
     assert {name: started[0][name] for name in expected} == expected
     assert started[0][dataloader.DONE_EVENT].is_set()
+    assert (dataloader.dataset_of(started[0]), dataloader.unknown_parameters(started[0])) == ("a", [])
 
 
 def check_that_an_error_as_a_batch_is_raised():
