@@ -118,6 +118,8 @@ def _may_read(layer: Layer, variable: str) -> bool:
         return True
     if libraries.is_read_when_used(variable):
         return False
+    if libraries.is_tritons(variable):
+        return layer.builds_on("triton")
     if libraries.is_read_natively(variable):
         return bool(layer.native_files) or libraries.top_package(layer.name) == "torch"
     return any(_file_has(file, variable) for file in layer.native_files)

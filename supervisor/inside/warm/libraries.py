@@ -22,11 +22,15 @@ KNOWN = HEAVY | {
 _READ_NATIVELY = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO", "BLIS_", "NUMEXPR_", "NPY_", "NUMPY_"),
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "KINETO_", "ONEDNN_", "DNNL_", "MIMALLOC_", "THP_"),
+    "MKLDNN_",
 )
-# Native code reads these when a device or a process group is set up, which no import in the template does.
+# Triton's Python code hands these names to its native code, as it loads and as a kernel is defined.
+_READ_BY_TRITON = ("TRITON_", "PTXAS_OPTIONS")
+# These are read when a device or a process group is set up or a kernel compiled, which no import in the template does.
 _READ_WHEN_USED = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_", "NCCL_", "TORCH_NCCL_", "GLOO_", "TP_", "MASTER_", "TORCH_HOME"),
     *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "PYTORCH_NVML_BASED_CUDA_CHECK", "RANKWARDEN_"),
+    *("TRITON_CACHE_DIR", "TRITON_DUMP_DIR", "TRITON_OVERRIDE_DIR", "TRITON_HOME"),
 )
 _READ_BY_PYTHON = ("PYTHON", "LD_", "LANG", "LC_", "MALLOC_", "GLIBC_", "TZ")
 _STANDARD = os.path.dirname(os.__file__)
@@ -45,7 +49,11 @@ def is_read_when_used(variable: str) -> bool:
 
 
 def is_read_natively(variable: str) -> bool:
-    return variable.startswith(_READ_NATIVELY) and not is_read_when_used(variable)
+    return variable.startswith(_READ_NATIVELY + _READ_BY_TRITON) and not is_read_when_used(variable)
+
+
+def is_tritons(variable: str) -> bool:
+    return variable.startswith(_READ_BY_TRITON)
 
 
 def is_read_at_start(variable: str) -> bool:

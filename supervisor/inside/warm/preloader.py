@@ -21,6 +21,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_INITIALIZES_CUDA = "it initializes CUDA when it is imported"
+#: CUDA stays initialized, so each import that does it is found only by starting over. This many are found singly.
+_MOST_CUDA_IMPORTS = 4
+
 
 class StartOver(Exception):
     """Nothing can be unimported, so the template has to start again with what it has found out."""
@@ -68,8 +72,8 @@ class Preloader:
             self.visible.imports.clear()
             for layer, reason in self._problems(recorder.layers):
                 self._limit_leading(position, layer.name, reason)
-        if fork_safety.has_touched_cuda():
-            self._limit_leading(0, "torch", "an import initializes CUDA")
+            if _has_initialized_cuda(recorder.layers):
+                self._limit_leading(position, name, _INITIALIZES_CUDA)
         # Only now, since a library may have added to the path.
         self.conflict_finder = ConflictFinder(self.graph, sys.path, self._varying)
         self._leading_conflict_finder = ConflictFinder(self.visible, sys.path, self._varying)
@@ -83,11 +87,13 @@ class Preloader:
         rejected: dict[str, tuple[str, str]] = {}
         if new := [entry for entry in self._entries() if entry not in self._loaded]:
             self.hidden.show_all()
-            for entry in new:
+            for position, entry in enumerate(new):
+                known_layers = len(self.graph.layers)
                 rejected |= self._load(entry)
+                if _has_initialized_cuda(self.graph.layers[known_layers:]):
+                    rejected |= self._rejected_for_cuda([name for name, _ in new[position:]])
+                    break
             self._set_environment({})
-            if fork_safety.has_touched_cuda():
-                rejected |= {name: (name, "an import initializes CUDA") for name, _ in new}
             self.hidden.hide_all(name for name, _ in self._loaded)
         rejected |= self._rejected_entries()
         for by_name in (sys.modules, self.baseline.modules):
@@ -165,6 +171,13 @@ class Preloader:
             layer.used_names, layer.not_loaded = used_names, not_loaded
         return next(({entry[0]: (layer.name, reason)} for layer, reason in self._problems(layers)), {})
 
+    def _rejected_for_cuda(self, names: list[str]) -> dict[str, tuple[str, str]]:
+        """`names`: the entry that has initialized CUDA, and those that are still to be loaded."""
+        found = sum(reason == _INITIALIZES_CUDA for _, reason in self.history.findings.excluded.values())
+        later = names[1:] if found + 1 >= _MOST_CUDA_IMPORTS else []
+        rejected = {name: (name, "several imports before it initialize CUDA") for name in later}
+        return {names[0]: (names[0], _INITIALIZES_CUDA)} | rejected
+
     def _problems(self, layers: list[Layer]) -> Iterator[tuple[Layer, str]]:
         for layer in layers[::-1]:
             if layer.problem:
@@ -198,3 +211,8 @@ class Preloader:
         paths = {*filter(None, files), *filter(libraries.is_installed, sys.path)} - self.history.findings.stamps.keys()
         installed = {path: libraries.stamp_of(path) for path in paths if GENERATED_MODULE not in path}
         return installed | self._leading.stamps | self.history.users_files()
+
+
+def _has_initialized_cuda(new_layers: list[Layer]) -> bool:
+    """Asking takes a fork, which is saved after an import that has loaded no library."""
+    return any(each.members and not each.is_standard for each in new_layers) and fork_safety.has_touched_cuda()

@@ -501,3 +501,51 @@ def test_a_warning_about_an_import_names_the_scripts_line(lab, library, first):
     script = lab.file("job.py", f"import os\n{first}\nimport timm")
     cold, *others = (lab.run(*flags, script).log(0, "stderr").read_text() for flags in (["--start=cold"], [], []))
     assert "job.py:3" in cold and others == [cold, cold]
+
+
+@pytest.mark.parametrize("first", ["", "pass"], ids=["leading", "later"])
+def test_only_the_import_that_initializes_cuda_is_left_out(lab, library, first):
+    # With no GPU, this stands for the mark that CUDA leaves on a process.
+    library("import torch; torch.cuda._is_in_bad_fork = lambda: True", "timm")
+    library("import sys; IS_PRELOADED = b'template' in open('/proc/self/cmdline', 'rb').read()", "einops")
+    script = lab.file("job.py", f"{first}\nimport torch\nimport timm\nimport einops\nprint(einops.IS_PRELOADED)")
+    lab.run(script)
+    job = lab.run(script)
+    assert (job.stdout, starts(job)) == ("True\n", ["warm"])
+    assert [(each["library"], "initializes CUDA" in each["reason"]) for each in job.events("not_preloaded")] == [
+        ("timm", True)
+    ]
+
+
+def test_many_imports_that_initialize_cuda_leave_torch_preloaded(lab, library):
+    library("", "timm")
+    names = [f"timm.part{number}" for number in range(12)]
+    for name in names:
+        lab.file(
+            f"site-packages/{name.replace('.', '/')}.py", "import torch; torch.cuda._is_in_bad_fork = lambda: True"
+        )
+    script = lab.file("job.py", "import torch, timm\npass\n" + "".join(f"import {name}\n" for name in names))
+    lab.run(script)
+    job = lab.run(script)
+    assert (job.status, starts(job)) == (0, ["warm"])
+    assert {each["library"] for each in job.events("not_preloaded")} == set(names)
+
+
+@pytest.mark.parametrize(
+    ("variable", "start"),
+    [("TRITON_DEBUG", "cold"), ("MKLDNN_VERBOSE", "cold"), ("TRITON_CACHE_DIR", "warm"), ("NCCL_DEBUG_FILE", "warm")],
+)
+def test_ranks_start_cold_if_they_differ_in_what_native_code_reads_as_it_loads(lab, library, variable, start):
+    library("")
+    job = lab.up(role("rank", "", count=2, env={variable: "${rank}"}), preload="library").wait()
+    assert (job.status, starts(job)) == (0, [start] * 2)
+
+
+def test_a_library_of_triton_kernels_sees_tritons_variables(lab, library):
+    library("import ctypes; getenv = ctypes.CDLL(None).getenv", "triton")
+    library("import triton; IS_INTERPRETED = bool(triton.getenv(b'TRITON_INTERPRET'))", "timm")
+    script = "import os\nif os.path.exists('switch'): os.environ['TRITON_INTERPRET'] = '1'\nimport timm\n"
+    path = lab.file("job.py", script + "print(timm.IS_INTERPRETED)")
+    assert lab.run(path).stdout == "False\n"
+    (lab / "switch").touch()
+    assert lab.run(path).stdout == "True\n"
