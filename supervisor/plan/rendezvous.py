@@ -41,7 +41,9 @@ def is_on_one_node(settings: Settings) -> bool:
     """Also true of a range from 1 whose store no other node could find."""
     fewest, most = settings.nnodes or (1, 1)
     has_any_port = settings.rdzv_endpoint is not None and settings.rdzv_endpoint[1] == 0
-    return most == 1 or (fewest == 1 and (settings.standalone or has_any_port))
+    is_a_file = _family_of(settings) == "c10d" and settings.rdzv_conf.get("store_type", "").lower() == "file"
+    has_any_file = is_a_file and settings.rdzv_endpoint is None
+    return most == 1 or (fewest == 1 and (settings.standalone or has_any_port or has_any_file))
 
 
 def rendezvous_of(settings: Settings) -> tuple[Rendezvous | None, list[str]]:

@@ -114,7 +114,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = v.StreamChoice()
     tee: Annotated[v.StreamChoice, _torchrun(v.STREAMS, "Streams for both file and console.", "-t")] = v.StreamChoice()
     local_ranks_filter: Annotated[
-        tuple[int, ...], _torchrun(v.list_of(v.INTEGER), "Show only these local ranks on the console.")
+        tuple[int, ...], _torchrun(v.list_of(v.SIGNED_INTEGER), "Show only these local ranks on the console.")
     ] = ()
     duplicate_stdout_filters: Annotated[
         tuple[str, ...], _torchrun(v.SUBSTRINGS, "Copy matching teed lines to filtered_stdout.log.")
@@ -187,4 +187,6 @@ def _never_read(found: Mapping[str, Any]) -> tuple[str, ...]:
         return "node_rank", "master_port", "rdzv_endpoint"
     if found.get("rdzv_backend", "static") != "static":
         return "node_rank", "master_port"
-    return ("master_port",) if found.get("rdzv_endpoint") else ()
+    if found.get("rdzv_endpoint"):
+        return ("master_port",)
+    return ("node_rank",) if found.get("nnodes", (1, 1)) == (1, 1) and "master_port" not in found else ()

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 MAX_PROCESSES = 10_000
 MAX_SECONDS = 10 * 365 * 86400.0
+#: People write a row of nines for "no limit". Up to this, it counts as MAX_SECONDS.
+_MOST_WRITTEN = 1e20
 
 
 class Reader(Struct, frozen=True):
@@ -42,8 +44,11 @@ def word(value: object) -> str:
     return text(value).strip().lower().replace("_", "-")
 
 
+_INTEGER = r"\s*([+-]?[0-9](?:_?[0-9]){0,19})(\.0)?\s*"
+
+
 def integer(value: object, lowest: int = 0, highest: int = 2**31 - 1) -> int:
-    if isinstance(value, str | float) and (digits := re.fullmatch(r"\s*([+-]?[0-9]{1,20})(\.0)?\s*", str(value))):
+    if isinstance(value, str | float) and (digits := re.fullmatch(_INTEGER, str(value))):
         value = int(digits[1])
     if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= highest:
         raise expected(f"a whole number from {lowest} to {highest}", value)
@@ -52,7 +57,7 @@ def integer(value: object, lowest: int = 0, highest: int = 2**31 - 1) -> int:
 
 def switch(value: object) -> bool:
     spelling = str(value).strip().lower()
-    if spelling in ("true", "t", "yes", "y", "on") or re.fullmatch(r"0*[1-9][0-9]*", spelling):
+    if spelling in ("true", "t", "yes", "y", "on") or re.fullmatch(r"[+-]?0*[1-9][0-9]*", spelling):
         return True
     if spelling in ("false", "f", "no", "n", "off", "0"):
         return False
@@ -77,16 +82,16 @@ def duration(value: object) -> float:
     """Seconds, from a number or from text such as `500ms`, `2 min` or `1h30m`."""
     seconds = math.nan
     if isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = min(value, MAX_SECONDS + 1)
+        seconds = min(value, 2 * _MOST_WRITTEN)
     elif isinstance(value, str) and len(spelling := value.strip().lower()) <= 100:
         if re.fullmatch(rf"{_NUMBER}(e[+-]?[0-9]+)?", spelling):
             seconds = float(spelling)
         elif re.fullmatch(rf"({_NUMBER}\s*[a-z]+\s*)+", spelling):
             parts = re.findall(rf"({_NUMBER})\s*([a-z]+)", spelling)
             seconds = sum(float(amount) * _SECONDS_IN.get(unit, math.nan) for amount, unit in parts)
-    if not 0 <= seconds <= MAX_SECONDS:
+    if not 0 <= seconds <= _MOST_WRITTEN:
         raise expected("a duration such as 30, '500ms', '2 min' or '1h30m'", value)
-    return float(seconds)
+    return float(min(seconds, MAX_SECONDS))
 
 
 def positive_duration(value: object) -> float:
@@ -247,6 +252,7 @@ MODULE = Reader(module_name, "MODULE", _STRING)
 WORD = Reader(word, "NAME", _STRING)
 SWITCH = Reader(switch, "", {"type": "boolean"})
 INTEGER = integer_in(0, 2**31 - 1)
+SIGNED_INTEGER = integer_in(-(2**31), 2**31 - 1)
 LARGE_INTEGER = integer_in(0, 2**63 - 1)
 DURATION = Reader(duration, "TIME", _NUMBER_OR_STRING)
 POSITIVE_DURATION = Reader(positive_duration, "TIME", _NUMBER_OR_STRING)

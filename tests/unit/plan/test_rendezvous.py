@@ -6,6 +6,7 @@ import pytest
 
 from rankwarden.commands.run import plan_of, run
 from rankwarden.plan.errors import PlanError
+from rankwarden.plan.values import MAX_SECONDS
 
 C10D = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=a"
 
@@ -27,6 +28,7 @@ def plan(line):
         (f"{C10D} --rdzv-conf=timeout=5", {"join_timeout": 600}),
         (f"{C10D} --rdzv-conf=timeout=36000", {"join_timeout": 36000}),
         (f"{C10D} --rdzv-conf=join_timeout=5", {"join_timeout": 5, "store_timeout": 60}),
+        (f"{C10D} --rdzv-conf=join_timeout=999999999", {"join_timeout": MAX_SECONDS}),
         (f"{C10D} --rdzv-conf=read_timeout=3600", {"join_timeout": 600, "store_timeout": 3600}),
         (f"""{C10D} --rdzv-conf="'join_timeout=5,last_call_timeout=1,timeout=5'" """, {"join_timeout": 600}),
         (f"""{C10D} --rdzv-conf="join_timeout='7',is_host='n'" """, {"join_timeout": 7, "is_host": False}),
@@ -45,6 +47,8 @@ def test_where_and_how_long_the_nodes_meet(line, expected):
         "--standalone --rdzv-backend=x --rdzv-endpoint=: --node-rank=-1",
         "--nnodes=1:4 --rdzv-backend=c10d --rdzv-endpoint=localhost:0",
         "--rdzv-backend=c10d --rdzv-endpoint=/shared/file --rdzv-conf=store_type=file",
+        "--nnodes=1:2 --rdzv-backend=c10d --rdzv-conf=store_type=file",
+        "--nnodes=1 --node-rank=-1",
     ],
 )
 def test_lines_that_come_to_one_node(line):

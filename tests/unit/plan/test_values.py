@@ -60,3 +60,16 @@ def test_the_command_line_beats_pet_variables_which_beat_torchs_own():
     environ |= {"PET_SHUTDOWN_TIMEOUT": "2", "PET_STANDALONE": "1"}
     assert read_flags({}, environ) == {"grace": 2, "standalone": True}
     assert read_flags({"grace": "3"}, environ)["grace"] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "expected"),
+    [
+        ("shutdown_timeout", "9999999999", {"grace": values.MAX_SECONDS}),
+        ("local_ranks_filter", "-1", {"local_ranks_filter": (-1,)}),
+        ("max_restarts", "1_000", {"max_restarts": 1000}),
+        ("standalone", "-1", {"standalone": True}),
+    ],
+)
+def test_numbers_that_torchrun_takes(name, written, expected):
+    assert read_flags({}, {f"PET_{name.upper()}": written}) == expected
