@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from . import placeholders
 from .errors import PlanError
-from .model import Meeting, Plan, Role
-from .rendezvous import check_host, is_on_one_node, node_timeout_of, rendezvous_of
+from .model import Meeting, Plan, Rendezvous, Role
+from .rendezvous import c10d_port, check_host, is_on_one_node, node_timeout_of, rendezvous_of
 from .settings import Settings
 from .stages import order_stages
 from .values import MAX_PROCESSES, signal_number, word
@@ -86,7 +86,7 @@ def make_plan(
         settings=settings,
         roles=tuple(roles),
         stages=order_stages(roles),
-        meeting=Meeting(settings.rdzv_id or "none", _LOOPBACK, None) if rendezvous else _meeting(settings),
+        meeting=_meeting_of_nodes(settings, rendezvous) if rendezvous else _meeting(settings),
         rendezvous=rendezvous,
         stop_signals=stop_signals,
         notes=(
@@ -146,11 +146,15 @@ def _is_static(settings: Settings) -> bool:
     return settings.rdzv_backend == "static" and has_address and not settings.standalone
 
 
+def _meeting_of_nodes(settings: Settings, rendezvous: Rendezvous) -> Meeting:
+    return Meeting(settings.rdzv_id or "none", _LOOPBACK, None, rendezvous.port if rendezvous.store == "tcp" else None)
+
+
 def _meeting(settings: Settings) -> Meeting:
     standalone = settings.standalone or (settings.rdzv_backend == "static" and not _is_static(settings))
     run_id = settings.rdzv_id or (_random_uuid() if standalone else "none")
     if not _is_static(settings):
-        return Meeting(run_id, settings.local_addr or _LOOPBACK, None)
+        return Meeting(run_id, settings.local_addr or _LOOPBACK, None, c10d_port(settings))
     address, port = settings.rdzv_endpoint or (settings.master_addr or _LOOPBACK, settings.master_port)
     check_host(address)
     if port is None:

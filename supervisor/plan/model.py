@@ -66,6 +66,8 @@ class Meeting(Struct, frozen=True):
     address: str
     #: None for a free port, chosen anew for each attempt.
     port: int | None
+    #: The port of the launch line's endpoint, if torchrun would have a store there. A script may name it.
+    endpoint_port: int | None = None
 
 
 class Rendezvous(Struct, frozen=True, kw_only=True):

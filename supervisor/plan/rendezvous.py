@@ -89,6 +89,14 @@ def node_timeout_of(settings: Settings) -> float:
     return min(max(settings.node_timeout, silence), v.MAX_SECONDS)
 
 
+def c10d_port(settings: Settings) -> int | None:
+    """Where torchrun would serve a c10d store, if the launch line tells."""
+    if settings.rdzv_backend != "c10d" or settings.standalone:
+        return None
+    _, port = settings.rdzv_endpoint or ("", None)
+    return _DEFAULT_PORTS["c10d"] if port is None else port or None
+
+
 def check_host(host: str) -> None:
     if "/" in host:
         raise PlanError(f"--rdzv-endpoint: {v.expected('HOST or HOST:PORT', host)}; a path needs store_type=file")

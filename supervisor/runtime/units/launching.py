@@ -135,8 +135,7 @@ class Launcher:
                 env[LOADER_VARIABLE] = run.plan.settings.loader_start
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
         if (first := self.layout.placement.sites[0]).serves_store and self.layout.in_world(role):
-            terms = run.plan.rendezvous
-            ports = [self.master_port, *([terms.port] if terms and terms.store == "tcp" else [])]
+            ports = [self.master_port, *filter(None, [run.plan.meeting.endpoint_port])]
             env[STORE_VARIABLE] = " ".join(map(str, [first.address, *ports]))
         if owner := self.layout.owner(unit):
             env["RANKWARDEN_OWNER_RANK"] = str(self.layout.rank(owner))

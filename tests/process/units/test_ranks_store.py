@@ -51,6 +51,21 @@ def test_the_store_outlives_rank_0(lab, flags):
     assert (job.wait().status, lab.notes) == (0, ["sum 2"] * 2)
 
 
+def test_a_script_that_sets_the_port_of_a_c10d_endpoint_has_a_store_that_outlives_rank_0(lab):
+    script = lab.torch_script("""
+        os.environ["MASTER_PORT"] = sys.argv[1]
+        join()
+        if RANK == 1:
+            await_mark("rank 0 has gone")
+            dist.distributed_c10d._get_default_store().add("key", 1)
+    """)
+    port = free_port()
+    job = lab.start("--nproc-per-node=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{port}", script, port)
+    job.await_event("process_exited")
+    (lab / "rank 0 has gone").touch()
+    assert job.wait().status == 0
+
+
 def test_a_group_can_be_made_again_whoever_comes_first_and_at_any_size(lab):
     script = lab.torch_script(
         SUM
