@@ -7,6 +7,7 @@ The lines have the shapes of those that frameworks and computing centres publish
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -178,6 +179,24 @@ def test_a_c10d_job_runs_beside_another_that_has_its_endpoint(lab, pair, first):
     (lab / "release").touch()
     pair.finish(holding, "first")
     assert len(pair.finish([early, pair.start(1, OURS, f"{C10D} --rdzv_id third job.py", "third")], "third")) == 2
+
+
+@pytest.mark.parametrize(
+    "endpoint", ["10.78.0.3:29500", "node1:29500 --rdzv_conf is_host=0"], ids=["on another machine", "on a node"]
+)
+def test_jobs_meet_at_a_c10d_store_that_belongs_to_no_job(lab, pair, endpoint):
+    script = """
+        import torch.distributed
+        store = torch.distributed.TCPStore("127.0.0.1", 29500, is_master=True, wait_for_workers=False)
+        mark("serving")
+        sys.stdin.read()
+    """
+    command = [*pair.network.inside(0 if "node1" in endpoint else 2), sys.executable, lab.script(script, "store.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE):
+        lab.await_marks("serving")
+        line = f"--nnodes 2 --node_rank $N --rdzv_backend c10d --rdzv_id 101 --rdzv_endpoint {endpoint} job.py"
+        pair.compare(line)
+        assert len(pair.run(OURS, line, "again")) == 2
 
 
 def test_a_file_store_serves_the_next_job_after_one_was_killed(lab, pair):

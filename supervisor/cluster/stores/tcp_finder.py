@@ -1,8 +1,8 @@
 """Finding the job's TCPStore, and serving it if that falls to this node.
 
-It is at the endpoint, with two exceptions. If another job has the endpoint's port, this job's store is on a free port
-of that machine, and a key in the store at the endpoint says which. If the endpoint is a file, a note beside it says
-where the store is.
+It is at the endpoint, with two exceptions. If another job or program has the endpoint's port, this job's store is on a
+free port of one of its nodes, and a key in the store at the endpoint says where. If the endpoint is a file, a note
+beside it says where the store is.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ _CONNECT_TIMEOUT = timedelta(seconds=20)
 _PORT_TIMEOUT = 10.0
 #: A store that has had no owner for this long is another program's, such as torchrun's.
 _OWNER_TIMEOUT = 3.0
+#: How long a node that is not to serve waits for one that is, when the store at the endpoint is another program's.
+_STAND_IN_AFTER = 6.0
 _SIGNPOST_INTERVAL = 2.0
 _NO_JOB = "\0"
 
@@ -59,6 +61,8 @@ class Finder:
         self._server: Any = None
         self._signpost: Any = None
         self._began_at = time.monotonic()
+        #: When a store with no owner was first found at the endpoint.
+        self._ownerless_since: float | None = None
 
     def find(self) -> Found:
         """Waits for as long as it takes. Each try looks the name up again, and so decides again who serves."""
@@ -104,33 +108,44 @@ class Finder:
         obstacle = f"it belongs to {whose}; give each job a port of its own"
         if config["resume"]:
             raise StoreUnusable(obstacle)
-        if config["backend"] == "c10d" and (moved := self._find_moved(found.client, should_serve)):
+        # A store that runs by itself may have no node beside it, so any node may have to serve.
+        now = time.monotonic()
+        self._ownerless_since = (self._ownerless_since or now) if owner is None else None
+        stands_in = now - (self._ownerless_since or now) >= _STAND_IN_AFTER
+        if config["backend"] == "c10d" and (moved := self._find_moved(found, should_serve or stands_in)):
             return moved
         raise _NotYet(obstacle)
 
-    def _find_moved(self, at_endpoint: Any, should_serve: bool) -> Found | None:
-        host = self._endpoint[0]
-        listed = at_endpoint.get(self._moved_key).decode() if at_endpoint.check([self._moved_key]) else ""
-        if (found := self._visit_if_ours(host, listed)) or not should_serve or self._server:
+    def _find_moved(self, at_endpoint: Found, should_serve: bool) -> Found | None:
+        store = at_endpoint.client
+        listed = store.get(self._moved_key).decode() if store.check([self._moved_key]) else ""
+        if (found := self._follow(listed)) or not should_serve or self._server:
             return found
-        server = self._serve(0, self._run_id)
-        # Another node on this machine may be doing the same.
-        if at_endpoint.compare_set(self._moved_key, listed, str(server.port)).decode() != str(server.port):
+        server, is_here = self._serve(0, self._run_id), _is_local(self._endpoint[0])
+        signpost = str(server.port) if is_here else f"{self._config['local_addr'] or at_endpoint.address} {server.port}"
+        # Another node may be doing the same.
+        if store.compare_set(self._moved_key, listed, signpost).decode() != signpost:
             return None
         self._server = server
-        self._store.in_background(lambda: self._keep_signpost(server.port))
-        return self._visit_if_ours(host, str(server.port))
+        self._store.in_background(lambda: self._keep_signpost(signpost, is_here))
+        return self._follow(signpost)
 
-    def _keep_signpost(self, port: int) -> None:
+    def _follow(self, signpost: str) -> Found | None:
+        """It reads `HOST PORT`, or `PORT` for the endpoint's machine."""
+        host, _, port = signpost.rpartition(" ")
+        return self._visit_if_ours(host or self._endpoint[0], port)
+
+    def _keep_signpost(self, signpost: str, may_take_endpoint: bool) -> None:
         """Nodes can come at any time, also after the job that had the endpoint has ended."""
         while not self._store.closed.wait(_SIGNPOST_INTERVAL):
             with contextlib.suppress(RuntimeError):
-                self._signpost = self._serve(self._endpoint[1], _NO_JOB)
-                self._signpost.set(self._moved_key, str(port))
-                return
+                if may_take_endpoint:
+                    self._signpost = self._serve(self._endpoint[1], _NO_JOB)
+                    self._signpost.set(self._moved_key, signpost)
+                    return
             with contextlib.suppress(OSError, RuntimeError):
                 address_towards(self._endpoint)
-                self.connect(self._endpoint).compare_set(self._moved_key, "", str(port))
+                self.connect(self._endpoint).compare_set(self._moved_key, "", signpost)
 
     def _find_by_file(self) -> Found:
         with open(self._note, "a+", errors="replace") as note:
