@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 RUNS ?= 1000
 SEED ?= 0
 
-.PHONY: demo test test-system test-frameworks chaos lint bench setup clean
+.PHONY: demo test test-system test-frameworks test-versions test-gpu chaos lint bench setup clean
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,14 @@ test-system: setup
 test-frameworks: setup
 	$(BIN)/python tests/frameworks/environments.py
 	$(BIN)/pytest -n 2 tests/frameworks
+
+# Needs micromamba, for other Pythons. A part of it: make test-versions ONLY=torch-2.4 ARGS='-x tests/process/warm'
+test-versions:
+	$(PYTHON) tests/versions/run_on_versions.py $(addprefix --only=,$(ONLY)) $(ARGS)
+
+# Needs one idle NVIDIA GPU. It uses the torch of PYTHON if that is a CUDA build, and otherwise installs one.
+test-gpu:
+	$(PYTHON) tests/gpu/run_on_gpu.py $(ARGS)
 
 chaos: setup
 	$(BIN)/python tests/chaos/soak.py $(RUNS) $(SEED)

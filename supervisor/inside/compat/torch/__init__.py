@@ -15,6 +15,7 @@ CHECKPOINT_FOLDER = "/torch/distributed/checkpoint/"
 SAVE_FRAMES = {"save_wrapper": (CHECKPOINT_FOLDER,), "_execute_save_impl": (CHECKPOINT_FOLDER,)}
 STEP_FRAMES = {
     "_call_impl": ("/torch/nn/modules/module.py",),
+    # Older torch calls it `_fn`, as it does the wrapper around an optimizer's `state_dict`, which is no step.
     "compile_wrapper": ("/torch/_dynamo/eval_frame.py",),
     "wrapper": ("/torch/optim/optimizer.py",),
     "_get_iterator": ("/torch/utils/data/dataloader.py",),

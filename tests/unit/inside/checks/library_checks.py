@@ -53,11 +53,15 @@ def check_that_every_save_calls_an_inner_function():
 
 
 def check_the_frames_of_a_save():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as folder:
         called = set()
         threading.setprofile(lambda frame, *_: called.add((frame.f_code.co_filename, frame.f_code.co_name)))
-        dcp.async_save({"weight": torch.ones(1)}, checkpoint_id=folder, no_dist=True).result()
+        dcp.async_save({"weight": torch.ones(1)}, checkpoint_id=folder).result()
     in_thread = {name for file, name in called if functions.CHECKPOINT_FOLDER in file}
+    if torch.__version__ < "2.9":
+        assert "save" in in_thread
+        return
     # An asynchronous save runs in one of these: the first in a thread, the second in a process.
     sources = "".join(path.read_text() for path in Path(dcp.__file__).parent.glob("*_executor.py"))
     assert [name in in_thread for name in functions.SAVE_FRAMES] == [True, False]
@@ -74,8 +78,12 @@ def check_the_frames_of_a_step():
         optimizer.step()
 
     called = functions_called_by(step)
-    for name, parts in functions.STEP_FRAMES.items():
-        assert any(function == name and part in file for file, function in called for part in parts), name
+    missing = {
+        name
+        for name, parts in functions.STEP_FRAMES.items()
+        if not any(function == name and part in file for file, function in called for part in parts)
+    }
+    assert missing <= ({"compile_wrapper"} if torch.__version__ < "2.8" else set()), missing
 
 
 # dataloader
@@ -275,11 +283,11 @@ def check_that_an_optimizer_marks_its_class():
 
 def check_cuda_in_a_fork():
     def in_fork():
-        assert state.parent_used_cuda(torch.cuda) == has_gpu
+        assert state.parent_used_cuda(torch.cuda) == torch.backends.cuda.is_built()
 
     assert not state.parent_used_cuda(torch.cuda)
-    if has_gpu := torch.cuda.is_available():
-        torch.cuda.init()
+    # In a CUDA build the question alone leaves the mark, even with no GPU.
+    torch.cuda.is_available()
     assert passes_in_a_fork(in_fork)
 
 
