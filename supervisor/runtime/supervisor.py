@@ -35,6 +35,7 @@ from .link import Link
 from .output.routing import Router
 from .peers import Peers
 from .probe.dispatch import ProbeDispatcher
+from .processes import readiness
 from .processes.children import Processes
 from .processes.member import Member
 from .startup.run import Run
@@ -61,6 +62,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     pipes = [descriptor for descriptor in (0, 1, 2) if not stat.S_ISREG(os.fstat(descriptor).st_mode)]
     journal = Journal(run)
     record_loop_errors(journal.record)
+    readiness.import_libraries(run.plan.roles)
     parts = _build_parts(run, journal, link)
     job = Job(parts)
     receiver = SignalReceiver(link, signals, job, parts)

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from harness import wait_for
+from harness import role, wait_for
 from nodes import Nodes, finish_alike
 from rankwarden.system.ports import Port
 from strain import failing_forks, few_descriptors, limit_descriptors, suspended, with_descriptors
@@ -118,3 +118,23 @@ def test_a_node_goes_on_after_a_ctrl_z_that_outlasts_the_fence_that_its_guardian
     result = finish_alike(jobs)
     port.release()
     assert (result["outcome"], result["attempts"]) == ("completed", 1)
+
+
+@pytest.mark.parametrize("check", ["log", "http"])
+def test_a_readiness_check_outlasts_a_shortage_of_descriptors(lab, check):
+    port = Port()
+    serves = f"""
+        from http.server import HTTPServer, SimpleHTTPRequestHandler
+        mark("up")
+        await_mark("short")
+        print("at port 7")
+        HTTPServer(("127.0.0.1", {port.number}), SimpleHTTPRequestHandler).serve_forever()
+    """
+    ready = {"log": r"port \d+", "http": f"http://127.0.0.1:{port.number}/"}[check]
+    job = lab.up(role("web", serves, kind="sink", ready={check: ready, "timeout": 20}), role("train", ""))
+    lab.await_marks("up")
+    with no_descriptors(job.supervisor_pid):
+        (lab / "short").touch()
+        wait_for(lambda: "at port 7" in job.stdout, "the line")
+    assert job.wait().status == 0
+    port.release()

@@ -1,6 +1,7 @@
 """Finding out when a process is ready. The core owns the time limit."""
 
 import asyncio
+import importlib
 import os
 import socket
 from collections.abc import Awaitable, Callable, Sequence
@@ -8,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from msgspec.structs import replace
 
 from ...plan.errors import PlanError
+from ...plan.model import Role
 from ...plan.values import endpoint
 from ...system.spawn import Launch, SpawnError
 from ..output.stream import Stream
@@ -16,6 +18,13 @@ from .line_matcher import LineMatcher
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 _NETWORK_TIMEOUT = 5.0
+_LIBRARIES = {"log": "regex", "http": "http.client"}
+
+
+def import_libraries(roles: Sequence[Role]) -> None:
+    """Before the job begins, since an import needs a free descriptor. A job that has no use for them starts sooner."""
+    for check in {role.ready.check for role in roles if role.ready} & _LIBRARIES.keys():
+        importlib.import_module(_LIBRARIES[check])
 
 
 class ReadinessCheck:
