@@ -58,7 +58,11 @@ def plan_script(
         script=None if settings.no_python or settings.module else command[-1],
     )
     stem = script if settings.module else os.path.splitext(os.path.basename(script.rstrip("/")))[0]
-    return make_plan(settings.name or stem or "job", settings, [role], notes)
+    plan = make_plan(settings.name or stem or "job", settings, [role], notes)
+    if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and environ.get("MASTER_PORT") == str(plan.meeting.port):
+        # We run inside a rank, whose launcher has that port. torchrun would share that launcher's store.
+        return replace(plan, meeting=replace(plan.meeting, port=None, endpoint_port=plan.meeting.port))
+    return plan
 
 
 def resolve_count(count: int | str, count_devices: DeviceCounter, origin: str) -> int:

@@ -127,6 +127,12 @@ def test_a_script_may_serve_stores_on_ports_of_its_own(lab):
     assert (lab.run(script, free_port(), free_port()).status, lab.notes) == (0, ["sum 2", "sum 2", "sum 1"])
 
 
+def test_a_launcher_inside_a_rank_may_be_given_that_ranks_master_port(lab):
+    script = lab.torch_script(SUM + "\n    join(); show_sum(); dist.barrier()")
+    inner = f"rankwarden run --nproc-per-node=2 --master-addr=$MASTER_ADDR --master-port=$MASTER_PORT {script}"
+    assert (lab.run("--no-python", "sh", "-c", inner).status, lab.notes) == (0, ["sum 2"] * 2)
+
+
 def test_a_store_that_the_script_already_serves_is_joined(lab):
     script = lab.torch_script(
         SUM
