@@ -199,6 +199,27 @@ def test_jobs_meet_at_a_c10d_store_that_belongs_to_no_job(lab, pair, endpoint):
         assert len(pair.run(OURS, line, "again")) == 2
 
 
+def test_the_ranks_meet_although_a_proxy_passes_on_only_the_port_of_a_c10d_endpoint(lab, pair):
+    script = """
+        import contextlib, select, socket, threading
+
+        def relay(near):
+            with near, contextlib.suppress(OSError), socket.create_connection(("10.78.0.1", 29500)) as far:
+                while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
+                    (far if source is near else near).sendall(data)
+
+        server = socket.create_server(("", 29500))
+        mark("serving")
+        while server in select.select([server, sys.stdin], [], [])[0]:
+            threading.Thread(target=relay, args=(server.accept()[0],), daemon=True).start()
+    """
+    with subprocess.Popen([*pair.network.inside(2), sys.executable, lab.script(script, "proxy.py")], stdin=-1):
+        lab.await_marks("serving")
+        pair.compare(
+            "--nnodes 2 --rdzv_backend c10d --rdzv_endpoint 10.78.0.3:29500 --rdzv_conf is_host=$(each 1 0) job.py"
+        )
+
+
 def test_a_file_store_serves_the_next_job_after_one_was_killed(lab, pair):
     line = f"--nnodes 2 --rdzv_backend c10d --rdzv_endpoint {lab / 'meet'} --rdzv_conf store_type=file job.py"
     killed = pair.start(1, OURS, line, "killed")

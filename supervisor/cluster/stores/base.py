@@ -11,6 +11,7 @@ LEADER = "leader"
 #: Takes an event's name and its values:
 #:
 #:     located HOST PORT           where the store is, which may not be the endpoint
+#:     proxied                     this node serves the store, and HOST is not its own address
 #:     connected ADDRESS IS_HOST   this node is a member; ADDRESS is its own, on the route to the store
 #:     board TEXT                  the latest board; earlier ones may be skipped
 #:     mail TEXT...                messages for this node, or for the leader if it leads

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .base import LEADER, Emit, Store, StoreUnusable, short_message
-from .tcp_finder import LONG_TIMEOUT, OWNER_KEY, Finder, with_pauses
+from .tcp_finder import LONG_TIMEOUT, OWNER_KEY, Finder, is_local, with_pauses
 
 #: A node that has left or expired has its heartbeat counter moved this far below zero.
 _GONE = -(2**40)
@@ -40,6 +40,8 @@ class TcpStore(Store):
         self._finder = Finder(self, torch.TCPStore)
         self.place, address, self._writer, self._server = self._finder.find()
         self.emit("located", *self.place)
+        if self._server and not is_local(self.place[0]):
+            self.emit("proxied")
         self._heartbeat_clients = [self._connect()]
         if not self._server:
             self.renew()

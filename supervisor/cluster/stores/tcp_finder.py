@@ -91,7 +91,7 @@ class Finder:
 
     def _find_at_endpoint(self) -> Found:
         config, (host, port) = self._config, self._endpoint
-        should_serve = not config["resume"] and (_is_local(host) if config["is_host"] is None else config["is_host"])
+        should_serve = not config["resume"] and (is_local(host) if config["is_host"] is None else config["is_host"])
         if should_serve and not self._server:
             try:
                 self._server = self._serve(port, self._run_id)
@@ -121,7 +121,7 @@ class Finder:
         listed = store.get(self._moved_key).decode() if store.check([self._moved_key]) else ""
         if (found := self._follow(listed)) or not should_serve or self._server:
             return found
-        server, is_here = self._serve(0, self._run_id), _is_local(self._endpoint[0])
+        server, is_here = self._serve(0, self._run_id), is_local(self._endpoint[0])
         signpost = str(server.port) if is_here else f"{self._config['local_addr'] or at_endpoint.address} {server.port}"
         # Another node may be doing the same.
         if store.compare_set(self._moved_key, listed, signpost).decode() != signpost:
@@ -196,7 +196,7 @@ def with_pauses() -> Iterator[None]:
         time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
 
 
-def _is_local(host: str) -> bool:
+def is_local(host: str) -> bool:
     """Behind address translation, a machine's own name can resolve to an address that it cannot bind."""
     addresses = _addresses_of(host)
     for family, address in addresses:

@@ -55,6 +55,8 @@ class Membership:
         self.is_cut_off = False
         self.store_has_gone = False
         self.own_name_is_reachable = True
+        #: This node serves the store behind a proxy, which may pass on no other port.
+        self.is_proxied = False
         #: Where the store is. That is not the endpoint if a file names it, or if another job has the port.
         self.store_host, self._store_port = rendezvous.host, rendezvous.port
         self._run = run
@@ -158,7 +160,9 @@ class Membership:
             case ["host_name", is_reachable]:
                 self.own_name_is_reachable = is_reachable
             case ["located", host, port]:
-                self.store_host, self._store_port = host, port
+                self.store_host, self._store_port, self.is_proxied = host, port, False
+            case ["proxied"]:
+                self.is_proxied = True
             case ["connected", address, is_host]:
                 now = time.monotonic()
                 self._lease = self._lease if self._lease and self._was_member else Lease(self._timeout, now)

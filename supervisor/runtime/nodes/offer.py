@@ -18,7 +18,9 @@ def offer_of(
     is_static, is_local = settings.rdzv_backend == "static", is_host or network.is_loopback(address)
     # torchrun's static back end does not read --local-addr, and gives the ranks the endpoint.
     given = None if is_static and is_host else settings.local_addr
-    if is_host:
+    if membership.is_proxied and not is_static:
+        given = given or address
+    elif is_host:
         address = membership.store_host
     elif is_local and rendezvous.store == "etcd" and membership.own_name_is_reachable:
         # This node reaches etcd by loopback, which is no address for the other nodes to reach it by.
