@@ -33,3 +33,20 @@ def lab():
     left = lab.close()
     assert not bugs
     assert not left
+
+
+@pytest.fixture(params=["gloo", "stand-in"])
+def each_backend(lab, request):
+    """Runs a test's `torch_script` cold on gloo, and warm on the stand-in for NCCL."""
+    lab.backend, lab.imports_torch_first = request.param, request.param == "stand-in"
+    return request.param
+
+
+@pytest.fixture
+def stand_in(lab):
+    lab.backend, lab.imports_torch_first = "stand-in", True
+
+
+@pytest.fixture
+def warm(lab):
+    lab.imports_torch_first = True

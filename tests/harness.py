@@ -67,9 +67,11 @@ TORCH = """
         dist.barrier()
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
 
-    def step():
-        dist.all_reduce(torch.ones(4))
+    def step(group=None):
+        dist.all_reduce(torch.ones(4), group=group)
         time.sleep(0.01)
+
+    barrier, new_group = dist.barrier, dist.new_group
 
     class Numbers(torch.utils.data.Dataset):
         def __len__(self):
@@ -80,6 +82,25 @@ TORCH = """
 
     def on_item(index):
         pass
+"""
+
+# The same job as it behaves on NCCL.
+ON_THE_STAND_IN = """
+    import nccl_stand_in as nccl
+
+    def join(timeout=300):
+        nccl.init(timeout)
+
+    def step(group=None):
+        loss = nccl.all_reduce(torch.ones(4), group)
+        loss.item()
+        time.sleep(0.01)
+
+    def barrier():
+        done = nccl.barrier()
+        done.item()
+
+    new_group = nccl.new_group
 """
 
 
@@ -220,6 +241,10 @@ class Lab:
     def __init__(self, folder):
         self.folder = folder
         self.jobs = []
+        #: What `torch_script` runs on: `gloo`, or NCCL's `stand-in`.
+        self.backend = "gloo"
+        #: Makes a `torch_script` warm from its first launch, which saves an import of torch for each rank.
+        self.imports_torch_first = False
         self._terminals = []
         unwanted = ("PET_", "TORCHELASTIC_", "SLURM_", "RANKWARDEN_", "PYTEST_", "OMP_", "CUDA_", "PYTHONUNBUFFERED")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
@@ -245,7 +270,10 @@ class Lab:
         return self.file(name, PRELUDE + textwrap.dedent(body))
 
     def torch_script(self, body):
-        return self.script(textwrap.dedent(TORCH) + textwrap.dedent(body))
+        parts = [TORCH, ON_THE_STAND_IN * (self.backend == "stand-in"), body]
+        shutil.copy(ROOT / "tests/nccl_stand_in.py", self.folder)
+        first = "import torch, torch.distributed\n" * self.imports_torch_first
+        return self.file("job.py", first + PRELUDE + "".join(map(textwrap.dedent, parts)))
 
     def job_file(self, *roles, **settings):
         def toml(value):
