@@ -60,6 +60,8 @@ class KillReason(enum.Enum):
     EXIT_TIMED_OUT = enum.auto()
     #: It has run all its exit hooks, and each of its threads waits for another.
     DEADLOCKED = enum.auto()
+    #: It waits in a collective that needs a rank that has gone.
+    PEER_IS_DEAD = enum.auto()
     #: It is a pool's DataLoader worker, and the process that asked for it has gone.
     REQUESTER_GONE = enum.auto()
 
@@ -72,9 +74,11 @@ class WillNotExit(Struct, frozen=True):
 
 
 class WaitingForDeadPeer(Struct, frozen=True):
-    """After a failure, this rank and all the others wait for a peer that is dead."""
+    """While the group is being stopped: this rank waits for a peer that has gone, and can never return."""
 
     unit: UnitId
+    #: The process that waits, if its probe has reported.
+    process: ProcessId | None = None
 
 
 class ForwardRequested(Struct, frozen=True):

@@ -2,13 +2,14 @@
 
 import enum
 import math
-from collections.abc import Iterable
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from .collectives import Tally as Tally
+from .collectives import Unfinished
 from .identity import UnitId
-from .stacks import Snapshot
+from .stacks import Handling, Snapshot
 
 
 class Raised(Struct, frozen=True):
@@ -36,28 +37,100 @@ class Complaint(enum.Enum):
     PEER_LATE = enum.auto()
 
 
-class Tally(Struct, frozen=True):
-    """A rank's count of collectives in the default process group."""
+class Place(str, enum.Enum):
+    """Where a rank's main thread is. `core/diagnosis/places.py` tells from its stack."""
 
-    groups_joined: int = 0
-    begun: int = 0
-    #: How many it had begun when it left the group.
-    left_after: int | None = None
+    #: In the framework's function for a collective, for a send or receive, or for making or destroying groups.
+    COLLECTIVE = "collective"
+    TRANSFER = "transfer"
+    JOINING = "joining"
+    LEAVING = "leaving"
+    #: In a native `wait`, as for the result of an asynchronous collective.
+    WORK = "work"
+    #: In a call that may wait for the GPU.
+    DEVICE = "device"
+    #: Asleep, holding the GIL, or waiting for a lock, a queue or a socket.
+    ELSEWHERE = "elsewhere"
+    UNCLEAR = "unclear"
 
-    def missed_one_of(self, peers: Iterable["Tally"]) -> bool:
-        """Whether another rank has begun a collective that this one had not begun when it left."""
-        alike = (peer for peer in peers if peer.groups_joined == self.groups_joined)
-        return self.left_after is not None and any(peer.begun > self.left_after for peer in alike)
+
+_WAITING_PLACES = (Place.COLLECTIVE, Place.TRANSFER, Place.JOINING, Place.WORK)
+#: A loop can be in a call to the GPU at every sample. One call that lasts this long is taken to be blocked.
+BLOCKED_AFTER = 0.75
+
+
+class DeadThread(Struct, frozen=True):
+    name: str
+    message: str
+    traceback: str
 
 
 class RankState(Struct, frozen=True, kw_only=True):
-    """One rank of a group that makes no progress."""
+    """One rank of a group that makes no progress, or that is being stopped."""
 
     unit: UnitId
+    rank: int = 0
     #: Its Python processes, the one that does the training first.
     snapshots: tuple[Snapshot, ...] = ()
+    #: By the framework's reading of its stack: it is in a collective; it is in one that never ends once a peer dies.
     in_collective: bool = False
+    waits_in_vain: bool = False
+    place: Place = Place.UNCLEAR
+    #: For how long its main thread is known to have run no Python.
+    native_for: float = 0.0
+    may_be_saving: bool = False
+    has_exited: bool = False
+    #: In all its groups.
     collectives: int = 0
+    steps: int = 0
+    replays_graphs: bool = False
+    tally: Tally = Tally()
+    #: None where torch keeps no record of them, or the rank has not answered.
+    unfinished: tuple[Unfinished, ...] | None = None
+    #: The global rank at the other end of its latest send or receive.
+    latest_peer: int | None = None
+    handling: Handling | None = None
+    #: The last of its threads to end with an exception.
+    dead_thread: DeadThread | None = None
+
+    @property
+    def is_gone(self) -> bool:
+        """It begins no more collectives in the group that it was in."""
+        return self.has_exited or (self.tally.left_after is not None and self.tally.joining is None)
+
+    @property
+    def is_waiting(self) -> bool:
+        """It has an unfinished collective, or its stack shows a wait that no count covers."""
+        # A CUDA graph's collectives are counted only when it is captured.
+        in_graph = self.replays_graphs and self.place is Place.DEVICE
+        return not self.is_gone and bool(self.unfinished or in_graph or self._stack_shows_a_wait)
+
+    @property
+    def is_blocked(self) -> bool:
+        """It is waiting, and its main thread is seen to be held by that."""
+        is_held = self.in_collective or (self.place is Place.DEVICE and self.native_for >= BLOCKED_AFTER)
+        return not (self.is_gone or self.may_be_saving) and (
+            self._stack_shows_a_wait or bool(self.unfinished and is_held)
+        )
+
+    @property
+    def transfer_peers(self) -> list[int]:
+        """The global ranks at the other ends of the sends and receives that it is known to wait in."""
+        blocking = [self.latest_peer] if self.place is Place.TRANSFER else []
+        return [peer for peer in (*(each.peer for each in self.unfinished or ()), *blocking) if peer is not None]
+
+    @property
+    def is_starved(self) -> bool:
+        """One of its threads has died, and the main one sleeps or waits for a lock or a queue."""
+        return self.dead_thread is not None and self.place is Place.ELSEWHERE
+
+    @property
+    def _stack_shows_a_wait(self) -> bool:
+        return self.place in _WAITING_PLACES or (self.in_collective and self.unfinished is None)
+
+    def before_joining(self) -> "RankState":
+        """Without its counts from an earlier default group."""
+        return replace(self, tally=Tally(self.tally.groups_joined))
 
 
 class Evidence(Struct, frozen=True, kw_only=True):
@@ -81,6 +154,12 @@ class Evidence(Struct, frozen=True, kw_only=True):
     cannot_start: CannotStart | None = None
     raised: Raised | None = None
     complaint: Complaint | None = None
+    #: An error of its own device, from its output.
+    device_fault: str | None = None
+    #: A watchdog has ended it without saying why.
+    by_watchdog: bool = False
+    #: An exception of its own that it was handling when it left the group, exited 0 or lost a peer.
+    handled: Raised | None = None
     crash_stack: str | None = None
     out_of_memory: bool = False
     #: Says which of its DataLoader workers died, and how.

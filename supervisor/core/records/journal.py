@@ -19,7 +19,7 @@ from .journal_format import (
     ProcessRecord,
     Record,
 )
-from .outcome import Verdict
+from .outcome import Leaver, Verdict
 from .stacks import Frame
 
 # The job
@@ -170,6 +170,12 @@ class GroupHung(GroupStill, tag="group_hung"):
     level = "error"
 
 
+class RanksLeftEarly(Record, tag="ranks_left_early"):
+    """The job has completed, but these ranks exited before a collective that others had begun."""
+
+    ranks: tuple[Leaver, ...]
+
+
 class FailureNoticed(Record, tag="failure_noticed"):
     #: None if it was on another node.
     process: ProcessName | None
@@ -293,6 +299,10 @@ class ProcessHoldsSigterm(ProcessRecord, tag="process_holds_sigterm"):
 
 class ProcessCannotUnwind(ProcessRecord, tag="process_cannot_unwind"):
     level = "warning"
+
+
+class ProcessReleased(ProcessRecord, tag="process_released"):
+    """It was killed before the end of its grace, since it waited for a rank that had gone."""
 
 
 class ServerEnded(ProcessRecord, tag="server_ended"):

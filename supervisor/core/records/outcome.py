@@ -48,6 +48,14 @@ class Victim(Struct, frozen=True):
     rank: int
 
 
+class Leaver(Struct, frozen=True):
+    """A rank that exited 0 before a collective that the others went on to begin."""
+
+    role: str
+    rank: int
+    step: int | None = None
+
+
 class Verdict(Struct, frozen=True):
     culprit: Culprit
     victims: tuple[Victim, ...] = ()
@@ -70,6 +78,8 @@ class Ending(Struct, frozen=True):
     verdict: Verdict | None = None
     #: Die by this signal and not by exiting, which is how systemd and shells tell a stop from a failure.
     die_by: int | None = None
+    #: Set by the leader of several nodes.
+    left_early: tuple[Leaver, ...] = ()
 
 
 COMPLETED = Ending(Outcome.COMPLETED, 0)

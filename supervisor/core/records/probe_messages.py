@@ -8,7 +8,8 @@ import re
 import msgspec
 from msgspec import Struct
 
-from .stacks import Thread
+from .collectives import GroupCount, Unfinished
+from .stacks import Handling, Thread
 
 
 class Counts(Struct, frozen=True, kw_only=True):
@@ -16,13 +17,19 @@ class Counts(Struct, frozen=True, kw_only=True):
     heartbeats: int = 0
     collectives: int = 0
     world_collectives: int = 0
+    #: Of CUDA graphs.
+    replays: int = 0
+    # As in `Tally`.
+    group_rank: int | None = None
+    groups: tuple[GroupCount, ...] = ()
+    joining: int | None = None
     expects_steps: bool = False
     #: As the script gave it to `heartbeat`.
     step: int | None = None
 
     @property
     def position(self) -> tuple[int, int, int]:
-        return self.collectives, self.steps, self.heartbeats
+        return self.collectives + self.replays, self.steps, self.heartbeats
 
 
 def _tag(class_name: str) -> str:
@@ -83,6 +90,19 @@ class Raised(Message):
     message: str
     traceback: str
     uncaught: bool
+
+
+class Handled(Message):
+    """It was handling this exception when it exited, or began to destroy its process groups."""
+
+    message: str
+    traceback: str
+
+
+class ThreadDied(Message):
+    name: str
+    message: str
+    traceback: str
 
 
 class Exiting(Message):
@@ -148,6 +168,11 @@ class Stacks(Message):
     threads: tuple[Thread, ...]
     owing_workers: tuple[int, ...] = ()
     left_group: bool = False
+    handling: Handling | None = None
+    line_names: tuple[str, ...] = ()
+    unfinished: tuple[Unfinished, ...] | None = None
+    latest_peer: int | None = None
+    native_for: float = 0.0
 
 
 decode = msgspec.json.Decoder(functools.reduce(operator.or_, Message.__subclasses__())).decode

@@ -4,6 +4,7 @@ import re
 
 from msgspec import Struct
 
+from .collectives import Unfinished
 from .identity import UnitId
 
 
@@ -17,6 +18,15 @@ class Thread(Struct, frozen=True):
     name: str
     #: Outermost first.
     frames: tuple[Frame, ...]
+
+
+class Handling(Struct, frozen=True):
+    """An exception that a main thread is handling."""
+
+    message: str
+    traceback: str
+    #: The thread is in a `finally` block or an `__exit__`, so the exception has not been caught.
+    propagates: bool = False
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -39,6 +49,12 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     #: The pids of the DataLoader workers whose batch it waits for.
     owing_workers: tuple[int, ...] = ()
     left_group: bool = False
+    handling: Handling | None = None
+    # The rest is set only if the process was asked what it waits for. `RankState` describes these.
+    line_names: tuple[str, ...] = ()
+    unfinished: tuple[Unfinished, ...] | None = None
+    latest_peer: int | None = None
+    native_for: float = 0.0
 
     @property
     def main(self) -> tuple[Frame, ...]:
