@@ -6,7 +6,7 @@ import sys
 
 from . import channel
 from .compat.cpython.frames import RETURNS, SCRIPT_ENTRY_POINTS, current_opcode, get_frame
-from .patching import hide_our_frames, replace
+from .patching import OUR_FOLDER, hide_our_frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,22 +19,9 @@ _WAYS_TO_EXIT = frozenset(("exit", "quit", "SystemExit"))
 #: Only the exception of a unit's program is reported.
 is_program = False
 raised = False
-#: The code of the latest `sys.exit`, where we watch that.
-_requested_code: int | None = None
+#: The code of the latest `sys.exit`. Used only for blame.
+requested_code: int | None = None
 _outermost_frame: FrameType | None = None
-
-
-def watch_exit_calls() -> None:
-    """Record the code of `sys.exit`. Under mpirun the supervisor never sees a rank's status. Used only for blame."""
-    original = sys.exit
-
-    def exit(*arguments: Any, **keywords: Any) -> None:
-        global _requested_code
-        code = arguments[0] if arguments else None
-        _requested_code = int(code) & 0xFF if isinstance(code, int) else int(code is not None)
-        original(*arguments, **keywords)
-
-    replace(sys, "exit", exit)
 
 
 def check_for_uncaught() -> None:
@@ -91,20 +78,25 @@ def _runs_the_script(frame: FrameType) -> bool:
 
 
 def report(error: BaseException, uncaught: bool) -> None:
-    if not is_program:
-        return
+    if is_program:
+        hide_our_frames(error)
+        channel.send("raised", **describe(error), uncaught=uncaught)
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """It changes nothing in the exception, which another thread may be handling."""
     from time import monotonic
 
     at = monotonic()
     import traceback
 
-    hide_our_frames(error)
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    parts = traceback.format_exception(type(error), error, error.__traceback__)
+    text = "".join(part for part in parts if not part.startswith(f'  File "{OUR_FOLDER}'))
     # A SyntaxError starts with its indented source.
     lines = [line for line in traceback.format_exception_only(type(error), error) if not line.startswith(" ")]
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 4]}\n  ...\n{text[-_LONGEST_TEXT * 3 // 4 :]}"
-    channel.send("raised", at=at, message="".join(lines[:1]).strip()[:2000], traceback=text, uncaught=uncaught)
+    return {"at": at, "message": "".join(lines[:1]).strip()[:2000], "traceback": text}
 
 
 def script_is_running() -> bool:
@@ -134,11 +126,11 @@ def exit_code() -> int | None:
     if raised:
         return None if _hook_may_exit() else 1
     if frame is None:
-        return _requested_code
+        return requested_code
     import opcode
 
     returned = opcode.opname[current_opcode(frame)].startswith(RETURNS)
-    return 0 if returned else _requested_code
+    return 0 if returned else requested_code
 
 
 def forget_after_fork() -> None:

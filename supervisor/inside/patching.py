@@ -57,6 +57,28 @@ def replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, PatchedFunction(getattr(owner, name), replacement))
 
 
+def replace_method(owner: type, name: str, before: Callable[..., object]) -> None:
+    """Have `before` called first with the same arguments. Its errors are ignored."""
+    original = getattr(owner, name)
+
+    def method(*arguments: object, **keywords: object) -> object:
+        try_call(lambda: before(*arguments, **keywords))
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, _PatchedMethod(original, method))
+
+
+class _PatchedMethod(PatchedFunction):
+    __slots__ = ()
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else _BoundMethod(self, instance)
+
+
+#: `types.MethodType`, without the import.
+_BoundMethod: Any = type(PatchedFunction.__init__.__get__(object))
+
+
 def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(OUR_FOLDER)
 

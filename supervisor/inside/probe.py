@@ -5,7 +5,19 @@ from __future__ import annotations
 import os
 import sys
 
-from . import channel, checkpoints, imports, listener, outcome, progress, sigterm, stacks, teardown, unwinding
+from . import (
+    channel,
+    checkpoints,
+    hidden_errors,
+    imports,
+    listener,
+    outcome,
+    progress,
+    sigterm,
+    stacks,
+    teardown,
+    unwinding,
+)
 from .compat.other_libraries import GRPC_NATIVE_MODULE
 from .compat.torch import INNER_SAVE_FUNCTIONS
 from .patching import try_call
@@ -23,7 +35,6 @@ _SAVE_FUNCTIONS = (
     ("safetensors.torch", "serialize_file"),
     ("safetensors.numpy", "serialize_file"),
 )
-_LAUNCHER_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 #: Connected to a supervisor. In the template it is installed, but not active.
 active = False
@@ -65,7 +76,8 @@ def install() -> None:
     imports.after_import("torch.optim.optimizer", _lazy("torch_hooks", "watch_optimizers"))
     imports.after_import("torch.distributed.rendezvous", _lazy("store.client", "choose_the_server"))
     imports.after_import("torch.distributed.distributed_c10d", _lazy("store.client", "separate_default_groups"))
-    imports.after_import("torch.distributed.distributed_c10d", _lazy("torch_hooks", "ProcessGroups"))
+    imports.after_import("torch.distributed.distributed_c10d", _lazy("groups", "ProcessGroups"))
+    imports.after_import("torch.cuda.graphs", _lazy("torch_hooks", "watch_graphs"))
     imports.after_import("torch.distributed.rpc.api", _lazy("torch_hooks", "RpcAgent"))
 
 
@@ -79,9 +91,6 @@ def attach() -> None:
         os.environ[channel.PROBE_VARIABLE] = f"{_kind}:{os.getpid()}"
         checkpoints.is_program = outcome.is_program = True
         sigterm.unwind_by_default()
-        # srun sets some of these for the supervisor too, but only ranks that we start have LOCAL_WORLD_SIZE.
-        if "LOCAL_WORLD_SIZE" not in os.environ and any(name in os.environ for name in _LAUNCHER_VARIABLES):
-            outcome.watch_exit_calls()
     _send_hello(is_program)
     teardown.install()
     for name in _FRAMEWORKS:
@@ -111,6 +120,9 @@ def _install_patches() -> None:
     sigterm.install()
     stacks.hide_faulthandler()
     teardown.order_exit_hooks()
+    if not _is_helper:
+        hidden_errors.install()
+        imports.after_import("threading", hidden_errors.watch_threads)
     imports.after_import(
         "threading", lambda threading: teardown.patch_thread_shutdown(threading, lambda: _kind == "rank")
     )

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 #: Functions that return further counts, such as a framework's collectives.
 sources: list[Callable[[], dict[str, object]]] = []
+#: How many CUDA graphs have been replayed.
+replays = 0
 _steps = 0
 _heartbeats = 0
 _own_step: int | None = None
@@ -21,6 +23,11 @@ def count_step() -> None:
     _steps += 1
     if not listener.running:
         listener.start()
+
+
+def count_replay() -> None:
+    global replays
+    replays += 1
 
 
 def steps_made() -> int:
@@ -39,6 +46,8 @@ def heartbeat(step: int | None) -> None:
 def report() -> None:
     global _sent
     counts: dict[str, object] = {"steps": _steps, "heartbeats": _heartbeats, "step": _own_step}
+    if replays:
+        counts["replays"] = replays
     for source in sources:
         counts.update(source())
     if counts != _sent:
@@ -46,9 +55,14 @@ def report() -> None:
         channel.send("progress", counts=counts)
 
 
+def send_again() -> None:
+    """Have the next report sent even if no count has changed."""
+    _sent.clear()
+
+
 def forget_after_fork() -> None:
-    global _steps, _heartbeats, _own_step
-    _steps, _heartbeats, _own_step = 0, 0, None
+    global replays, _steps, _heartbeats, _own_step
+    replays, _steps, _heartbeats, _own_step = 0, 0, 0, None
 
 
 listener.on_tick.append(report)

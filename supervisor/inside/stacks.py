@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import faulthandler
 import os
+import sys
+from time import monotonic
 
 from . import channel, listener
-from .compat.cpython.frames import current_frames
+from .compat.cpython.frames import current_frames, names_on_line
 from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler
-from .compat.cpython.threads import get_ident, thread_objects
+from .compat.cpython.threads import get_ident, interrupt_main, thread_objects
 from .patching import is_ours, replace, try_call
 
 TYPE_CHECKING = False
@@ -17,12 +19,16 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-_MOST_FRAMES = 100
+_MOST_FRAMES, _MOST_NAMES = 100, 20
 _MOST_BYTES = channel.LONGEST_MESSAGE // 2
 
 #: Functions that return further fields for a report of the stacks.
 details: list[Callable[[], dict[str, object]]] = []
+#: The same for what it waits for, which is read only when the supervisor asks for it.
+wait_details: list[Callable[[], dict[str, object]]] = []
 main_thread = get_ident()
+#: When the main thread was asked to show that it runs Python, if it has not done so yet.
+_asked_at: float | None = None
 _dump_file: int | None = None
 #: Only the probe has enabled faulthandler, so the script is told that it is disabled.
 _reports_crashes = False
@@ -67,12 +73,15 @@ def install() -> int:
 
 
 def forget_after_fork() -> None:
-    global main_thread
-    main_thread = get_ident()
+    global main_thread, _asked_at
+    main_thread, _asked_at = get_ident(), None
 
 
 def on_stack_request(signum: int, frame: FrameType | None) -> None:
-    try_call(report)
+    global _asked_at
+    if _asked_at is None:
+        try_call(report)
+    _asked_at = None
 
 
 def anonymous_file() -> int:
@@ -119,7 +128,8 @@ def around_native_handlers(install_them: Callable[[], None]) -> None:
         install_them()
 
 
-def report() -> None:
+def report(wanted: str = "") -> None:
+    """`wanted` is `waits` to add what the process waits for."""
     known = thread_objects()
     threads, bytes_left = [], _MOST_BYTES
     for ident, frame in sorted(current_frames().items(), key=lambda item: item[0] != main_thread):
@@ -131,9 +141,31 @@ def report() -> None:
                 {"name": "MainThread" if is_main else getattr(known.get(ident), "name", "thread"), "frames": frames}
             )
     extra: dict[str, object] = {}
-    for detail in details:
+    for detail in [*details, *wait_details, _current_line] if wanted else details:
         try_call(lambda more: extra.update(more()), detail)
+    if extra.get("unfinished"):
+        extra["native_for"] = _time_in_native_code()
     channel.send("stacks", threads=threads, **extra)  # type: ignore[arg-type]
+
+
+def _current_line() -> dict[str, object]:
+    """A stack does not show the native function that its innermost frame has called, but that frame's line does."""
+    return {"line_names": names_on_line(current_frames()[main_thread])[-_MOST_NAMES:]}
+
+
+def _time_in_native_code() -> float:
+    """The seconds for which the main thread has run no Python, counted from an earlier call of this.
+
+    A loop can be at the same line in every sample. But a signal's handler runs at its next instruction.
+    No real signal is sent, so no system call is interrupted.
+    """
+    global _asked_at
+    if (asked_at := _asked_at) is not None:
+        return monotonic() - asked_at
+    if sys.version_info >= (3, 10) and get_handler(ASK_SIGNAL) is on_stack_request:
+        _asked_at = monotonic()
+        interrupt_main(ASK_SIGNAL)
+    return 0.0
 
 
 def _frames_from(frame: FrameType | None) -> list[tuple[str, int, str]]:

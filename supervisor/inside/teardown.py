@@ -13,7 +13,7 @@ from __future__ import annotations
 import os
 from time import monotonic, sleep
 
-from . import channel, checkpoints, exit_hooks, listener, outcome, progress, sigterm, stacks, unwinding
+from . import channel, checkpoints, exit_hooks, hidden_errors, listener, outcome, progress, sigterm, stacks, unwinding
 from .compat.cpython.threads import WAIT_FOR_THREADS, allocate_lock
 from .patching import replace, try_call
 
@@ -78,7 +78,16 @@ def is_clean_finish() -> bool:
     return not (outcome.raised or sigterm.received)
 
 
-def run_with_timeout(step: Callable[[], object]) -> None:
+def is_needed_by(check: Callable[[], bool]) -> bool:
+    """The check walks the whole heap. Skip it after SIGTERM (torchrun runs no destructors then), or for a restart."""
+    return not (sigterm.received or restart_is_waiting) and check()
+
+
+def has_failed() -> bool:
+    return bool(_exit_code) or not is_clean_finish()
+
+
+def run_with_timeout(step: Callable[[], object], limit: float | None = None) -> None:
     """Run a step that might never return. If it does not, the exit goes on without it."""
     global _step_is_stuck
     if _step_is_stuck or not listener.running:
@@ -93,7 +102,7 @@ def run_with_timeout(step: Callable[[], object]) -> None:
             done.release()
 
     listener.submit(task)
-    deadline = monotonic() + _CLEAN_LIMIT
+    deadline = monotonic() + (limit or _CLEAN_LIMIT)
     while not done.acquire(timeout=0.05):
         if not is_clean_finish():
             deadline = min(deadline, monotonic() + _FAILED_LIMIT)
@@ -115,6 +124,7 @@ def _begin_exit() -> None:
     unwinding.stop_tracing()
     try_call(outcome.check_for_uncaught)
     _exit_code = outcome.exit_code()
+    try_call(hidden_errors.report_exit, _exit_code)
     channel.send("exiting", at=at, code=_exit_code)
     checkpoints.close()
     while sigterm.received and checkpoints.is_open_elsewhere():

@@ -104,10 +104,10 @@ def _is_in_cleanup(frame: FrameType | None, closing_generator: bool = False) -> 
     if is_destructor and monotonic() < (_signalled_at or 0) + _DESTRUCTOR_LIMIT:
         return True
     # The code after the `except` that swallowed our exception is often the clean-up that has to run.
-    return raises > 0 and not saves.in_step(frame) and any(map(_is_on_cleanup_line, stack))
+    return raises > 0 and not saves.in_step(frame) and any(map(is_on_cleanup_line, stack))
 
 
-def _is_on_cleanup_line(frame: FrameType) -> bool:
+def is_on_cleanup_line(frame: FrameType) -> bool:
     """In a `finally` block, or in the `__enter__` or `__exit__` of a `with`."""
     if frames.is_calling_exit_in_3_9(frame):
         return True

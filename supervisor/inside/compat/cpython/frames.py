@@ -7,7 +7,9 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
+    from typing import Any
 
 get_frame = sys._getframe
 
@@ -23,11 +25,15 @@ _EXIT_CALL_IN_3_9 = b"\x04\x00\x04\x00\x83\x03"
 
 def current_frames() -> dict[int, FrameType]:
     """The innermost frame of each thread, by thread id."""
-    # Some releases of 3.11 deadlock if a garbage collection starts inside this call.
+    return _without_collections(sys._current_frames)
+
+
+def _without_collections(of_each_thread: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    # Some releases of 3.11 deadlock if a garbage collection starts inside such a call.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames()
+        return of_each_thread()
     finally:
         if collecting:
             gc.enable()
@@ -35,10 +41,30 @@ def current_frames() -> dict[int, FrameType]:
 
 def may_be_handling_exception(thread: int) -> bool:
     """Always true on Python 3.9, which cannot tell."""
+    return sys.version_info < (3, 10) or exception_in(thread) is not None
+
+
+def exception_in(thread: int) -> BaseException | None:
+    """The exception that a thread is handling. Always None on Python 3.9."""
     if sys.version_info < (3, 10):
-        return True
-    found = sys._current_exceptions().get(thread)
-    return found is not None and found != (None, None, None)
+        return None
+    found: Any = _without_collections(sys._current_exceptions).get(thread)
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found
+    return error
+
+
+def names_on_line(frame: FrameType) -> list[str]:
+    """The variables and attributes that the frame's current line has loaded so far."""
+    import dis
+
+    starts, line, names = dict(dis.findlinestarts(frame.f_code)), None, []
+    last, current_line = frame.f_lasti, frame.f_lineno
+    for instruction in dis.get_instructions(frame.f_code):
+        line = starts.get(instruction.offset, line)
+        is_load = instruction.opname.startswith("LOAD_") and instruction.opname != "LOAD_CONST"
+        if is_load and line == current_line and instruction.offset < last and isinstance(instruction.argval, str):
+            names.append(instruction.argval)
+    return names
 
 
 def current_opcode(frame: FrameType) -> int:

@@ -19,6 +19,8 @@ RLock = _thread.RLock
 
 #: The function of `threading` that Python calls at exit, before any exit hook, to wait for non-daemon threads.
 WAIT_FOR_THREADS = "_shutdown"
+#: The function of `threading` that gives each new Thread the function that it calls with its uncaught exception.
+MAKE_THREAD_ERROR_HOOK = "_make_invoke_excepthook"
 #: The function in which an idle thread of a `ThreadPoolExecutor` waits.
 EXECUTOR_LOOP = "_worker"
 

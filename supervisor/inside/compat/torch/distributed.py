@@ -4,6 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 #: In `rendezvous`: (hostname, port, rank, world_size, timeout, ...) -> the TCPStore.
@@ -14,6 +15,8 @@ USES_LAUNCHERS_STORE = "_torchelastic_use_agent_store"
 RENDEZVOUS = "rendezvous"
 #: In `distributed_c10d`: called with the new default group, and with None when that is destroyed.
 SET_DEFAULT_GROUP = "_update_default_pg"
+#: The first parameters of `init_process_group`.
+JOIN_PARAMETERS = ("backend", "init_method", "timeout", "world_size")
 #: In `rpc.api`: the first call of a graceful `shutdown` after all peers have reached it.
 AFTER_RPC_BARRIER = "_delete_all_user_and_unforked_owner_rrefs"
 
@@ -33,6 +36,14 @@ def default_group(c10d: Any) -> Any:
 def collectives_begun(group: Any) -> Any:
     """A count that torch keeps anyway. Raises RuntimeError or AttributeError for a back end that has none."""
     return group._get_sequence_number_for_group()
+
+
+def peer_of_transfer(caller: FrameType) -> tuple[int | None, int | None]:
+    """From the frame of `isend`, `irecv` or the like: the peer's global rank, and from 2.6 its rank in the group."""
+    if not caller.f_code.co_filename.endswith("/distributed_c10d.py"):
+        return None, None
+    values, name = caller.f_locals, "dst" if "send" in caller.f_code.co_name else "src"
+    return values.get(name), values.get(f"group_{name}")
 
 
 def has_rpc_agent(api: Any) -> bool:
