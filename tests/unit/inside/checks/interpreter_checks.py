@@ -116,6 +116,14 @@ def check_that_python_waits_for_threads_before_exit_hooks():
     assert python(f"import atexit, threading; atexit.register(print, 2); {patch}").stdout.split() == ["1", "2"]
 
 
+def check_the_hook_for_a_threads_error():
+    seen = []
+    setattr(threading, threads.MAKE_THREAD_ERROR_HOOK, lambda: lambda thread: seen.append(sys.exc_info()[0]))
+    (thread := threading.Thread(target=lambda: 1 / 0)).start()
+    thread.join()
+    assert seen == [ZeroDivisionError]
+
+
 def check_where_an_idle_executor_waits():
     with ThreadPoolExecutor(1) as executor:
         thread = executor.submit(threads.get_ident).result()
@@ -143,6 +151,21 @@ def check_whether_an_exception_is_being_handled():
         raise SystemExit
     except SystemExit:
         assert frames.may_be_handling_exception(threads.get_ident())
+
+
+def check_the_exception_of_another_thread():
+    with ThreadPoolExecutor(1) as executor:
+        try:
+            raise KeyError
+        except KeyError as error:
+            seen = executor.submit(frames.exception_in, threads.get_ident()).result()
+            assert seen is (error if sys.version_info >= (3, 10) else None)
+
+
+def check_the_names_on_a_line():
+    thing = type("Thing", (), {"item": lambda self: frames.names_on_line(frames.get_frame(1))})()
+    names = thing.item() or sys.later
+    assert names == ["thing", "item"]
 
 
 def check_the_current_instruction():

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib
 import inspect
 import io
@@ -25,10 +26,10 @@ from runner import error_of, functions_called_by, passes_in_a_fork, record_calls
 from torch.utils.data import DataLoader
 
 # isort: split
-from _rankwarden_probe import probe
+from _rankwarden_probe import probe, unfinished
 from _rankwarden_probe.compat import other_libraries
 from _rankwarden_probe.compat import torch as functions
-from _rankwarden_probe.compat.torch import dataloader, distributed, state
+from _rankwarden_probe.compat.torch import dataloader, distributed, recorder, state
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 LOADER_MODULE = sys.modules["torch.utils.data.dataloader"]
@@ -228,6 +229,34 @@ def check_process_groups():
     assert (distributed.collectives_begun(world) - 1, distributed.collectives_begun(other)) == before
     dist.destroy_process_group()
     assert calls == [(world,), (None,)]
+
+
+def check_the_parameters_of_joining():
+    assert tuple(inspect.signature(dist.init_process_group).parameters)[:4] == distributed.JOIN_PARAMETERS
+
+
+def check_the_peer_of_a_transfer():
+    def refuse(group, *arguments):
+        raise LookupError(*distributed.peer_of_transfer(sys._getframe(1)))
+
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=3)
+    dist.ProcessGroup.send = dist.ProcessGroup.recv = refuse
+    for transfer in (dist.send, dist.recv, dist.isend, dist.irecv):
+        assert error_of(functools.partial(transfer, torch.ones(1), 2)).args in ((2, 2), (2, None), (None, 2))
+
+
+def check_the_flight_recorder():
+    recorder.start_recorders()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(torch.ones(3))
+    reports = [recorder.read_recorder(dump, entries=True) for dump in recorder.recorders()]
+    entries = [entry for report in reports for entry in report.get("entries", ())]
+    assert len(entries) == hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+    for entry in entries:
+        found = unfinished.among([entry | {"retired": False, "state": "started"}], {dist.group.WORLD.group_name: [0]})
+        assert [(each["name"], each["number"], each["elements"]) for each in found] == [("all_reduce", 1, 3)]
 
 
 def check_the_rpc_agent():
