@@ -48,6 +48,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     hang_timeout: Annotated[
         float | None, Key(v.POSITIVE_DURATION, "Fail a group that has made progress and then makes none for this long.")
     ] = None
+    start_timeout: Annotated[
+        float | None, Key(v.POSITIVE_DURATION, "Fail an attempt that shows no progress this long after its start.")
+    ] = None
     hang_warning: Annotated[
         float, Key(v.DURATION, "Never warn of stillness sooner than this; 0 for no warning. Default: 20s.")
     ] = 20.0

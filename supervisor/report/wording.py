@@ -1,9 +1,10 @@
 """How processes, times and the job's own text appear in messages."""
 
-import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from ..core.records.identity import ranges as ranges
 
 Entry = Mapping[str, Any]
 
@@ -47,11 +48,6 @@ def several(processes: Iterable[Entry], roles: Sequence[Entry]) -> str:
             words.append("rank" if len(ranks) == 1 else "ranks")
         phrases.append(" ".join([*words, ranges(sorted(ranks))]))
     return "; ".join(phrases)
-
-
-def ranges(numbers: Sequence[int]) -> str:
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
 
 
 def commands(processes: Sequence[Entry], most: int = 5) -> str:

@@ -145,7 +145,7 @@ class Job:
                     self._forwarded_to += units.forward(unit, signum, only_if_caught)
             case act.Examine(suspect):
                 parts.probes.end_attempt(parts.lifecycle.may_restart)
-                parts.probes.dead_peers.start()
+                parts.probes.dead_peers.start(has_failed=True)
                 parts.collector.examine(suspect, done=lambda explained: parts.events.post(ev.Examined(explained)))
             case act.Judge():
                 parts.events.put_first(ev.Judged(parts.collector.judge(action)))

@@ -27,9 +27,15 @@ _START_UP_WARNING = 600.0
 class ProgressClock:
     """One attempt's clock. Steps, collectives and heartbeats reset it, and during start-up so does output."""
 
-    def __init__(self, now: float, timeout: float | None, least_warning: float) -> None:
+    def __init__(
+        self, now: float, timeout: float | None, least_warning: float, start_timeout: float | None = None
+    ) -> None:
         self.since = now
         self.has_framework = False
+        #: When start-up began, moved on by any time that does not count.
+        self.began = now
+        self._start_timeout = start_timeout
+        self._seen_working_at = now
         self._timeout = timeout
         self._least_warning = least_warning
         self._expects_steps = False
@@ -68,8 +74,8 @@ class ProgressClock:
         if after.position != before.position:
             self._moved(now)
             self._stepped |= bool(after.steps or after.heartbeats)
-            self._collective_bursts += after.collectives > self._collectives
-            self._collectives = max(self._collectives, after.collectives)
+            self._collective_bursts += after.position[0] > self._collectives
+            self._collectives = max(self._collectives, after.position[0])
 
     def on_output(self, now: float, lines_so_far: int) -> None:
         if self.may_be_starting:
@@ -80,7 +86,15 @@ class ProgressClock:
 
     def reset(self, now: float) -> None:
         """Count from `now`, because the pause so far has a reason, such as a debugger."""
+        self.began += max(0.0, now - self.since)
         self.since = now
+
+    def note_work(self, now: float) -> None:
+        """A silent start-up has been seen to compute or move data."""
+        self._seen_working_at = now
+
+    def note_start_elsewhere(self) -> None:
+        self._start_timeout = None
 
     @property
     def may_warn(self) -> bool:
@@ -99,13 +113,36 @@ class ProgressClock:
         return self.since + self._timeout if self._timeout and self.under_way else None
 
     @property
+    def has_started(self) -> bool:
+        """A framework's start-up prints too, so there output never shows that it is over."""
+        return self.counted or (self.under_way and not self.has_framework)
+
+    @property
+    def start_fails_at(self) -> float | None:
+        if self.has_started or not self._start_timeout:
+            return None
+        # Output may be the only progress that the job will ever show.
+        return (self.since if self.under_way else self.began) + self._start_timeout
+
+    @property
     def warns_at(self) -> float | None:
         if not self.may_warn:
             return None
-        if self.counted or (self.under_way and len(self._gaps) >= _BURSTS_FOR_A_PACE):
+        if self._has_a_pace:
             # A pause as long as one that ended by itself, such as an evaluation, gets no second warning.
             return self.since + max(self._least_warning, _WARN_AFTER_STEPS * self.usual_gap, 2 * self._longest_gap)
         return self.since + max(self._least_warning, _START_UP_WARNING) if self.has_framework else None
+
+    @property
+    def warns_if_idle_at(self) -> float | None:
+        """A start-up that does no work gets its warning sooner than one that compiles or downloads."""
+        if not (self.may_warn and self.has_framework) or self._has_a_pace:
+            return None
+        return max(self.since, self._seen_working_at) + min(self._least_warning, self._timeout or math.inf)
+
+    @property
+    def _has_a_pace(self) -> bool:
+        return self.counted or (self.under_way and len(self._gaps) >= _BURSTS_FOR_A_PACE)
 
     def _moved(self, now: float) -> None:
         if self.under_way and now - self.since > _BURST:

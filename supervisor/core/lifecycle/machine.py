@@ -125,8 +125,8 @@ class Lifecycle:
                 unit.winding_down = True
             case ev.WillNotExit(process, reason) if unit := units.get(process.unit):
                 self._stopper.kill_process(unit, process, reason)
-            case ev.WaitingForDeadPeer(unit_id) if (unit := units.get(unit_id)) and self.state is State.CLEARING:
-                self._stopper.kill(unit)
+            case ev.WaitingForDeadPeer(unit_id, process) if (unit := units.get(unit_id)) and self._is_clearing:
+                self._stopper.release(unit, process)
             case ev.ForwardRequested(signum, only_if_caught):
                 self._stopper.forward(signum, only_if_caught)
             case ev.Progressed():
@@ -232,6 +232,10 @@ class Lifecycle:
                 assert self._ending
                 self._turn.do(act.Finish(self._ending))
         return True
+
+    @property
+    def _is_clearing(self) -> bool:
+        return self.state is State.CLEARING
 
     @property
     def _may_go_on_starting(self) -> bool:

@@ -70,6 +70,13 @@ class Stopper:
         if unit.phase is not Phase.BACKING_OFF and exit_rules.may_kill(reason, is_being_stopped):
             self._turn.do(act.KillProcess(process, reason))
 
+    def release(self, unit: Unit, process: ProcessId | None) -> None:
+        """Only the blocked process is killed where it is known, so that a shell around it can still clean up."""
+        if process is None:
+            self.kill(unit)
+        elif unit.phase is Phase.STOPPING:
+            self.kill_process(unit, process, KillReason.PEER_IS_DEAD)
+
     def forward(self, signum: int, only_if_caught: bool) -> None:
         for unit in self._units.of([role for role in self._plan.roles if role.kind is Kind.RANK]):
             if unit.phase is not Phase.BACKING_OFF:

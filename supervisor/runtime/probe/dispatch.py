@@ -59,13 +59,13 @@ class ProbeDispatcher:
         self._exit_watchdog = ExitWatchdog(journal, self.inspector, self._checkpoints, settings.exit_timeout, post)
         self._segments = {"group": Segments(), "sinks": Segments()}
         self._framework = framework
-        self.dead_peers = DeadPeerWatch(framework, members, self.inspector, post)
+        self.dead_peers = DeadPeerWatch(framework, members, self.inspector, post, peers)
         self.hangs = HangWatch(settings, framework, members, self.inspector, journal, post, peers)
         self.agreement = StopAgreement(peers)
         self._group_is_stopping = False
 
     def begin_attempt(self, placement: Placement) -> None:
-        self.dead_peers.cancel()
+        self.dead_peers.begin_attempt(placement)
         self._reclaim("group")
         self.oom.reset()
         self.hangs.begin(placement)
@@ -82,8 +82,10 @@ class ProbeDispatcher:
             asyncio.get_running_loop().call_soon(self._starter.expect_restart, list(self._members.values()))
         self._group_is_stopping = True
         self.hangs.close()
+        self.dead_peers.start()
 
     def end_job(self) -> None:
+        self.dead_peers.cancel()
         self._reclaim("group")
         self._reclaim("sinks")
 
@@ -102,7 +104,7 @@ class ProbeDispatcher:
 
     def on_exit(self, member: Member) -> None:
         if member.role.kind is Kind.RANK and not self._group_is_stopping:
-            self.hangs.on_rank_exit()
+            self.hangs.on_leaving(member)
         if member.role.kind in (Kind.RANK, Kind.RPC):
             self._tell_that_a_peer_left()
 
@@ -154,6 +156,8 @@ class ProbeDispatcher:
                 if member.reports.step:
                     self._starter.on_step(member)
                 self.hangs.on_counts(counts_before, client.counts)
+            case m.LeftGroup() if member.role.kind is Kind.RANK:
+                self.hangs.on_leaving(rank or member)
             case m.Worker():
                 member.tree.loader_workers.add(client.process.identity)
             case m.WorkerWanted() if len(client.attached) == 2:
@@ -209,6 +213,7 @@ class ProbeDispatcher:
             case Fact.CHECKPOINTING | Fact.CHECKPOINT_OVER:
                 self._checkpoints.note(client, what == Fact.CHECKPOINTING)
             case Fact.JOINED_GROUP:
+                self.hangs.on_joining(member)
                 self._checkpoints.announce_saves()
             case Fact.COOPERATING if is_rank:
                 self.agreement.join(client)

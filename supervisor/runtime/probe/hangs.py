@@ -1,20 +1,19 @@
-"""Timing the group's progress, and sampling its ranks when it stands still. `core/health/hang_rules.py` decides."""
+"""Timing the group's progress, and checking it when it stands still. `core/health/hang_rules.py` decides."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Mapping
 
 import msgspec
-from msgspec.structs import replace
 
 from ...core.diagnosis.holdout import find_holdout
+from ...core.diagnosis.wait_wording import describe_waits
 from ...core.health import hang_rules
 from ...core.health.hang_rules import NodeSample
 from ...core.health.progress import ProgressClock
 from ...core.records import events as ev
 from ...core.records import journal as j
-from ...core.records.evidence import RankState
+from ...core.records.evidence import BLOCKED_AFTER, RankState
 from ...core.records.identity import UnitId
 from ...core.records.journal_format import fields_of, from_fields
 from ...core.records.placement import Placement
@@ -23,20 +22,22 @@ from ...frameworks.base import Framework
 from ...plan.model import Kind
 from ...plan.settings import Settings
 from ...report.stacks import fold
-from ...system.activity import activity_of
 from ..journal import Journal
 from ..peers import Details, Peers
-from ..processes.inner_ranks import with_inner_ranks
 from ..processes.member import Member
-from .inspector import Inspector, rank_state_of
+from .inspector import Inspector
+from .rank_states import ranks_among
+from .sampling import Sampler
 
 #: A timer this late means that we were suspended, and the job with us.
 _SUSPENDED_IF_LATE_BY = 2.0
 _MOST_STACKS = 64
-#: How long a group that may be starting up is watched for signs of work.
-_ACTIVITY_SAMPLE = 0.5
 #: The other nodes check later than the first, which tells them what it finds.
 _STAGGER, _STAGGER_EACH = 1.5, 0.02
+_NO_RECORDER = (
+    "this torch keeps no record of which collectives have finished on this back end, or its flight recorder is "
+    "turned off, so waits are judged from stacks and from the collectives begun"
+)
 
 
 class HangWatch:
@@ -51,9 +52,9 @@ class HangWatch:
         peers: Peers,
     ) -> None:
         self._settings = settings
-        self._framework = framework
         self._members = members
-        self._inspector = inspector
+        self._sampler = Sampler(framework, members, inspector, peers, lambda: None if self._closed else self.clock)
+        self._has_told_of_recorder = False
         self._journal = journal
         self._post = post
         self._peers = peers
@@ -62,26 +63,39 @@ class HangWatch:
         self._due = 0.0
         self.begin(Placement(()))
         self._closed = True
-        # Nodes of earlier releases use these names.
-        peers.handlers.update(glimpse=self._on_sample_wanted, stillness=self._on_finding)
+        # Nodes of earlier releases use this name.
+        peers.handlers["stillness"] = self._on_finding
 
     def begin(self, placement: Placement) -> None:
         self.close()
-        self.clock = ProgressClock(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
+        self.clock = self._new_clock()
         #: Set when this watch fails a unit: that unit, and how long the group had been still.
         self.failed_for_hang: tuple[UnitId, float] | None = None
-        self._placement = placement
-        self._closed = self._progressed = self._debugging = self._someone_left = False
+        self._placement = self._sampler.placement = placement
+        self._closed = self._progressed = self._debugging = False
+        #: The ranks that have exited or left the process group.
+        self._leavers: set[UnitId] = set()
         self._early_exit_checked_at = 0.0
-        self._rank_states: dict[UnitId, RankState] = {}
+        self._sampler.rank_states = {}
         self._started: set[UnitId] = set()
         #: The ranks that were given a `rank_state` for the last hang.
         self._sampled: list[Member] = []
 
+    def _new_clock(self) -> ProgressClock:
+        settings = self._settings
+        return ProgressClock(time.monotonic(), settings.hang_timeout, settings.hang_warning, settings.start_timeout)
+
     def on_start(self, member: Member) -> None:
-        if member.role.kind is Kind.RANK and member.unit in self._started:
+        if member.role.kind is not Kind.RANK:
+            return
+        if member.unit in self._started:
+            self._leavers.discard(member.unit)
             self._start_over()
+        elif not self._started:
+            # Checks and earlier stages have timeouts of their own.
+            self.clock.reset(time.monotonic())
         self._started.add(member.unit)
+        self._set_timer()
 
     def on_hello(self, member: Member, hello: Hello) -> None:
         """Under a shell, one program may follow another."""
@@ -103,8 +117,8 @@ class HangWatch:
         self.close()
         self._forget_hang()
         has_framework = self.clock.has_framework
-        self.clock = ProgressClock(time.monotonic(), self._settings.hang_timeout, self._settings.hang_warning)
-        self.clock.has_framework, self._rank_states, self._closed = has_framework, {}, False
+        self.clock = self._new_clock()
+        self.clock.has_framework, self._sampler.rank_states, self._closed = has_framework, {}, False
         self._set_timer()
 
     def _forget_hang(self) -> None:
@@ -132,9 +146,13 @@ class HangWatch:
         self.clock.has_framework = True
         self._set_timer()
 
-    def on_rank_exit(self) -> None:
-        self._someone_left = True
+    def on_leaving(self, member: Member) -> None:
+        """A rank has exited, or left the process group."""
+        self._leavers.add(member.unit)
         self._set_timer()
+
+    def on_joining(self, member: Member) -> None:
+        self._leavers.discard(member.unit)
 
     def close(self) -> None:
         self._closed = True
@@ -144,11 +162,23 @@ class HangWatch:
         self._timer = self._check = None
 
     def _deadline(self) -> float | None:
-        deadlines = [self.clock.fails_at, self.clock.warns_at]
-        if self._someone_left and self._may_have_left_early():
-            deadlines.append(max(self.clock.since, self._early_exit_checked_at) + hang_rules.EARLY_EXIT_WAIT)
+        clock = self.clock
+        deadlines = [
+            clock.fails_at,
+            clock.warns_at,
+            clock.warns_if_idle_at,
+            clock.start_fails_at if self._started else None,
+        ]
+        if self._leavers and self._may_be_awaited:
+            checked_at = max(self._early_exit_checked_at, self._sampler.asked_at + _STAGGER)
+            deadlines.append(max(clock.since, checked_at) + hang_rules.EARLY_EXIT_WAIT)
         node, deadline = self._placement.node, min(filter(None, deadlines), default=None)
         return deadline and deadline + bool(node) * _STAGGER + node * _STAGGER_EACH
+
+    @property
+    def _may_be_awaited(self) -> bool:
+        """A rank can leave before it imports anything, and the ranks that wait for it may all be on other nodes."""
+        return self.clock.has_framework or bool(self._peers.others)
 
     def _set_timer(self) -> None:
         """A timer that is set too early is kept, and sets the next one when it fires."""
@@ -179,15 +209,24 @@ class HangWatch:
 
     async def _check_for_a_hang(self) -> None:
         clock = self.clock
-        samples = await self._sample_all_nodes(stacks=False)
+        samples = await self._sampler.sample_all_nodes(stacks=False)
         now = self._early_exit_checked_at = time.monotonic()
         clock.reset(hang_rules.last_progress(samples, clock.since, now))
+        if any(each.has_started for each in samples):
+            clock.note_start_elsewhere()
         if (suspicion := hang_rules.suspicion_of(clock, samples, now)) is None:
             return
-        samples = await self._sample_all_nodes(stacks=True)
+        samples = await self._sampler.sample_all_nodes(stacks=True, no_signals=suspicion.is_slight)
+        if hang_rules.needs_a_second_sample(samples):
+            await asyncio.sleep(BLOCKED_AFTER)
+            samples = await self._sampler.sample_all_nodes(stacks=True, no_signals=suspicion.is_slight)
         now = self._early_exit_checked_at = time.monotonic()
         conclusion = hang_rules.conclude(suspicion, clock, samples, now, self._debugging)
         self._debugging = any(each.debugging for each in samples)
+        if suspicion.warns_if_idle:
+            clock.note_work(now)
+        if suspicion.is_slight and conclusion.response is hang_rules.Response.WARN:
+            samples = await self._sampler.sample_all_nodes(stacks=True) or samples
         if conclusion.is_explained:
             clock.reset(now)
         if conclusion.response is not hang_rules.Response.NONE:
@@ -195,73 +234,31 @@ class HangWatch:
             self._peers.tell("stillness", **news)
             await self._on_finding(msgspec.to_builtins(news))
 
-    async def _sample_all_nodes(self, stacks: bool) -> list[NodeSample]:
-        """This node's first. Empty if some node does not answer."""
-        own, answers = await asyncio.gather(self._sample(stacks), self._peers.ask("glimpse", stacks=stacks))
-        others = [msgspec.convert(answer, NodeSample) for answer in answers.values() if answer]
-        if snapshots := [each for other in others for rank in other.rank_states for each in rank.snapshots[:1]]:
-            await self._inspector.read_source(snapshots)
-        return [own, *others] if len(answers) >= len(self._peers.others) else []
-
-    async def _on_sample_wanted(self, details: Details) -> NodeSample:
-        self._early_exit_checked_at = time.monotonic() + _STAGGER
-        return await self._sample(bool(details.get("stacks")))
-
-    async def _sample(self, stacks: bool) -> NodeSample:
-        ranks = self._ranks()
-        running = [member for member in ranks if member.tree.status is None]
-        sample = NodeSample(
-            still_for=time.monotonic() - self.clock.since if running else math.inf,
-            held_back=self._closed or any(stream.paused for member in running for stream in member.streams),
-            all_exiting=all(member.reports.script.is_exiting for member in running),
-            someone_is_done=any(each.tree.status == 0 or each.reports.script.is_exiting for each in ranks),
-            tallies=tuple({each.reports.tally for each in ranks}),
-            leavers=tuple({each.reports.tally for each in ranks if each.tree.status == 0}),
-        )
-        if not stacks:
-            return sample
-        working = await self._working(running)
-        snapshots = await self._inspector.snapshots(each for each in self._members.values() if each.role.in_group)
-        self._rank_states = {member.unit: rank_state_of(member, snapshots, self._framework) for member in running}
-        return replace(
-            sample,
-            debugging=any(each.is_in_debugger for each in snapshots),
-            preparing=any(not self._rank_states[unit].in_collective for unit in working),
-            rank_states=tuple(
-                replace(each, unit=self._placement.in_job(each.unit)) for each in self._rank_states.values()
-            ),
-            identities=tuple(member.identity for member in running),
-        )
-
-    async def _working(self, ranks: list[Member]) -> list[UnitId]:
-        """Those that compute or move data. It is measured only where it could prevent a timeout during start-up."""
-        clock, since = self.clock, self.clock.since
-        if not (self._settings.hang_timeout and clock.has_framework and clock.may_be_starting):
-            return []
-        before = {each: activity_of(each.tree.pid) for each in ranks if each.tree.pid}
-        await asyncio.sleep(_ACTIVITY_SAMPLE)
-        return [
-            each.unit
-            for each, earlier in before.items()
-            if clock.since != since or activity_of(each.tree.pid).shows_work_since(earlier)
-        ]
-
     def _describe(self, samples: list[NodeSample], seconds: float, response: hang_rules.Response) -> dict[str, object]:
-        rank_states = [rank_state for each in samples for rank_state in each.rank_states]
-        identities = [identity for each in samples for identity in each.identities]
-        finding = None if response is hang_rules.Response.FAIL_ON_EARLY_EXIT else find_holdout(rank_states)
-        shown = [each.snapshots[0] for each in rank_states if each.snapshots]
+        running = [rank_state for each in samples for rank_state in each.rank_states]
+        names = [name for each in samples for name in each.identities]
+        identities = {rank.unit: name for rank, name in zip(running, names, strict=False)}
+        finding = find_holdout(hang_rules.all_ranks(samples))
+        named = identities.get(finding.rank.unit) if finding else None
+        shown = [each.snapshots[0] for each in running if each.snapshots]
         if finding and finding.in_loader and finding.snapshot:
             shown.append(finding.snapshot)
-        record = j.GroupStill(
-            process=identities[[each.unit for each in rank_states].index(finding.unit)] if finding else None,
-            seconds=seconds,
-            usual_step=self.clock.usual_gap,
-            reason=finding.reason if finding else None,
-            stacks=fold(shown, main_only=True)[:_MOST_STACKS],
-        )
-        to_fail = None if response is hang_rules.Response.WARN else (finding or rank_states[0]).unit
-        return {"entry": fields_of(record), "to_fail": to_fail}
+        if finding:
+            reason: str | None = finding.reason if named else f"rank {finding.rank.rank} stands out: {finding.reason}"
+        else:
+            reason = describe_waits(hang_rules.all_ranks(samples))
+        self._tell_of_recorder(running)
+        stacks = fold(shown, main_only=True)[:_MOST_STACKS]
+        record = j.GroupStill(named, seconds, self.clock.usual_gap, reason, stacks)
+        to_fail = finding.rank.unit if finding and named else running[0].unit
+        return {"entry": fields_of(record), "to_fail": None if response is hang_rules.Response.WARN else to_fail}
+
+    def _tell_of_recorder(self, ranks: list[RankState]) -> None:
+        counting = [each for each in ranks if each.collectives and each.tally.groups and not each.tally.has_transfers]
+        answered = [each for each in counting if each.snapshots and each.snapshots[0].line_names]
+        if answered and all(each.unfinished is None for each in answered) and not self._has_told_of_recorder:
+            self._has_told_of_recorder = True
+            self._journal.record(j.Note(_NO_RECORDER))
 
     async def _on_finding(self, news: Details) -> None:
         """From this node's own check, or from another node's."""
@@ -272,9 +269,10 @@ class HangWatch:
         if not news["to_fail"]:
             return
         self.clock.reset(time.monotonic())
-        ranks = self._sampled = [member for member in self._ranks() if member.unit in self._rank_states]
+        states = self._sampler.rank_states
+        ranks = self._sampled = [member for member in ranks_among(self._members.values()) if member.unit in states]
         for member in ranks:
-            member.rank_state = self._rank_states[member.unit]
+            member.rank_state = states[member.unit]
         for member in ranks:
             if list(self._placement.in_job(member.unit)) == list(news["to_fail"]) and not self._closed:
                 self.failed_for_hang = member.owner, news["entry"]["seconds"]
@@ -282,11 +280,3 @@ class HangWatch:
                 if not self._closed:
                     # The group goes on, since the role restarts itself or is ignored.
                     self._forget_hang()
-
-    def _ranks(self) -> list[Member]:
-        return with_inner_ranks(member for member in self._members.values() if member.role.kind is Kind.RANK)
-
-    def _may_have_left_early(self) -> bool:
-        tallies = {each.reports.tally for each in self._ranks()}
-        leavers = {each.reports.tally for each in self._ranks() if each.tree.status == 0}
-        return hang_rules.may_have_left_early(leavers, tallies, bool(self._peers.others))

@@ -7,10 +7,8 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 
 from ...core.records import probe_messages as m
-from ...core.records.evidence import RankState
 from ...core.records.probe_messages import Fact
 from ...core.records.stacks import Snapshot, Thread, parse_faulthandler
-from ...frameworks.base import Framework
 from ...inside.compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL
 from ...inside.patching import OUR_FOLDER
 from ...report import source_code
@@ -20,8 +18,9 @@ from ..processes.inner_ranks import with_inner_ranks
 from ..processes.member import Member
 from ..processes.probe_client import ProbeClient
 
-_ANSWER_LIMIT, _SOURCE_WAIT = 1.0, 0.5
+_ANSWER_LIMIT, _QUICK_ANSWER_LIMIT, _SOURCE_WAIT = 1.0, 0.4, 0.5
 _DUMP_POLL_INTERVAL, _DUMP_POLLS = 0.05, 20
+_ANSWERED = [name for name in m.Stacks.__struct_fields__ if name in Snapshot.__struct_fields__]
 _STATES = {"T": "paused", "t": "traced", "D": "in the kernel"}
 
 
@@ -42,7 +41,19 @@ class Inspector:
             if not self._awaited:
                 self._all_in.set()
 
-    async def snapshots(self, members: Iterable[Member]) -> list[Snapshot]:
+    async def snapshots(
+        self, members: Iterable[Member], waits: bool = False, no_signals: bool = False
+    ) -> list[Snapshot]:
+        """`waits` adds what each waits for. With `no_signals`, one whose probe's thread is silent has no stack."""
+        found = await self._take(members, waits, no_signals, _ANSWER_LIMIT)
+        await self.read_source(found)
+        return found
+
+    async def quick_snapshots(self, members: Iterable[Member]) -> list[Snapshot]:
+        """For sampling again and again. An answer that comes too late counts for the next sample."""
+        return await self._take(members, waits=True, no_signals=True, limit=_QUICK_ANSWER_LIMIT)
+
+    async def _take(self, members: Iterable[Member], waits: bool, no_signals: bool, limit: float) -> list[Snapshot]:
         async with self._lock:
             owners = {
                 client: each
@@ -51,8 +62,9 @@ class Inspector:
                 if client.answers
             }
             states = {client: _state(client) for client in owners}
-            silent = await self._ask([each for each in owners if states[each] not in ("paused", "traced")])
-            dumps = await _dumps_of(silent)
+            able = [each for each in owners if states[each] not in ("paused", "traced")]
+            silent = await self._ask([each for each in able if _has_thread(each) or not no_signals], waits, limit)
+            dumps = await _dumps_of(() if no_signals else silent)
             found = []
             for client, member in owners.items():
                 snapshot = Snapshot(
@@ -64,46 +76,30 @@ class Inspector:
                     state=states[client],
                 )
                 if answer := self._answers.get(client):
-                    details = {"owing_workers": answer.owing_workers, "left_group": answer.left_group}
-                    found.append(replace(snapshot, threads=answer.threads, **details))
+                    found.append(replace(snapshot, **{name: getattr(answer, name) for name in _ANSWERED}))
                 elif client.connected:
                     threads = dumps.get(client, ())
                     found.append(replace(snapshot, threads=threads, holds_gil=bool(threads) and _has_thread(client)))
-        await self.read_source(found)
         return found
 
     async def read_source(self, snapshots: Collection[Snapshot]) -> None:
         """So that these stacks are shown with their lines of code."""
         await self._source_reads.run(lambda: source_code.read_for_snapshots(snapshots))
 
-    async def _ask(self, clients: Collection[ProbeClient]) -> set[ProbeClient]:
+    async def _ask(self, clients: Collection[ProbeClient], waits: bool, limit: float) -> set[ProbeClient]:
         """Returns those that have not answered."""
         self._answers, self._awaited = {}, {each for each in clients if Fact.FINALIZING not in each.facts}
         self._all_in.clear()
         for client in self._awaited:
             if Fact.LISTENING in client.facts:
-                client.order("stacks")
+                client.order("stacks", *["waits"] * waits)
             else:
                 _signal_if_caught(client, ASK_SIGNAL)
         if self._awaited:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._all_in.wait(), _ANSWER_LIMIT)
+                await asyncio.wait_for(self._all_in.wait(), limit)
         silent, self._awaited = self._awaited, set()
         return silent | {each for each in clients if Fact.FINALIZING in each.facts}
-
-
-def rank_state_of(member: Member, snapshots: Iterable[Snapshot], framework: Framework) -> RankState:
-    trainer = member.reports.trainer
-    own = sorted(
-        (each for each in snapshots if each.unit == member.unit),
-        key=lambda each: (each.pid != trainer, not each.is_program),
-    )
-    return RankState(
-        unit=member.unit,
-        snapshots=tuple(own),
-        in_collective=bool(own) and framework.is_in_collective(own[0].main),
-        collectives=member.reports.counts.collectives,
-    )
 
 
 def _has_thread(client: ProbeClient) -> bool:

@@ -3,9 +3,11 @@
 import math
 from collections import deque
 
+from msgspec.structs import replace
+
 from ...core.diagnosis.exits import ScriptEnd
 from ...core.records import probe_messages as m
-from ...core.records.evidence import Raised, Tally
+from ...core.records.evidence import DeadThread, Raised, Tally
 from ...core.records.probe_messages import Counts, Fact
 from ...inside.listener import TICK
 from .probe_client import ProbeClient
@@ -28,6 +30,9 @@ class ProbeReports:
         #: What faulthandler wrote as a process crashed, by pid.
         self.crashes: dict[int, str] = {}
         self.groups_joined = 0
+        #: Several of its processes have been in a default group at once, as under `torch.multiprocessing.spawn`.
+        self._is_several_ranks = False
+        self.dead_thread: DeadThread | None = None
         self.script = ScriptEnd()
 
     @property
@@ -37,7 +42,15 @@ class ProbeReports:
 
     @property
     def tally(self) -> Tally:
-        return Tally(self.groups_joined, self.counts.world_collectives, self.script.left_after)
+        counts = self.counts
+        if self._is_several_ranks:
+            return Tally(self.groups_joined)
+        position = self.groups_joined, counts.world_collectives, self.script.left_after
+        return Tally(*position, counts.group_rank, counts.groups, counts.joining)
+
+    @property
+    def is_saving(self) -> bool:
+        return any(Fact.CHECKPOINTING in client.facts for client in self.clients.values())
 
     def take(self, client: ProbeClient, message: m.Message) -> None:
         match message:
@@ -48,18 +61,26 @@ class ProbeReports:
                 elif message.program:
                     self.programs = [pid for pid in self.programs if pid in self.clients and pid != client.pid]
                     if not self.programs:
-                        self.script = ScriptEnd()
+                        self.script, self.dead_thread = ScriptEnd(), None
                     self.programs.append(client.pid)
                 self.clients[client.pid] = client
             case m.Notice(what=what):
                 client.facts.add(what)
                 if what == Fact.JOINED_GROUP:
                     self.groups_joined += 1
-                    self.script.left_after, self.script.leaving_at = None, math.inf
+                    self.script.left_after, self.script.leaving_at, self.script.handled = None, math.inf, None
+                    self.counts = replace(self.counts, world_collectives=0, group_rank=None, groups=(), joining=None)
+                    self._is_several_ranks |= sum(what in each.facts for each in self.clients.values()) > 1
+                elif what == Fact.CHECKPOINT_OVER:
+                    client.facts.discard(Fact.CHECKPOINTING)
                 elif what in (Fact.SIGTERM_PENDING, Fact.HOLDING_SIGTERM, Fact.UNWINDING) and client.is_program:
                     self.script.sigterm_at = min(self.script.sigterm_at, message.at)
             case m.Raised() if client.is_program and not (self.script.raised and self.script.raised.uncaught):
                 self.script.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
+            case m.Handled() if client.is_program:
+                self.script.handled = Raised(message.message, message.traceback, message.at, uncaught=False)
+            case m.ThreadDied():
+                self.dead_thread = DeadThread(message.name, message.message, message.traceback)
             case m.Exiting() | m.Finalizing():
                 client.facts.add(Fact.EXITING if isinstance(message, m.Exiting) else Fact.FINALIZING)
                 if client.is_program:
@@ -67,8 +88,9 @@ class ProbeReports:
                     self.script.leaving_at = min(self.script.leaving_at, message.at)
             case m.Progress(counts=counts):
                 client.counts = counts
-                if any(counts.position):
+                if any(counts.position) or counts.groups or counts.joining is not None or client.pid == self.trainer:
                     self.trainer, self.counts = client.pid, counts
+                if any(counts.position):
                     self.history.append((int(message.at / TICK), counts.position))
             case m.LeftGroup():
                 self.script.left_after, self.script.leaving_at = (

@@ -45,6 +45,7 @@ _KILL_RECORDS: dict[ev.KillReason, type[ProcessRecord]] = {
     ev.KillReason.SERVER_ENDED: j.ServerEnded,
     ev.KillReason.OUTSIDE_STOP_OVERDUE: j.ProcessKilled,
     ev.KillReason.EXIT_TIMED_OUT: j.ProcessExitTimedOut,
+    ev.KillReason.PEER_IS_DEAD: j.ProcessReleased,
     ev.KillReason.DEADLOCKED: j.ProcessStuckFinalizing,
 }
 
@@ -156,6 +157,7 @@ class UnitManager:
         elif client := outer.reports.clients.get(process.pid):
             member = outer if process.inner_rank is None else outer.inner[process.inner_rank]
             member.reports.script.was_ended = True
+            member.was_killed |= reason is ev.KillReason.PEER_IS_DEAD
             self._journal.record(_KILL_RECORDS[reason](member.identity))
             client.signal(signal.SIGKILL)
 
