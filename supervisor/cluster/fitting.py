@@ -41,6 +41,8 @@ _STEPS = (
 def forms_of(message: Message) -> Iterator[Message]:
     """Longest first. Each is made only when the one before has not fitted."""
     yield message
+    if isinstance(message, Report) and message.final_counts:
+        yield (message := replace(message, final_counts=()))
     if isinstance(message, Report) and (node_evidence := message.node_evidence):
         # Only the first ranks to fail keep their tracebacks and output.
         evidence = sorted(node_evidence.evidence, key=lambda each: (each.complaint is not None, each.failed_at))

@@ -11,6 +11,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from ..core.diagnosis.leavers import left_early
 from ..core.lifecycle.restart import STOP_RACE_WINDOW, STUCK, RestartBudget
 from ..core.records.orders import Halt, Position, Stop
 from ..core.records.outcome import COMPLETED, Cause, Culprit, Verdict, failed, stopped
@@ -236,7 +237,8 @@ class Leader:
             self._halt(Halt.COMPLETION)
             none = Culprit(cause=Cause.UNKNOWN, message="every rank failed, though its role ignores failures")
             finished = board.dismissed or any(each.a_rank_completed for each in positions)
-            board.ending = COMPLETED if finished else failed(Verdict(none))
+            leavers = left_early([rank for each in self._taking_part() for rank in each.final_counts])
+            board.ending = replace(COMPLETED, left_early=leavers) if finished else failed(Verdict(none))
         elif any(each.wants_restart for each in positions):
             self._halt(Halt.CHANGE, "on request")
         elif self._should_grow(positions):

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
+from ..core.diagnosis.leavers import FinalCount
 from ..core.records.evidence import Evidence
 from ..core.records.orders import Halt, Position, RestartDecision, Stop
 from ..core.records.outcome import Ending
@@ -83,6 +84,8 @@ class Report(Struct, frozen=True, kw_only=True, tag="report"):
     #: For `should_stop`: the most calls that any of its ranks has made. They wait for the answer.
     holding: int | None = None
     node_evidence: NodeEvidence | None = field(default=None, name="dossier")
+    #: Once all its ranks are done.
+    final_counts: tuple[FinalCount, ...] = ()
 
 
 class Question(Struct, frozen=True, kw_only=True, tag="question"):

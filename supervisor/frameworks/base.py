@@ -72,6 +72,10 @@ class Framework(Struct, frozen=True, kw_only=True):
     #: culprit.
     peer_gone: tuple[str, ...] = ()
     peer_late: tuple[str, ...] = ()
+    #: Matches an error of the process's own device, after which none of its collectives can work.
+    device_fault: str | None = None
+    #: Matches what a watchdog prints as it ends a process, whether that is the culprit or a victim.
+    watchdog: str | None = None
     #: Matches `file:function` of the innermost frame of a rank that is waiting in a collective.
     collective_frame: str | None = None
     #: The same, for a wait that never ends once a peer has died. Such a rank is killed before its grace is over.
@@ -84,6 +88,12 @@ class Framework(Struct, frozen=True, kw_only=True):
             if any(re.search(pattern, text) for pattern in patterns):
                 return complaint
         return None
+
+    def device_fault_in(self, text: str) -> re.Match[str] | None:
+        return re.search(self.device_fault, text) if self.device_fault else None
+
+    def shows_a_watchdog(self, text: str) -> bool:
+        return bool(self.watchdog and re.search(self.watchdog, text))
 
     def is_in_collective(self, stack: Sequence[Frame]) -> bool:
         return _ends_in(stack, self.collective_frame)

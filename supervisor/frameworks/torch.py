@@ -70,7 +70,8 @@ FRAMEWORK = Framework(
         r"gloo.*(Connection closed by peer|Connection reset by peer|Broken pipe|Connection refused|Socket closed)",
         r"Gloo connectFullMesh failed|Application timeout caused pair closure",
         r"DistNetworkError: (Failed to recv|Connection reset|Broken pipe|Connection was likely closed)",
-        r"ncclRemoteError|remote process exited or there was a network error",
+        r"ncclRemoteError|remote process exited or there was a network error|Connection closed by remote peer",
+        r"NCCL communicator was aborted",
         r"(eof|ECONNRESET|EPIPE|ECONNREFUSED|pipe closed).*tensorpipe|RPC has already been shut down",
     ),
     peer_late=(
@@ -78,9 +79,15 @@ FRAMEWORK = Framework(
         r"Watchdog caught collective operation timeout",
         r"failed to pass monitoredBarrier",
         r"DistStoreError: (Timed out|wait timeout)",
+        r"retrieving ncclUniqueId from \[0\]|possible application crash on rank 0",
     ),
+    # A script can catch running out of memory, and go on.
+    device_fault=r"(CUDA|HIP) error: (?!out of memory).*|ncclUnhandledCudaError.*",
+    watchdog=r"watchdog thread terminated with exception|taking the entire process down|watchdog got stuck for"
+    r"|Received a dump signal due to a collective timeout|Observed flight recorder dump signal",
     # Under DDP the gradients are reduced inside the backward pass. send and recv are excluded because they involve only
     # one peer.
-    collective_frame=r"torch/(distributed/distributed_c10d|nn/parallel/distributed)\.py:(?!i?send$|i?recv$)|:_engine_run_backward$",
+    collective_frame=r"torch/(distributed/(distributed_c10d|rendezvous)|nn/parallel/distributed)\.py:(?!i?send$|i?recv$)"
+    r"|:(_engine_run_backward|_verify_param_shape_across_processes|_sync_params_and_buffers)$",
     worker_error=r"DataLoader worker \(pid(?:\(s\))? ([0-9]+)[0-9, ]*\) (.*?)\.? *(?m:$)",
 )

@@ -105,9 +105,13 @@ def _text(record: Record, job: JobRecord) -> str | None:
             lines = [f"the group has made no progress for {span(record.seconds)}{usual}"]
             if record.process:
                 lines.append(f"{who(record.process, job.roles)} stands out: {record.reason}")
+            elif record.reason:
+                lines.append(record.reason)
             return "\n".join(filter(None, [*lines, show(record.stacks[:8], job.roles, innermost=4)]))
         case j.ProcessCannotUnwind():
             return f"{name} has no SIGTERM handler and is blocked in native code, so it was killed"
+        case j.ProcessReleased():
+            return f"{name} was waiting for a rank that has gone and could never return, so it was killed"
         case j.ProcessSlowToExit():
             frame = record.frames[-1]
             return (

@@ -45,7 +45,7 @@ def bare_result(outcome: str, exit_code: int, verdict: Entry | None) -> dict[str
         "attempts": 0,
         "culprit": verdict["culprit"] if verdict else None,
         "victims": verdict["victims"] if verdict else [],
-        **{key: [] for key in ("cut_short", "history", "leftovers", "stuck")},
+        **{key: [] for key in ("cut_short", "history", "left_early", "leftovers", "stuck")},
         **dict.fromkeys(("id", "name", "started", "finished")),
     }
 
@@ -76,6 +76,7 @@ class JobRecord:
         #: What the latest attempt left behind, by pid.
         self.leftovers: dict[int, Entry] = {}
         self.stuck: list[Entry] = []
+        self.left_early: list[Entry] = []
         self.outcome: str | None = None
         self.exit_code: int | None = None
         self.verdict: Entry | None = None
@@ -117,10 +118,12 @@ class JobRecord:
                 self.refusal = refusal or None
                 if len(self.history) > _HISTORY:
                     del self.history[1]
+            case j.RanksLeftEarly(ranks):
+                self.left_early = list(msgspec.to_builtins(ranks))
             case j.StopRequested():
                 self.stop = record
-            case j.ProcessKilled(process) | j.ProcessCannotUnwind(process) | j.ProcessExitTimedOut(process):
-                self.cut_short.append({**self._owner(process), "pid": process["pid"]})
+            case j.ProcessKilled() | j.ProcessCannotUnwind() | j.ProcessExitTimedOut() | j.ProcessReleased():
+                self.cut_short.append({**self._owner(record.process), "pid": record.process["pid"]})
             case j.LeftoversSignalled(process, processes) | j.LeftoversKilled(process, processes):
                 left = self._listed(process, processes)
                 self.leftovers |= {each["pid"]: each for each in left}
@@ -143,6 +146,7 @@ class JobRecord:
             "victims": self.verdict["victims"] if self.verdict else [],
             "cut_short": self.cut_short,
             "history": self.history,
+            "left_early": self.left_early,
             "leftovers": list(self.leftovers.values()),
             "stuck": self.stuck,
             "id": self.id,

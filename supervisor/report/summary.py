@@ -1,5 +1,6 @@
 """The last screen."""
 
+import re
 import signal
 
 from ..plan.values import signal_name
@@ -25,6 +26,9 @@ def summary(job: JobRecord) -> str:
     elif job.history:
         last = job.history[-1]
         lines.append(f"  last failure, in attempt {last['attempt']}: {culprit_line(last['culprit'], job.roles)}")
+    lines += _first_failure(job)
+    if job.left_early:
+        lines.append(f"  warning: {_left_early(job)}")
     cut_short = [each for each in job.cut_short if each["attempt"] == job.attempts - 1 and "command" not in each]
     if cut_short:
         when = "at once" if job.exit_code == 128 + signal.SIGKILL and not culprit else "while still stopping"
@@ -35,6 +39,31 @@ def summary(job: JobRecord) -> str:
         lines.append(f"  stuck in the kernel, and still there: {commands(job.stuck)}")
     lines.append(f"  logs: {job.run_dir}")
     return plain("\n".join(lines))
+
+
+def _first_failure(job: JobRecord) -> list[str]:
+    """Later attempts often die of what the first failure has left behind, such as a torn checkpoint."""
+    if not job.history:
+        return []
+    first, last = job.history[0], job.verdict["culprit"] if job.verdict else job.history[-1]["culprit"]
+    if _kind_of(first["culprit"]) == _kind_of(last):
+        return []
+    return [f"  first failure, in attempt {first['attempt']}: {culprit_line(first['culprit'], job.roles)}"]
+
+
+def _kind_of(culprit: Entry) -> tuple[object, ...]:
+    """Without the pids and times that differ between two failures of one kind."""
+    message = re.sub(r"pid [0-9]+|for [0-9.]+ s", "", culprit["message"].partition("\n")[0])
+    return culprit["role"], culprit["rank"], culprit["cause"], message
+
+
+def _left_early(job: JobRecord) -> str:
+    steps = {each["step"] for each in job.left_early}
+    when = f", after step {job.left_early[0]['step']}" if len(steps) == 1 and None not in steps else ""
+    return (
+        f"{several(job.left_early, job.roles)} left mid-training{when}, with exit code 0: "
+        "the other ranks had begun a later collective. Look in the logs for an error that the script caught"
+    )
 
 
 def _headline(job: JobRecord) -> str:

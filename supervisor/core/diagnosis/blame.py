@@ -5,7 +5,7 @@ The culprit is the first of these that exists, and otherwise the cause is unknow
 1. The earliest process that failed by itself, with an error of its own.
 2. One that turned out to be failing when we stopped it.
 3. A rank that left while the others needed it.
-4. The rank that the others timed out waiting for.
+4. The rank that the others timed out waiting for, which may be stuck behind an exception.
 """
 
 import signal
@@ -15,11 +15,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...plan.values import signal_name
-from ..records.evidence import Complaint, Evidence
+from ..records.collectives import left_behind
+from ..records.evidence import Complaint, Evidence, RankState
 from ..records.identity import UnitId
 from ..records.outcome import Cause, Culprit, Verdict, Victim, shell_code
-from ..records.stacks import format_frames
-from .holdout import find_holdout
+from ..records.stacks import Handling, format_frames
+from .holdout import Finding, find_holdout
+from .wait_wording import describe_waits
 
 HANG_EXIT_CODE = 124
 
@@ -75,14 +77,31 @@ def _find_cause(evidence: Sequence[Evidence], first: Evidence) -> Blame:
     if late := [each for each in evidence if each.complaint is None and each not in failed and _was_failing(each)]:
         return _explain(min(late, key=lambda each: each.failed_at))
     complaints = {each.complaint for each in failed}
-    if complaints == {Complaint.CONNECTION} and not leaver:
-        return _explain(failed[0])
-    if leaver := leaver or _early_exit(evidence, proven_only=False):
+    if leaver:
         return leaver
     if Complaint.PEER_LATE in complaints:
-        return _hang(evidence, "a collective timed out")
+        stall = _hang(evidence, "a collective timed out")
+        if stall.blamed:
+            return stall
+        return _early_exit(evidence, proven_only=False) or _behind_a_complaint(failed) or stall
+    if any(each.by_watchdog for each in failed):
+        stall = _hang(evidence, "a watchdog ended the group")
+        return stall if stall.blamed else _explain(failed[0])
+    if complaints == {Complaint.CONNECTION}:
+        return _explain(failed[0])
+    if found := _early_exit(evidence, proven_only=False) or _behind_a_complaint(failed):
+        return found
     lost = _explain(failed[0])
     return replace(lost, cause=Cause.UNKNOWN, message=f"it lost a peer, and no process shows why: {lost.message}")
+
+
+def _behind_a_complaint(failed: Sequence[Evidence]) -> Blame | None:
+    """The one process that met its collective's error while it was handling an exception of its own."""
+    handling = [(each, each.handled) for each in failed if each.handled]
+    if len(handling) != 1:
+        return None
+    ((evidence, error),) = handling
+    return Blame(evidence, Cause.EXCEPTION, error.message, stack=error.traceback)
 
 
 def _was_failing(evidence: Evidence) -> bool:
@@ -99,31 +118,73 @@ def _is_victim(evidence: Evidence) -> bool:
 def _early_exit(evidence: Sequence[Evidence], proven_only: bool) -> Blame | None:
     complained_at = min((each.failed_at for each in evidence if each.complaint), default=float("inf"))
     tallies = {each.tally for each in evidence if each.is_rank}
-    leavers = [
-        each for each in evidence if each.left_cleanly and (not proven_only or each.tally.missed_one_of(tallies))
-    ]
+    behind = set(left_behind(tallies, tallies))
+    leavers = [each for each in evidence if each.left_cleanly and (not proven_only or each.tally in behind)]
     leavers = [each for each in leavers if each.is_rank and (each.failed_at < complained_at or each.status == 0)]
     if not leavers:
         return None
-    leaver = min(leavers, key=lambda each: each.failed_at)
-    how = "exited with code 0" if leaver.status == 0 else "left the group"
-    return Blame(leaver, Cause.EARLY_EXIT, f"{how} while other ranks still needed it")
+    return _explain_leaving(min(leavers, key=lambda each: each.failed_at))
+
+
+def _explain_leaving(leaver: Evidence) -> Blame:
+    error = leaver.handled
+    if error and leaver.status != 0:
+        return Blame(leaver, Cause.EXCEPTION, error.message, stack=error.traceback)
+    how = "exited with code 0" if leaver.exited_at < leaver.signalled_at and leaver.status == 0 else "left the group"
+    when = "while other ranks still needed it" if leaver.tally.groups_joined else "before the group was formed"
+    why = f", after catching {error.message}" if error else ""
+    return Blame(leaver, Cause.EARLY_EXIT, f"{how} {when}{why}", stack=error.traceback if error else None)
 
 
 def _hang(evidence: Sequence[Evidence], symptom: str) -> Blame:
-    # A rank that has timed out was waiting, wherever its stack is now.
-    gave_up = {each.unit for each in evidence if each.complaint and each.failed_by_itself}
-    rank_states = [each.rank_state for each in evidence if each.rank_state]
-    finding = find_holdout(
-        [replace(each, in_collective=True, snapshots=()) if each.unit in gave_up else each for each in rank_states]
-    )
-    if finding is None or finding.unit in gave_up:
-        return Blame(None, Cause.HANG, f"{symptom}, and no one rank differs from the rest", HANG_EXIT_CODE)
-    blamed = next(each for each in evidence if each.unit == finding.unit)
-    frames = finding.snapshot.main if finding.snapshot else ()
-    stack = f"Stack (most recent call last):\n{format_frames(frames)}" if frames else None
+    ranks = [state for each in evidence if (state := _state_of(each))]
+    finding = find_holdout(ranks)
+    blamed = next((each for each in evidence if finding and each.unit == finding.rank.unit), None)
+    if finding is None or blamed is None or (_gave_up(blamed) and not finding.by_exception):
+        waits = describe_waits(ranks)
+        message = f"{symptom}; {waits}" if waits else f"{symptom}, and no one rank differs from the rest"
+        return Blame(None, Cause.HANG, message, HANG_EXIT_CODE)
+    if blamed.by_watchdog:
+        return _explain(blamed)
+    if finding.rank.is_gone:
+        return _explain_leaving(blamed)
+    if finding.by_exception and (error := finding.rank.handling):
+        return Blame(blamed, Cause.EXCEPTION, f"{error.message} (then stuck in its clean-up)", stack=error.traceback)
     cause = Cause.LOADER if finding.in_loader else Cause.HANG
-    return Blame(blamed, cause, f"{symptom}; {finding.reason}", HANG_EXIT_CODE, stack)
+    return Blame(blamed, cause, f"{symptom}; {finding.reason}", HANG_EXIT_CODE, _stack_of(finding))
+
+
+def _gave_up(evidence: Evidence) -> bool:
+    return evidence.complaint is not None and evidence.failed_by_itself and not evidence.by_watchdog
+
+
+def _state_of(evidence: Evidence) -> RankState | None:
+    state = evidence.rank_state
+    if state is None:
+        has_finished = evidence.is_rank and evidence.status == 0 and evidence.exited_at < evidence.signalled_at
+        finished = RankState(unit=evidence.unit, rank=evidence.rank, tally=evidence.tally, has_exited=True)
+        return finished if has_finished else None
+    if not (_gave_up(evidence) or evidence.by_watchdog):
+        return state
+    # It is judged as it was before it timed out, wherever it is now.
+    error = evidence.handled
+    return RankState(
+        unit=state.unit,
+        rank=state.rank,
+        in_collective=not evidence.by_watchdog,
+        collectives=state.collectives,
+        steps=state.steps,
+        tally=replace(state.tally, left_after=None),
+        handling=Handling(error.message, error.traceback) if error else None,
+    )
+
+
+def _stack_of(finding: Finding) -> str | None:
+    """Where it is, after the traceback of any exception that may explain that."""
+    rank, frames = finding.rank, finding.snapshot.main if finding.snapshot else ()
+    error = rank.handling or (rank.dead_thread if rank.is_starved else None)
+    stack = f"Stack (most recent call last):\n{format_frames(frames)}" if frames else ""
+    return (error.traceback if error else "") + stack or None
 
 
 def _explain(evidence: Evidence) -> Blame:
@@ -144,6 +205,8 @@ def _explain(evidence: Evidence) -> Blame:
         cause, message = Cause.SIGNAL, "its script had ended"
     else:
         cause, message = Cause.SIGNAL if status < 0 else Cause.EXIT, _ending(status)
+    if evidence.device_fault and evidence.device_fault not in message:
+        message = f"{evidence.device_fault[:500]} (then {message})"
     if not evidence.was_ready and cause is not Cause.OOM:
         cause, message = Cause.NOT_READY, f"{message}, before it was ready"
     if evidence.stuck_exiting:

@@ -4,31 +4,26 @@ import math
 import re
 import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..records.evidence import CannotStart, Complaint, Evidence, Raised
-from . import traces
+from ..records.evidence import CannotStart, Evidence, Raised
+from . import complaints, traces
+from .complaints import ErrorPatterns
 
 _ADDRESS_IN_USE = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
 _PORT = re.compile(r"(?:', |\bport:? |[0-9\]]:)[0-9]{4,5}\b")
-_BROKEN_CONNECTION = re.compile(r"\b(Connection\w*Error|BrokenPipeError|EOFError)\b")
-
-
-class ErrorPatterns(Protocol):
-    """The part of a `Framework` that reads error messages."""
-
-    def complaint_in(self, text: str) -> Complaint | None: ...
-
-    def lost_workers(self, text: str) -> list[tuple[int, str]]: ...
+#: A script that prints an exception and then exits adds a line or two about it.
+_LINES_BEFORE_EXIT = 3
 
 
 class ScriptEnd(Struct, kw_only=True):
     """What the probe has said about how a Python program ended. Times are infinite for what has not happened."""
 
     raised: Raised | None = None
+    #: What it was handling when it exited, or began to leave the framework's group.
+    handled: Raised | None = None
     #: When its script ended, or it left the framework's group.
     leaving_at: float = math.inf
     is_exiting: bool = False
@@ -91,14 +86,18 @@ def with_errors(
     """Adds what its errors and its output say. `oom_killed` tells whether the kernel killed one of some pids."""
     status, stderr, raised = evidence.status, seen.stderr, _raised(seen)
     lost_worker, worker_pid = _lost_worker(seen, raised, patterns, oom_killed)
-    programs = {seen.pid, *seen.programs}
+    programs, reading = {seen.pid, *seen.programs}, _read(seen, raised, patterns)
+    handled = None if raised else seen.script.handled
     dumps = [seen.crashes.get(pid, "") for pid in ([worker_pid] if worker_pid else programs)]
     missing = traces.missing_module(stderr) if "-m" in seen.command[1:3] and status == 1 else None
     return replace(
         evidence,
         cannot_start=CannotStart(f"cannot run the module: {missing}", 127) if missing else evidence.cannot_start,
         raised=raised,
-        complaint=_complaint(seen, raised, patterns),
+        complaint=reading.complaint,
+        device_fault=reading.device_fault,
+        by_watchdog=reading.by_watchdog,
+        handled=reading.earlier or (handled if handled and not complaints.complaint_of(handled, patterns) else None),
         crash_stack=traces.crash_stack(max(dumps) or (stderr if (status or 0) < 0 else "")),
         out_of_memory=status == -signal.SIGKILL and not evidence.ended_by_us and oom_killed(programs),
         lost_worker=lost_worker,
@@ -108,7 +107,7 @@ def with_errors(
 
 def explains_itself(seen: Exit, patterns: ErrorPatterns) -> bool:
     """False if its error may only be the result of another process's failure."""
-    return _complaint(seen, _raised(seen), patterns) is None
+    return _read(seen, _raised(seen), patterns).complaint is None
 
 
 def mentions_a_taken_port(stderr: str) -> bool:
@@ -141,7 +140,9 @@ def _real_status(seen: Exit) -> tuple[int | None, bool]:
     script, status = seen.script, seen.status
     if status is None:
         return None, True
-    if script.sigterm_at < math.inf and (status == 128 + signal.SIGTERM or script.was_ended):
+    # Without the probe SIGTERM would have ended it at once, so a crash on its way out is not its own fault.
+    crashed_exiting = script.is_exiting and -status in (signal.SIGABRT, signal.SIGSEGV)
+    if script.sigterm_at < math.inf and (status == 128 + signal.SIGTERM or script.was_ended or crashed_exiting):
         return -signal.SIGTERM, script.sigterm_at >= seen.signalled_at
     is_shell = seen.pid not in seen.programs
     if is_shell and script.vanished and status > 128 and status - 128 in signal.valid_signals():
@@ -160,20 +161,23 @@ def _raised(seen: Exit) -> Raised | None:
         return script.raised
     if seen.recorded:
         return seen.recorded
-    # If the probe saw the script end, a traceback in the output is of an error that the script handled.
-    return traces.printed_exception(seen.stderr) if seen.status == 1 and not script.is_exiting else None
+    if script.handled and (seen.status or 0) > 0:
+        return script.handled
+    if not script.is_exiting:
+        return traces.printed_exception(seen.stderr) if seen.status == 1 else None
+    # The probe sees every way to exit but `raise SystemExit`. After the others, a printed traceback is an old one.
+    is_unexplained = script.exit_code is None and script.sigterm_at == math.inf and (seen.status or 0) > 0
+    is_own_status = seen.pid in seen.programs
+    return traces.printed_exception(seen.stderr, _LINES_BEFORE_EXIT) if is_unexplained and is_own_status else None
 
 
-def _complaint(seen: Exit, raised: Raised | None, patterns: ErrorPatterns) -> Complaint | None:
+def _read(seen: Exit, raised: Raised | None, patterns: ErrorPatterns) -> complaints.Reading:
     if raised:
-        text = "\n".join(line for line in raised.traceback.split("\n") if not line.startswith(" ")) or raised.message
-    elif seen.status not in (None, 0, -signal.SIGKILL, -signal.SIGSEGV):
-        text = "\n".join(traces.last_lines(seen.stderr)[-5:])
-    else:
-        return None
-    if patterns.lost_workers(text):
-        return None
-    return patterns.complaint_in(text) or (Complaint.CONNECTION if _BROKEN_CONNECTION.search(text) else None)
+        return complaints.read_exception(raised, seen.stderr, patterns)
+    # A watchdog aborts its process. Any other signal is a fault of its own, whatever was printed before.
+    if not seen.status or (seen.status < 0 and seen.status != -signal.SIGABRT):
+        return complaints.Reading()
+    return complaints.read_output(seen.stdout, seen.stderr, patterns)
 
 
 def _lost_worker(

@@ -1,12 +1,11 @@
 """When one process that should be exiting, and is not, may be killed. The runtime only reports what it sees."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from msgspec import Struct
 
 from ...inside.saves import is_save
 from ..records.events import KillReason
-from ..records.identity import UnitId
 from ..records.stacks import Snapshot
 
 #: After SIGTERM, for a script with no handler to return from native code. Without the probe it would die at once.
@@ -41,11 +40,3 @@ def could_tear_a_checkpoint(candidates: Iterable[SaveCandidate], a_rank_has_exit
         if any(in_others) or ((in_main or each.said_so) and not cannot_finish):
             return True
     return False
-
-
-def all_wait_for_a_dead_peer(running: Iterable[UnitId], now: Collection[UnitId], before: Collection[UnitId]) -> bool:
-    """`now` and `before` are the ranks that were seen in such a wait, in the last two samples.
-
-    It has to be all of them: one that is saving may be what the others wait for, and killing them could break it.
-    """
-    return all(unit in now and unit in before for unit in running)

@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from ...core.diagnosis.leavers import left_early
 from ...core.records import journal as j
 from ...core.records.outcome import Ending, Outcome
 from ...hosts.base import ExitStatus
@@ -24,6 +25,10 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
     run, journal, cluster, settings = parts.run, parts.journal, parts.cluster, parts.run.plan.settings
     was_stopped = ending.outcome in (Outcome.STOPPED, Outcome.PREEMPTED)
     last_writes = LastWrites(journal, run.host, job.stop_waiting, settings.grace if was_stopped else None)
+    with guarded():
+        leavers = ending.left_early if cluster else left_early(parts.collector.final_counts())
+        if leavers and ending.outcome is Outcome.COMPLETED:
+            journal.record(j.RanksLeftEarly(leavers))
     await _write_result(run, journal, ending)
     if cluster:
         await cluster.close(job.stop_waiting)

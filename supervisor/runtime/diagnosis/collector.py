@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from ...core.diagnosis import blame, exits
 from ...core.diagnosis.advice import advise
+from ...core.diagnosis.leavers import FinalCount
 from ...core.records.actions import Judge
 from ...core.records.evidence import Evidence
 from ...core.records.identity import UnitId
-from ...core.records.outcome import Verdict
+from ...core.records.outcome import Leaver, Verdict
 from ...frameworks.base import Framework
 from ...plan.model import Kind, OnFailure
 from ...report.source_code import with_source
@@ -18,7 +19,7 @@ from ...system.linux import host_name
 from ...system.ports import is_taken
 from ..errors import guarded
 from ..probe.dispatch import ProbeDispatcher
-from ..probe.inspector import rank_state_of
+from ..probe.rank_states import ranks_among, states_of
 from ..processes.member import Member
 from ..units.launching import Launcher
 from ..units.store_server import StoreServer
@@ -65,16 +66,18 @@ class EvidenceCollector:
         return exits.explains_itself(_exit_of(member), self._framework)
 
     async def _look_for_the_cause(self) -> bool:
+        victims: set[UnitId] = set()
         for _ in range(_CAUSE_POLLS):
             gone = [each for each in self._suspects(None) if each.tree.status or each.has_raised]
-            if any(map(self._explains_itself, gone)):
+            if any(self._explains_itself(each) for each in gone if each.unit not in victims):
                 return True
+            victims = {each.unit for each in gone}
             await asyncio.sleep(_CAUSE_POLL_INTERVAL)
         ranks = [each for each in self._members.values() if each.role.kind is Kind.RANK]
-        snapshots = await self._probes.inspector.snapshots(each for each in ranks if not each.has_raised)
-        for member in ranks:
+        snapshots = await self._probes.inspector.snapshots((each for each in ranks if not each.has_raised), waits=True)
+        for member, state in zip(ranks, states_of(ranks, snapshots, self._framework), strict=True):
             if member.tree.status != 0:
-                member.rank_state = rank_state_of(member, snapshots, self._framework)
+                member.rank_state = state
         return False
 
     def judge(self, request: Judge) -> Verdict:
@@ -95,6 +98,14 @@ class EvidenceCollector:
             explained = any(each.failed_by_itself or each.rank_state for each in inside)
             found += inside if explained else [self._evidence(member)]
         return found
+
+    def final_counts(self) -> tuple[FinalCount, ...]:
+        finished = (each for each in ranks_among(self._members.values()) if each.tree.status == 0)
+        return tuple(
+            FinalCount(Leaver(each.role.name, each.rank, each.reports.step), each.reports.tally)
+            for each in finished
+            if each.reports.tally.groups
+        )
 
     def still_for(self, suspect: UnitId | None) -> float | None:
         failed_for_hang = self._probes.hangs.failed_for_hang

@@ -135,6 +135,8 @@ class Cluster:
         report = self._reporter.report(node.report.node, position, board, ports, has_ranks)
         # After the evidence, which can show that the script wants the port for itself.
         report = replace(report, serves_store=self._launcher.will_serve_store)
+        if position.ranks_done and not position.halted:
+            report = replace(report, final_counts=self._collector.final_counts())
         if report != node.report:
             node.tell(report, time.monotonic())
             self._decide()

@@ -7,7 +7,7 @@ import pytest
 from rankwarden import frameworks
 from rankwarden.core.diagnosis import exits
 from rankwarden.core.diagnosis.exits import Exit, ScriptEnd
-from rankwarden.core.health.exit_rules import SaveCandidate, all_wait_for_a_dead_peer, could_tear_a_checkpoint
+from rankwarden.core.health.exit_rules import SaveCandidate, could_tear_a_checkpoint
 from rankwarden.core.records.evidence import Complaint, Evidence, Raised
 from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.stacks import Frame, Snapshot, Thread
@@ -33,6 +33,8 @@ def read(status, script=(), oom_killed=(), **facts):
         (read(-9, was_killed=True, **STOPPED), -9, True),
         (read(143, {"sigterm_at": 6}, **STOPPED), -15, True),
         (read(143, {"sigterm_at": 4}, **STOPPED), -15, False),
+        (read(-6, {"sigterm_at": 6, "is_exiting": True}, **STOPPED), -15, True),
+        (read(-6, {"sigterm_at": 6}, **STOPPED), -6, False),
         (read(143), 143, False),
         (read(139, {"vanished": True}, **UNDER_A_SHELL), -11, False),
         (read(139, {"vanished": True}), 139, False),
@@ -51,7 +53,53 @@ def test_an_exception_under_a_shell_counts_only_if_the_shell_fails():
 
 def test_a_printed_traceback_counts_only_if_the_probe_did_not_see_the_script_end():
     assert read(1, stderr=TRACEBACK).raised.message == "ValueError: bad"
-    assert read(1, {"is_exiting": True}, stderr=TRACEBACK).raised is None
+    assert read(1, {"is_exiting": True, "exit_code": 1}, stderr=TRACEBACK).raised is None
+
+
+def test_behind_a_raised_system_exit_only_a_traceback_at_the_very_end_counts():
+    assert read(1, {"is_exiting": True}, stderr=TRACEBACK + "giving up\n").raised.message == "ValueError: bad"
+    assert read(1, {"is_exiting": True}, stderr=TRACEBACK + "step\n" * 5).raised is None
+
+
+NATIVE_FRAMES = "".join(f"frame #{number}: <unknown function> (libtorch_cuda.so)\n" for number in range(60))
+FROM_EVERY_WATCHDOG = [
+    "Process group watchdog thread terminated with exception",
+    "To avoid data inconsistency, we are taking the entire process down.",
+    "Received a dump signal due to a collective timeout from rank 3",
+    "Observed flight recorder dump signal from another rank via TCPStore.",
+    "ProcessGroupNCCL's watchdog got stuck for 480 seconds",
+]
+
+
+@pytest.mark.parametrize(
+    ("message", "complaint"),
+    [
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)", Complaint.PEER_LATE),
+        ("ncclRemoteError: A call failed", Complaint.PEER_GONE),
+        ("NCCL error: remote process exited or there was a network error", Complaint.PEER_GONE),
+        ("NCCL WARN socketProgress: Connection closed by remote peer b<4711>", Complaint.PEER_GONE),
+        ("[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0]", Complaint.PEER_LATE),
+        ("This may indicate a possible application crash on rank 0", Complaint.PEER_LATE),
+        ("NCCL communicator was aborted on rank 1.", Complaint.PEER_GONE),
+    ],
+)
+def test_a_victim_is_known_by_nccls_words_however_much_follows_them(message, complaint):
+    output = f"{message}\n{NATIVE_FRAMES}{FROM_EVERY_WATCHDOG[1]}\n{NATIVE_FRAMES}"
+    raised = {"raised": Raised("DistBackendError", f"Traceback\nDistBackendError: NCCL\n{message}\n{NATIVE_FRAMES}")}
+    for evidence in (read(-6, stderr=output), read(-6, stdout=output), read(1, raised)):
+        assert (evidence.complaint, evidence.by_watchdog) == (complaint, False)
+
+
+@pytest.mark.parametrize("message", FROM_EVERY_WATCHDOG)
+def test_what_every_watchdog_prints_proves_nothing(message):
+    assert read(-6, stderr=f"{message}\n{NATIVE_FRAMES}").by_watchdog
+
+
+def test_whichever_came_first_of_a_device_fault_and_a_complaint_counts():
+    fault, echo = "CUDA error: an illegal memory access was encountered\n", "NCCL communicator was aborted\n"
+    own, victim = read(-6, stderr=fault + echo), read(-6, stderr=echo + fault)
+    assert (own.device_fault, own.complaint) == (fault.strip(), None)
+    assert (victim.device_fault, victim.complaint) == (None, Complaint.PEER_GONE)
 
 
 def test_an_error_about_a_peer_is_a_complaint_unless_the_process_crashed():
@@ -93,10 +141,3 @@ def candidate(*saving, said_so=False, in_collective=False):
 )
 def test_a_save_that_can_still_finish_is_spared(process, a_rank_has_exited, is_spared):
     assert could_tear_a_checkpoint([candidate(False), process], a_rank_has_exited) is is_spared
-
-
-def test_waiting_ranks_are_given_up_only_if_all_were_seen_waiting_twice():
-    both = [UNIT, UnitId("r", 1)]
-    assert all_wait_for_a_dead_peer(both, both, both)
-    assert not all_wait_for_a_dead_peer(both, both, [UNIT])
-    assert not all_wait_for_a_dead_peer(both, [UNIT], both)

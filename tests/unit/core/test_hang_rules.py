@@ -10,14 +10,15 @@ from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.probe_messages import Counts
 from rankwarden.core.records.stacks import Frame, Snapshot, Thread
 
-LEFT_EARLY = {"tallies": (Tally(1, 8),), "leavers": (Tally(1, 7, left_after=7),), "someone_is_done": True}
+LEAVER = RankState(unit=UnitId("r", 1), has_exited=True, tally=Tally(1, 7, left_after=7))
+LEFT_EARLY = {"tallies": (Tally(1, 8),), "leavers": (LEAVER.tally,), "finished": (LEAVER,), "someone_is_done": True}
 
 
 def rank(function=None):
     """It waits in the collective of that name, if one is given."""
     unit, stack = UnitId("r", 0), Thread("MainThread", (Frame("train.py", 1, function or "work"),))
     snapshot = Snapshot(unit=unit, rank=0, pid=1, is_program=True, threads=(stack,))
-    return RankState(unit=unit, snapshots=(snapshot,), in_collective=function is not None)
+    return RankState(unit=unit, snapshots=(snapshot,), in_collective=function is not None, tally=Tally(1, 8))
 
 
 def node(*ranks, **facts):

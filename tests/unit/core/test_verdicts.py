@@ -65,12 +65,9 @@ def test_echoes_alone_give_unknown():
 
 
 def test_two_ranks_that_both_differ_are_not_guessed_between():
-    rank_states = [
-        RankState(unit=UnitId("r", number), in_collective=number > 1, collectives=5 + (number > 1))
-        for number in range(4)
-    ]
+    rank_states = [RankState(unit=UnitId("r", number), in_collective=number > 1) for number in range(4)]
     assert find_holdout(rank_states) is None
-    assert find_holdout(rank_states[1:]).unit == UnitId("r", 1)
+    assert find_holdout(rank_states[1:]).rank.unit == UnitId("r", 1)
 
 
 def test_a_straggler_is_behind_persistently_and_alone():
