@@ -30,7 +30,7 @@ def verdict(job):
     return job.wait().status, job.culprit["rank"], job.culprit["cause"]
 
 
-def test_a_slow_rank_that_raises_is_blamed_and_not_the_peers_that_lose_it_first(lab):
+def test_a_slow_rank_that_raises_is_blamed_and_not_the_peers_that_lose_it_first(lab, each_backend):
     script = lab.torch_script("""
         join()
         try:
@@ -45,13 +45,13 @@ def test_a_slow_rank_that_raises_is_blamed_and_not_the_peers_that_lose_it_first(
     """)
     job = lab.run("--nproc-per-node", 4, script)
     assert verdict(job) == (1, 2, "exception")
-    assert "Connection closed by peer" in job.stderr or "Connection reset" in job.stderr
+    assert bool(re.search("Connection (closed by peer|reset)", job.stderr)) == (each_backend == "gloo")
     last_screen = "\n".join(job.stderr.splitlines()[-30:])
     assert 'raise ValueError("bad batch")' in last_screen
     assert "victims: ranks 0, 1, 3" in last_screen
 
 
-def test_a_rank_that_raises_and_then_blocks_in_an_exit_hook(lab):
+def test_a_rank_that_raises_and_then_blocks_in_an_exit_hook(lab, each_backend):
     job = faulty(lab, "atexit.register(idle); raise ValueError('bad batch')", flags=["--grace", 5])
     assert verdict(job) == (1, 1, "exception")
     assert "stuck while exiting" in job.culprit["message"]
@@ -60,20 +60,22 @@ def test_a_rank_that_raises_and_then_blocks_in_an_exit_hook(lab):
     assert names[2:] == [("process_killed", 1), ("process_exited", 1)]
 
 
-def test_a_slow_exit_with_a_code_is_still_the_cause(lab):
-    job = faulty(lab, "dist.destroy_process_group(); atexit.register(time.sleep, 2); sys.exit(7)")
+def test_a_slow_exit_with_a_code_is_still_the_cause(lab, each_backend):
+    # On NCCL the script would never get past destroying its group.
+    leave = "dist.destroy_process_group(); " * (each_backend == "gloo")
+    job = faulty(lab, f"{leave}atexit.register(time.sleep, 2); sys.exit(7)")
     assert verdict(job) == (7, 1, "exit")
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
-def test_a_kill_from_outside(lab, signum):
+def test_a_kill_from_outside(lab, each_backend, signum):
     job = faulty(lab, "mark('victim', os.getpid())", ranks=2)
     os.kill(int(lab.await_marks("victim")[0]), signum)
     assert verdict(job) == (128 + signum, 1, "signal")
     assert f"killed by {signum.name}, which rankwarden did not send" in job.stderr
 
 
-def test_a_segfault_shows_its_python_line(lab):
+def test_a_segfault_shows_its_python_line(lab, each_backend):
     job = faulty(lab, "ctypes.string_at(0)", ranks=2)
     assert verdict(job) == (139, 1, "signal")
     assert re.search(r"in fault\n    \|     ctypes.string_at\(0\)", job.stderr)
@@ -132,11 +134,11 @@ def loader_job(lab, fault, *flags):
     return job
 
 
-def test_a_killed_loader_worker_and_its_rank_are_named(lab):
+def test_a_killed_loader_worker_and_its_rank_are_named(lab, each_backend):
     assert loader_job(lab, "os.kill(os.getpid(), signal.SIGKILL)").status == 1
 
 
-def test_a_loader_worker_that_sleeps_for_ever_and_its_rank_are_named(lab):
+def test_a_loader_worker_that_sleeps_for_ever_and_its_rank_are_named(lab, each_backend):
     job = loader_job(lab, "time.sleep(1000)", "--hang-timeout", 3)
     assert job.status == 124
     assert "in on_item" in job.culprit["traceback"]
@@ -157,7 +159,7 @@ def test_a_full_dev_shm_gets_advice(lab):
         ("os.kill(os.getpid(), signal.SIGSTOP)", "paused"),
     ],
 )
-def test_the_rank_that_hangs_is_the_culprit(lab, fault, reason):
+def test_the_rank_that_hangs_is_the_culprit(lab, each_backend, fault, reason):
     job = faulty(lab, fault, flags=["--hang-timeout", 3])
     assert verdict(job) == (124, 1, "hang")
     assert reason in job.culprit["message"]
@@ -166,7 +168,7 @@ def test_the_rank_that_hangs_is_the_culprit(lab, fault, reason):
 
 
 @pytest.mark.parametrize("fault", ["time.sleep(1000)", "re.match('(a*)*b', 'a' * 99)"])
-def test_so_is_one_that_the_others_time_out_waiting_for(lab, fault):
+def test_so_is_one_that_the_others_time_out_waiting_for(lab, each_backend, fault):
     job = faulty(lab, fault, before="import re", timeout=3)
     assert verdict(job) == (124, 1, "hang")
     assert fault in job.culprit["traceback"]
@@ -182,11 +184,11 @@ def test_so_is_one_that_the_others_time_out_waiting_for(lab, fault):
         "os.fork() and sys.exit(0); idle()",
     ],
 )
-def test_a_rank_that_leaves_early_is_the_culprit(lab, fault):
+def test_a_rank_that_leaves_early_is_the_culprit(lab, each_backend, fault):
     assert verdict(faulty(lab, fault)) == (1, 1, "early_exit")
 
 
-def test_a_rank_that_only_works_longer_than_its_peers_is_left_alone(lab):
+def test_a_rank_that_only_works_longer_than_its_peers_is_left_alone(lab, each_backend):
     script = lab.torch_script("""
         join()
         for _ in range(5):

@@ -64,7 +64,7 @@ def test_when_no_rank_differs_none_is_named(lab):
     assert (job.status, job.culprit["cause"], job.culprit["rank"]) == (124, "hang", None)
 
 
-def test_a_slow_first_step_is_no_hang_but_stillness_after_steps_is(lab):
+def test_a_slow_first_step_is_no_hang_but_stillness_after_steps_is(lab, each_backend):
     script = lab.torch_script("""
         optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1)
         join()
@@ -135,7 +135,7 @@ def test_stacks_on_demand_even_with_the_gil_held(lab, native):
     job.signal(signal.SIGTERM).wait()
 
 
-def test_status_marks_a_persistent_straggler(lab):
+def test_status_marks_a_persistent_straggler(lab, each_backend):
     script = lab.torch_script("""
         join()
         while True:
@@ -166,7 +166,7 @@ def test_status_marks_a_persistent_straggler(lab):
     ],
     ids=["printing", "after many collectives", "computing"],
 )
-def test_preparing_data_before_the_first_step_is_no_hang(lab, opening, preparing):
+def test_preparing_data_before_the_first_step_is_no_hang(lab, each_backend, opening, preparing):
     script = lab.torch_script(f"""
         join()
         {opening}
@@ -178,7 +178,7 @@ def test_preparing_data_before_the_first_step_is_no_hang(lab, opening, preparing
     assert lab.run("--nproc-per-node", 2, "--hang-timeout", 1, script).status == 0
 
 
-def test_a_rank_that_spins_while_the_others_reduce_has_hung(lab):
+def test_a_rank_that_spins_while_the_others_reduce_has_hung(lab, each_backend):
     script = lab.torch_script("""
         join()
         for number in range(10):
