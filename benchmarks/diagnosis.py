@@ -1,6 +1,7 @@
 """How often the right culprit is named, whether healthy jobs get killed, and what the probe costs."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -11,26 +12,54 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from .common import OURS, TORCHRUN, Figure, end_orphans
 
-FAULTY = Path(__file__).with_name("jobs") / "faulty.py"
-FAULTS = 210
+FAULTY, CRASHING = (Path(__file__).with_name("jobs") / name for name in ("faulty.py", "crashing.py"))
+WITH_THE_STAND_IN = {"PYTHONPATH": str(Path(__file__).parent.parent / "tests")}
+BACKENDS = ("gloo", "stand-in")
+FAULTS = 400
+#: torchrun imports torch for every rank, and waits 30 s for a blocked one, so it gets only every ninth fault.
+PEERS_SHARE = slice(None, None, 9)
 CAUSES = {
     "raise": "exception",
     "raise, slow exit": "exception",
     "raise, blocked hook": "exception",
+    "raise, barrier in finally": "exception",
+    "sys.exit in a handler": "exception",
+    "os._exit in a handler": "exception",
     "exit code": "exit",
     "SIGKILL": "signal",
     "SIGTERM": "signal",
     "segfault": "signal",
+    "device fault": "signal",
     "out of memory": "oom",
     "early exit": "early_exit",
+    "exit 0 in a handler": "early_exit",
+    "exit before joining": "early_exit",
     "sleep": "hang",
+    "native stall": "hang",
+    "dead thread": "hang",
     "GIL": "hang",
     "worker killed": "loader",
     "worker asleep": "loader",
 }
+
+
+class Fault(NamedTuple):
+    number: int
+    size: int
+    has_hang_timeout: bool
+    backend: str
+    shape: str
+    kind: str
+    rank: int
+    step: int
+
+    @property
+    def job(self):
+        return [f"--nproc-per-node={self.size}", FAULTY, self.backend, self.shape, self.kind, self.rank, self.step]
 
 
 def finish(bench, argv, env=()):
@@ -72,50 +101,86 @@ def small_cgroup(name):
         cgroup.rmdir()
 
 
+def random_faults(kinds):
+    rng = random.Random(0)
+    for number in range(FAULTS):
+        size, shape = rng.randint(2, 8), rng.choice(["one group", "mesh", "pipeline"])
+        backend = BACKENDS[number // len(kinds) % 2]
+        # The other hangs are ended by the collective's own timeout, which the stand-in's transfers do not have.
+        has_hang_timeout = rng.random() < 0.5 or (backend, shape) == ("stand-in", "pipeline")
+        where = rng.randrange(size), rng.randint(5, 40)
+        yield Fault(number, size, has_hang_timeout, backend, shape, kinds[number % len(kinds)], *where)
+
+
+def our_verdict(bench, fault, env):
+    """The rank and the cause."""
+    flags = [f"--run-dir=run{fault.number}", "--grace=4", *["--hang-timeout=4"] * fault.has_hang_timeout]
+    _, stderr = finish(bench, [*OURS, *flags, *fault.job], env)
+    result = bench.folder / f"run{fault.number}/result.json"
+    culprit = (result.exists() and json.loads(result.read_text())["culprit"]) or {}
+    verdict = None if culprit.get("cause") == "unknown" else culprit.get("rank"), culprit.get("cause")
+    if verdict != (fault.rank, CAUSES[fault.kind]):
+        print(f"rankwarden's verdict on {fault} was {verdict}:\n{stderr[-3000:]}", file=sys.stderr)
+    return verdict
+
+
 def blame(bench):
     with small_cgroup(bench.folder.name) as cgroup:
-        kinds, rng = [kind for kind in CAUSES if cgroup or kind != "out of memory"], random.Random(0)
-        sizes = [rng.choice([2, 2, 3, 4]) for _ in range(FAULTS)]
-        cases = [
-            (n, kinds[n % len(kinds)], size, rng.randrange(size), rng.randint(5, 40)) for n, size in enumerate(sizes)
-        ]
-        env = {"SMALL_CGROUP": str(cgroup)}
+        kinds = [kind for kind in CAUSES if cgroup or kind != "out of memory"]
+        faults, env = list(random_faults(kinds)), {"SMALL_CGROUP": str(cgroup), **WITH_THE_STAND_IN}
 
-        def ours(case):
-            number, kind, size, rank, step = case
-            # Half of the hangs are ended by --hang-timeout, and half by the collective's own timeout.
-            flags = [f"--run-dir=run{number}", "--grace=4", *["--hang-timeout=4"] * (number // len(kinds) % 2)]
-            _, stderr = finish(bench, [*OURS, *flags, f"--nproc-per-node={size}", FAULTY, kind, rank, step], env)
-            culprit = json.loads((bench.folder / f"run{number}/result.json").read_text())["culprit"] or {}
-            if (culprit.get("rank"), culprit.get("cause")) != (rank, CAUSES[kind]):
-                print(f"rankwarden's verdict on {case} was off:\n{stderr[-3000:]}", file=sys.stderr)
-            return culprit.get("rank") == rank, culprit.get("cause") == CAUSES[kind]
+        def torchrun_is_right(fault):
+            _, stderr = finish(bench, [*TORCHRUN, *fault.job], env)
+            return re.findall(r"Root Cause.*?rank +: (\d+)", stderr, re.DOTALL) == [str(fault.rank)]
 
-        def theirs(case):
-            _, kind, size, rank, step = case
-            _, stderr = finish(bench, [*TORCHRUN, f"--nproc-per-node={size}", FAULTY, kind, rank, step], env)
-            return re.findall(r"Root Cause.*?rank +: (\d+)", stderr, re.DOTALL) == [str(rank)]
-
-        our_results, their_results = several_at_once(ours, cases), several_at_once(theirs, cases)
-    right, explained = sum(rank for rank, _ in our_results), sum(map(all, our_results))
-    name = f"Right culprit in {FAULTS} faults of {len(kinds)} kinds"
-    yield Figure(name, f"{right}", f"{sum(their_results)}", f"{right / FAULTS:.1%}", "99%", right >= 0.99 * FAULTS)
-    yield Figure("Right culprit and right cause", f"{explained}", "", f"{explained / FAULTS:.1%}")
-    misses = Counter(case[1] for case, was_right in zip(cases, their_results, strict=True) if not was_right)
+        verdicts = dict(zip(faults, several_at_once(lambda each: our_verdict(bench, each, env), faults), strict=True))
+        right = sum(rank == fault.rank for fault, (rank, _) in verdicts.items())
+        wrong = sum(rank not in (None, fault.rank) for fault, (rank, _) in verdicts.items())
+        explained = sum(verdict == (fault.rank, CAUSES[fault.kind]) for fault, verdict in verdicts.items())
+        name = f"Right culprit in {FAULTS} faults of {len(kinds)} kinds"
+        yield Figure(name, f"{right}", "", f"{right / FAULTS:.1%}", "99%", right >= 0.99 * FAULTS)
+        yield Figure("A wrong rank named", f"{wrong}", "", "", "none", wrong == 0)
+        yield Figure("Right culprit and right cause", f"{explained}", "", f"{explained / FAULTS:.1%}")
+        shared = faults[PEERS_SHARE]
+        theirs = several_at_once(torchrun_is_right, shared)
+    ours = sum(verdicts[fault][0] == fault.rank for fault in shared)
+    yield Figure(f"Right culprit in {len(shared)} of those", f"{ours}", f"{sum(theirs)}", "")
+    misses = Counter(fault.kind for fault, was_right in zip(shared, theirs, strict=True) if not was_right)
     yield Figure("torchrun's misses", "", ", ".join(f"{kind}: {count}" for kind, count in misses.items()), "")
 
 
 def healthy(bench):
-    """Each pause takes 8 s. The mid-run save gets no hang timeout, which is meant to end exactly such a pause."""
-    short_limits = ["--hang-warning=2", "--hang-timeout=4"]
-    kinds = ("slow first step", "long evaluation", "long last save", "long save")
-    cases = [(kind, flags) for kind in kinds for flags in ([], short_limits[:1], short_limits)][:-1]
+    """Each pause takes 8 s. A save in mid-run gets no hang timeout, which is meant to end exactly such a pause."""
+    impatient = ["--hang-warning=2", "--hang-timeout=4"]
+    limits = dict.fromkeys(("slow first step", "long evaluation", "graph replay", "long last save"), impatient)
+    limits |= dict.fromkeys(("long save", "long native save"), impatient[:1])
+    jobs = itertools.product(BACKENDS, ("mesh", "pipeline"), limits)
+    cases = [(job, flags) for job in jobs for flags in ([], limits[job[2]])]
 
     def trial(case):
-        return finish(bench, [*OURS, *case[1], "--nproc-per-node=2", FAULTY, case[0], 0, 10])[0]
+        status, stderr = finish(
+            bench, [*OURS, *case[1], "--nproc-per-node=3", FAULTY, *case[0], 1, 10], WITH_THE_STAND_IN
+        )
+        if status:
+            print(f"{case} was killed:\n{stderr[-3000:]}", file=sys.stderr)
+        return status
 
     killed = sum(map(bool, several_at_once(trial, cases)))
     yield Figure(f"Healthy control jobs killed, of {len(cases)}", f"{killed}", "", "", "none", killed == 0)
+
+
+def blocked_survivor(bench):
+    """The survivor is blocked in native code, where its SIGTERM handler cannot run."""
+
+    def once(launcher):
+        argv = [*launcher, "--nproc-per-node=2", "--max-restarts=1", CRASHING]
+        with bench.launch(*argv, env=WITH_THE_STAND_IN, stdout=subprocess.PIPE, text=True) as process:
+            crash, *steps = map(float, re.findall(r"at ([0-9.]+)", process.communicate()[0]))
+        return max(steps) - crash
+
+    ours, theirs = median(once(OURS) for _ in range(5)), once(TORCHRUN)
+    name = "On the stand-in, from a crash to the next step"
+    yield Figure(name, f"{ours:.2f} s", f"{theirs:.1f} s", f"{theirs / ours:.0f}x", "under 2 s", ours < 2)
 
 
 RPC = """
@@ -189,4 +254,4 @@ def probe_cost(bench):
     yield Figure(name, f"{probed:.1f} ms", f"{plain:.1f} ms", f"{added:+.1f} ms", "under 20 ms", added < 20)
 
 
-BENCHMARKS = [blame, healthy, rpc_exit, probe_cost]
+BENCHMARKS = [blame, healthy, blocked_survivor, rpc_exit, probe_cost]
