@@ -9,7 +9,7 @@ import builtins
 import os
 import sys
 
-from . import channel, outcome, stacks, unwinding
+from . import channel, listener, outcome, progress, stacks, unwinding
 from .compat.cpython import frames
 from .compat.cpython.threads import MAKE_THREAD_ERROR_HOOK, get_ident
 from .patching import replace, replace_method, try_call
@@ -19,10 +19,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+#: After this many of the probe's ticks with no progress, it looks at the main thread's exception.
+_STILL_TICKS = 4
+
 #: Run by `os._exit`, which skips the teardown.
 before_exit_at_once: list[Callable[[], None]] = []
 #: What was being handled at the latest call of `sys.exit`.
 _behind_exit: dict[str, Any] | None = None
+#: The id of the exception that the supervisor has been told that we are stuck in, or 0.
+_stuck_in = 0
 
 
 def install() -> None:
@@ -49,6 +54,7 @@ def install() -> None:
     if site_exit.__name__ == "Quitter":
         replace_method(site_exit, "__call__", lambda _, *code, **named: _before_exit(*code, *named.values()))
     stacks.details.append(_being_handled)
+    listener.on_tick.append(_report_if_stuck)
 
 
 def watch_threads(threading: Any) -> None:
@@ -91,6 +97,20 @@ def _before_exit(code: object = None) -> None:
 def _report_dead_thread(thread: Any) -> None:
     if outcome.is_program and isinstance(error := sys.exc_info()[1], Exception):
         channel.send("thread_died", name=str(thread.name)[:200], **outcome.describe(error))
+
+
+def _report_if_stuck() -> None:
+    """NCCL's watchdogs can abort all ranks at once, and then none can be asked what it was handling."""
+    global _stuck_in
+    is_still = outcome.is_program and progress.still_reports >= _STILL_TICKS
+    error = frames.exception_in(stacks.main_thread) if is_still else None
+    if not isinstance(error, Exception):
+        if _stuck_in:
+            _stuck_in = 0
+            channel.send("stuck_in")
+    elif id(error) != _stuck_in:
+        _stuck_in = id(error)
+        channel.send("stuck_in", **outcome.describe(error))
 
 
 def _being_handled() -> dict[str, object]:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 sources: list[Callable[[], dict[str, object]]] = []
 #: How many CUDA graphs have been replayed.
 replays = 0
+#: How many reports in a row have had nothing new, since the first progress.
+still_reports = 0
 _steps = 0
 _heartbeats = 0
 _own_step: int | None = None
@@ -44,12 +46,14 @@ def heartbeat(step: int | None) -> None:
 
 
 def report() -> None:
-    global _sent
+    global _sent, still_reports
     counts: dict[str, object] = {"steps": _steps, "heartbeats": _heartbeats, "step": _own_step}
     if replays:
         counts["replays"] = replays
     for source in sources:
         counts.update(source())
+    has_begun = _steps or _heartbeats or counts.get("collectives")
+    still_reports = still_reports + 1 if has_begun and counts == _sent else 0
     if counts != _sent:
         _sent = counts
         channel.send("progress", counts=counts)

@@ -24,6 +24,8 @@ class ScriptEnd(Struct, kw_only=True):
     raised: Raised | None = None
     #: What it was handling when it exited, or began to leave the framework's group.
     handled: Raised | None = None
+    #: What it is handling while it makes no progress.
+    stuck_in: Raised | None = None
     #: When its script ended, or it left the framework's group.
     leaving_at: float = math.inf
     is_exiting: bool = False
@@ -87,7 +89,7 @@ def with_errors(
     status, stderr, raised = evidence.status, seen.stderr, _raised(seen)
     lost_worker, worker_pid = _lost_worker(seen, raised, patterns, oom_killed)
     programs, reading = {seen.pid, *seen.programs}, _read(seen, raised, patterns)
-    handled = None if raised else seen.script.handled
+    handled = None if raised else seen.script.handled or (seen.script.stuck_in if reading.complaint else None)
     dumps = [seen.crashes.get(pid, "") for pid in ([worker_pid] if worker_pid else programs)]
     missing = traces.missing_module(stderr) if "-m" in seen.command[1:3] and status == 1 else None
     return replace(

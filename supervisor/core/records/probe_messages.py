@@ -99,6 +99,13 @@ class Handled(Message):
     traceback: str
 
 
+class StuckIn(Message):
+    """It makes no progress while it handles this exception. Without a message: it no longer does."""
+
+    message: str = ""
+    traceback: str = ""
+
+
 class ThreadDied(Message):
     name: str
     message: str

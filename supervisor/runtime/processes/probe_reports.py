@@ -79,6 +79,8 @@ class ProbeReports:
                 self.script.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
             case m.Handled() if client.is_program:
                 self.script.handled = Raised(message.message, message.traceback, message.at, uncaught=False)
+            case m.StuckIn(message=text) if client.is_program:
+                self.script.stuck_in = Raised(text, message.traceback, uncaught=False) if text else None
             case m.ThreadDied():
                 self.dead_thread = DeadThread(message.name, message.message, message.traceback)
             case m.Exiting() | m.Finalizing():

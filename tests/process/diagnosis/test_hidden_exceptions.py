@@ -51,6 +51,17 @@ def test_behind_a_finally_whose_barrier_times_out(lab, warm):
     assert_blamed(lab.run("--nproc-per-node=2", script))
 
 
+def test_behind_a_finally_when_the_watchdogs_abort_every_rank_at_once(lab, stand_in):
+    script = lab.torch_script(f"""{LOOP}
+    join(timeout=3)
+    try:
+        train()
+    finally:
+        barrier()
+    """)
+    assert_blamed(lab.run("--nproc-per-node=3", script))
+
+
 def test_behind_an_exit_in_a_handler_and_then_an_exit_hook_that_blocks(lab, stand_in):
     script = lab.torch_script(f"""{LOOP}
     import atexit
