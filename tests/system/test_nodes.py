@@ -316,8 +316,19 @@ def test_a_store_helper_that_cannot_be_forked_at_first_is_tried_again(lab, nodes
 
 def test_a_store_helper_that_cannot_run_ends_the_node_with_the_reason(lab):
     nodes = Nodes(lab, "static", (port := Port()).number)
-    job = nodes.start(1, "--no-python", "true", nnodes=2, env={"PYTHON_EXEC": "/no/python"}).wait()
+    lab.file("hides/sitecustomize.py", "import sys; sys.modules['torch'] = None")
+    env = {"PYTHON_EXEC": "/no/python", "PYTHONPATH": str(lab / "hides")}
+    job = nodes.start(1, "--no-python", "true", nnodes=2, env=env).wait()
     assert "cannot run /no/python" in job.culprit["message"]
+    port.release()
+
+
+def test_a_python_exec_that_is_meant_for_ranks_does_not_run_the_store_helper(lab):
+    nodes = Nodes(lab, "static", (port := Port()).number)
+    wrapper = lab.file("bind.sh", '#!/bin/sh\necho "rank $RANK" >> notes\nexec python "$@"')
+    os.chmod(wrapper, 0o755)
+    assert finish_alike(nodes.start_all(2, lab.script(""), env={"PYTHON_EXEC": wrapper}))["outcome"] == "completed"
+    assert sorted(lab.notes) == ["rank 0", "rank 1"]
     port.release()
 
 

@@ -15,7 +15,7 @@ from ..journal import Journal
 from ..processes.children import Processes
 from ..processes.retrying import retrying
 from ..startup.run import Run
-from .store_helper import StoreHelper
+from .store_helper import StoreHelper, python_for
 
 _REPORT_AFTER = 5.0
 _RESPAWN_PAUSE = 0.5
@@ -66,6 +66,7 @@ class Membership:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._timeout = run.plan.settings.node_timeout
+        self._python = python_for(rendezvous.store)
         self._helper: StoreHelper | None = None
         self._starting: asyncio.Task[None] | None = None
         #: None until the store has first been reached.
@@ -104,7 +105,9 @@ class Membership:
 
     async def _start_helper(self) -> None:
         async def start() -> StoreHelper:
-            return StoreHelper(self._helper_config(), self._processes, self._run.file_limit, self._on_events)
+            return StoreHelper(
+                self._python, self._helper_config(), self._processes, self._run.file_limit, self._on_events
+            )
 
         try:
             self._helper = await retrying(start)

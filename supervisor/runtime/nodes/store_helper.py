@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import json
 import os
 import socket
@@ -17,11 +18,18 @@ from ..processes.children import Processes, Tree
 _START = "import sys; sys.path[0] = sys.argv.pop(); from stores.helper import main; main()"
 
 
+def python_for(store: str) -> str:
+    """Ours if it will do, since PYTHON_EXEC may lack torch, or be a wrapper that only works for a rank."""
+    lacks_torch = store == "tcp" and importlib.util.find_spec("torch") is None
+    return (os.environ.get("PYTHON_EXEC") if lacks_torch else None) or sys.executable
+
+
 class StoreHelper:
     """Calls back with each batch of its events. The last event is `ended`, or `no_start` with the reason."""
 
     def __init__(
         self,
+        python: str,
         config: Mapping[str, Any],
         processes: Processes,
         file_limit: tuple[int, int],
@@ -35,11 +43,10 @@ class StoreHelper:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._tree = Tree(on_exit=lambda _: self._read(), on_empty=self.ended.set, whole=True)
-        python = os.environ.get("PYTHON_EXEC") if config["store"] == "tcp" else None
         with theirs, contextlib.ExitStack() as on_error:
             on_error.callback(self._socket.close)
             launch = Launch(
-                argv=[python or sys.executable, "-c", _START, str(theirs.fileno()), cluster.__path__[0]],
+                argv=[python, "-c", _START, str(theirs.fileno()), cluster.__path__[0]],
                 env={**os.environ, "OMP_NUM_THREADS": "1"},
                 shares_stdin=False,
                 inherits=(theirs.fileno(),),
