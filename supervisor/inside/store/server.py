@@ -34,12 +34,17 @@ def serve(distributed: Any, descriptor: int) -> NoReturn:
         if not listeners:
             os._exit(0)
         stores.clear()
-        stores.append(
-            distributed.TCPStore(
-                "127.0.0.1", int(port), is_master=True, wait_for_workers=False, master_listen_fd=listeners[0]
-            )
-        )
+        stores.append(_store_on(distributed, int(port), listeners[0]))
         supervisor.send(port)
+
+
+def _store_on(distributed: Any, port: int, listener: int) -> Any:
+    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener}
+    try:
+        return distributed.TCPStore("127.0.0.1", port, **options)
+    except NotImplementedError:
+        # In older torch, only the server without libuv takes a socket that is already listening.
+        return distributed.TCPStore("127.0.0.1", port, use_libuv=False, **options)
 
 
 def block_signals() -> None:
