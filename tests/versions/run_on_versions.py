@@ -12,6 +12,8 @@ import subprocess
 from version_environments import CHECKOUT, VERSIONS, environment
 
 TESTS = ["tests/versions", "tests/unit/inside", "tests/process/warm", "tests/process/probe"]
+TESTS += [f"tests/process/{name}.py" for name in ("diagnosis/test_waits", "diagnosis/test_survivors")]
+TESTS += ["tests/process/units/test_ranks_store.py"]
 
 
 def passes_in(name, arguments):
