@@ -48,23 +48,25 @@ def read(members: Mapping[str, Sequence[int]], may_have_transfers: bool) -> list
 
 def among(entries: Sequence[Any], members: Mapping[str, Sequence[int]]) -> list[dict[str, object]]:
     """From a recorder's entries: each group's oldest unfinished collective, and its transfers with each peer."""
-    # The operations of a batch share a number, and only the batch's own entry is ever marked as finished.
-    finished = {_number(each) for each in entries if each.get("retired") or each.get("state") == "completed"}
+    # Only a batch's own entry, which follows those of its operations, is ever marked as finished.
+    finished = {_identity(each) for each in entries if each.get("retired") or each.get("state") == "completed"}
     found: dict[object, dict[str, object]] = {}
+    seen = set()
     for entry in entries:
-        group, is_transfer, number = key = _number(entry)
+        group, is_transfer, identity = entry["process_group"][0], bool(entry.get("is_p2p")), _identity(entry)
         # The recorder keeps the entries of groups that have been destroyed.
-        if key in finished or group not in members or not (parts := _NAME.match(entry["profiling_name"])):
+        if identity in finished or group not in members or not (parts := _NAME.match(entry["profiling_name"])):
             continue
         backend, name, peer = parts.groups()
-        if name == "coalesced" and any(each["group"] == group for each in found.values()):
+        if name == "coalesced" and identity in seen:
             continue
+        seen.add(identity)
         name = "barrier" if "barrier" in name else name.strip("_")
         found.setdefault(
             (group, is_transfer, peer),
             {
                 "group": group,
-                "number": number,
+                "number": entry["p2p_seq_id" if is_transfer else "collective_seq_id"],
                 "name": name,
                 "backend": backend or "",
                 "is_transfer": is_transfer,
@@ -75,9 +77,9 @@ def among(entries: Sequence[Any], members: Mapping[str, Sequence[int]]) -> list[
     return list(found.values())[:_MOST]
 
 
-def _number(entry: Any) -> tuple[str, bool, int]:
-    is_transfer = bool(entry.get("is_p2p"))
-    return entry["process_group"][0], is_transfer, entry["p2p_seq_id" if is_transfer else "collective_seq_id"]
+def _identity(entry: Any) -> tuple[str, int, int]:
+    """Equal for the entries of one batch. `is_p2p` is not: it is false in the own entry of a batch of transfers."""
+    return entry["process_group"][0], entry["collective_seq_id"], entry["p2p_seq_id"]
 
 
 def _elements(sizes: Iterable[Iterable[int]]) -> int:

@@ -1,17 +1,21 @@
 """Reading the entries of NCCL's flight recorder, which only a GPU can make. Their fields are from torch's source."""
 
+import pytest
+
 from rankwarden.inside.unfinished import among
 
 MEMBERS = {"0": [0, 1, 2, 3], "1": [1, 3]}
 
 
-def entry(name, number, group="0", state="scheduled", is_p2p=False):
+def entry(name, collectives, transfers=0, group="0", state="scheduled", pg_id=0):
+    """Each entry has both of its group's counts. A batch's own entry is never marked as a transfer."""
     return {
+        "pg_id": pg_id,
         "process_group": (group, "description"),
         "profiling_name": name,
-        "collective_seq_id": 0 if is_p2p else number,
-        "p2p_seq_id": number if is_p2p else 0,
-        "is_p2p": is_p2p,
+        "collective_seq_id": collectives,
+        "p2p_seq_id": transfers,
+        "is_p2p": name.startswith(("nccl:send", "nccl:recv")),
         "state": state,
         "retired": False,
         "input_sizes": [[2, 3]],
@@ -34,10 +38,18 @@ def test_the_oldest_unfinished_collective_of_each_living_group_is_found():
 
 def test_a_transfer_is_numbered_apart_and_its_peer_is_a_global_rank():
     done = entry("nccl:all_reduce", 1, group="1", state="completed")
-    assert found(done, entry("nccl:recv 0<-1", 1, group="1", is_p2p=True)) == [("1", 1, "recv", 3)]
+    assert found(done, entry("nccl:recv 0<-1", 1, 1, group="1")) == [("1", 1, "recv", 3)]
 
 
-def test_a_batch_of_transfers_finishes_as_one():
-    parts = [entry("nccl:send 1->2", 4, is_p2p=True), entry("nccl:recv 1<-0", 4, is_p2p=True)]
-    assert found(*parts, entry("nccl:coalesced", 4, is_p2p=True)) == [("0", 4, "send", 2), ("0", 4, "recv", 0)]
-    assert found(*parts, entry("nccl:coalesced", 4, is_p2p=True, state="completed")) == []
+@pytest.mark.parametrize("counts", [(1, 4), (2, 3)], ids=["counted as a transfer", "counted as a collective"])
+def test_a_batch_of_transfers_finishes_as_one(counts):
+    earlier = [entry("nccl:all_reduce", 1, 3, state="completed")]
+    parts = [entry("nccl:send 1->2", *counts), entry("nccl:recv 1<-0", *counts)]
+    waits = [("0", counts[1], "send", 2), ("0", counts[1], "recv", 0)]
+    assert found(*earlier, *parts, entry("nccl:coalesced", *counts)) == waits
+    assert found(*earlier, *parts, entry("nccl:coalesced", *counts, state="completed")) == []
+
+
+def test_a_finished_batch_does_not_finish_the_collective_before_it():
+    batch = [entry("nccl:send 1->2", 1, 1), entry("nccl:coalesced", 1, 1, state="completed")]
+    assert found(entry("nccl:all_reduce", 1), *batch) == [("0", 1, "all_reduce", None)]
