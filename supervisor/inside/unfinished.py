@@ -48,14 +48,17 @@ def read(members: Mapping[str, Sequence[int]], may_have_transfers: bool) -> list
 
 def among(entries: Sequence[Any], members: Mapping[str, Sequence[int]]) -> list[dict[str, object]]:
     """From a recorder's entries: each group's oldest unfinished collective, and its transfers with each peer."""
+    # The recorder keeps the entries of groups that have been destroyed, and later groups take their names again.
+    latest = {each["process_group"][0]: each["pg_id"] for each in entries}
+    living = {(name, number) for name, number in latest.items() if name in members}
+    entries = [each for each in entries if (each["process_group"][0], each["pg_id"]) in living]
     # Only a batch's own entry, which follows those of its operations, is ever marked as finished.
     finished = {_identity(each) for each in entries if each.get("retired") or each.get("state") == "completed"}
     found: dict[object, dict[str, object]] = {}
     seen = set()
     for entry in entries:
         group, is_transfer, identity = entry["process_group"][0], bool(entry.get("is_p2p")), _identity(entry)
-        # The recorder keeps the entries of groups that have been destroyed.
-        if identity in finished or group not in members or not (parts := _NAME.match(entry["profiling_name"])):
+        if identity in finished or not (parts := _NAME.match(entry["profiling_name"])):
             continue
         backend, name, peer = parts.groups()
         if name == "coalesced" and identity in seen:

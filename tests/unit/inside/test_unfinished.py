@@ -53,3 +53,9 @@ def test_a_batch_of_transfers_finishes_as_one(counts):
 def test_a_finished_batch_does_not_finish_the_collective_before_it():
     batch = [entry("nccl:send 1->2", 1, 1), entry("nccl:coalesced", 1, 1, state="completed")]
     assert found(entry("nccl:all_reduce", 1), *batch) == [("0", 1, "all_reduce", None)]
+
+
+def test_a_group_is_not_taken_for_a_destroyed_one_of_the_same_name():
+    destroyed = entry("nccl:all_reduce", 1, state="completed"), entry("nccl:all_reduce", 2)
+    assert found(*destroyed, entry("nccl:broadcast", 1, pg_id=1)) == [("0", 1, "broadcast", None)]
+    assert found(*destroyed, entry("nccl:broadcast", 1, pg_id=1, state="completed")) == []
