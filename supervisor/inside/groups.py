@@ -95,6 +95,9 @@ class ProcessGroups:
         if world is not None and (group is None or group is world):
             hidden_errors.report_handled()
             self._leave()
+        elif self._owner == os.getpid():
+            # A subgroup's count cannot be read afterwards, and a member with a stale one seems to have left early.
+            progress.report()
 
     def _on_transfer(self, group: Any, caller: FrameType) -> None:
         self._with_transfers.add(name := group.group_name)
@@ -126,7 +129,7 @@ class ProcessGroups:
         world = distributed.default_group(self._c10d)
         for group, name in distributed.named_groups(self._c10d) if world is not None else ():
             try:
-                self._counts[name] = distributed.collectives_begun(group)
+                self._read_count(group, name)
                 if name not in self._members:
                     self._members[name] = self._c10d.get_process_group_ranks(group)
                     self._ranges[name] = _as_ranges(self._members[name])
@@ -146,6 +149,11 @@ class ProcessGroups:
                 if len(ranges) <= _MOST_RANGES
             ][:_MOST_GROUPS],
         }
+
+    def _read_count(self, group: Any, name: str) -> None:
+        before, begun = self._counts.get(name), distributed.collectives_begun(group)
+        # torch releases the GIL in that call, so the other thread may have read a later count, which may be the last.
+        self._counts[name] = begun if self._counts.get(name) == before else max(begun, self._counts.get(name, 0))
 
     def _waits(self) -> dict[str, object]:
         if self._owner != os.getpid():

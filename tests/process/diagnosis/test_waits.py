@@ -185,6 +185,12 @@ def test_a_rank_that_leaves_a_completed_job_early_is_named(lab):
 def test_a_healthy_pipeline_with_subgroups_draws_no_such_warning(lab):
     body = """
         join()
+        brief = new_group([0, 1, 2])
+        step(brief)
+        time.sleep(0.6)  # All probes see this count, and only rank 0's sees the next.
+        step(brief)
+        time.sleep(0.6 * (RANK == 0))
+        dist.destroy_process_group(brief)
         pair, x = new_group([0, 1]), torch.ones(4)
         for number in range(5):
             if RANK > 0:
