@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ...inside.saves import is_save
 from ..records.evidence import Place
-from ..records.stacks import Frame, Snapshot
+from ..records.stacks import Frame, Snapshot, Thread
 
 _C10D = "/distributed/distributed_c10d.py"
 _MAKES_A_GROUP = ("init_process_group", "new_group", "split_group")
@@ -20,6 +20,8 @@ _DEVICE_NAMES = frozenset(
     ("item", "synchronize", "cpu", "cuda", "to", "tolist", "numpy", "nonzero", "any", "all", "float", "int", "torch")
 )
 _MAY_BE_A_SAVE = re.compile(r"save(?!_for_|d_)|upload|dump", re.IGNORECASE)
+#: A training step has such names too, as in activation checkpointing, but it runs in the main thread or under torch.
+_MAY_BE_A_BACKGROUND_SAVE = re.compile(r"checkpoint|ckpt|snapshot|persist|backup|write|copy", re.IGNORECASE)
 
 
 def place_of(snapshot: Snapshot, in_collective: bool) -> Place:
@@ -46,7 +48,7 @@ def place_of(snapshot: Snapshot, in_collective: bool) -> Place:
 def may_be_saving(snapshot: Snapshot, place: Place, helpers: Iterable[Snapshot], said_so: bool) -> bool:
     """Whether a rank is in a save that could finish, even if the collective that it has begun cannot."""
     others = [*snapshot.threads[1:], *(thread for each in helpers for thread in each.threads)]
-    if any(_is_save(frame) for thread in others for frame in thread.frames):
+    if any(_is_save(frame) for thread in others for frame in thread.frames) or any(map(_is_writing, others)):
         return True
     waits_in_it = place in (Place.COLLECTIVE, Place.TRANSFER, Place.WORK)
     return (said_so or any(map(_is_save, snapshot.main))) and not waits_in_it
@@ -54,3 +56,9 @@ def may_be_saving(snapshot: Snapshot, place: Place, helpers: Iterable[Snapshot],
 
 def _is_save(frame: Frame) -> bool:
     return is_save(frame.file, frame.function) or bool(_MAY_BE_A_SAVE.search(frame.function))
+
+
+def _is_writing(thread: Thread) -> bool:
+    waits_for_work = any(frame.file.endswith(("/queue.py", "/queues.py")) for frame in thread.frames)
+    own = (frame for frame in thread.frames if not _DEVICE_CODE.search(frame.file))
+    return not waits_for_work and any(_MAY_BE_A_BACKGROUND_SAVE.search(frame.function) for frame in own)
