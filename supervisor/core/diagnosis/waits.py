@@ -140,3 +140,8 @@ def _never_joined(ranks: Iterable[RankState], generation: int, members: dict[int
         and (each.tally.groups_joined < generation or not each.tally.groups)
         and each.rank not in members
     }
+
+
+def waits_for_something_else(rank: RankState) -> bool:
+    """It is in a native `wait`, as for an upload, and torch knows of no collective or transfer that it could be for."""
+    return rank.place is Place.WORK and rank.unfinished == () and not rank.tally.has_transfers

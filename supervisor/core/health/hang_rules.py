@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from ..diagnosis.doomed import doomed_ranks
-from ..diagnosis.waits import Waits
+from ..diagnosis.waits import Waits, waits_for_something_else
 from ..records.collectives import left_behind
 from ..records.evidence import Place, RankState, Tally
 from ..records.journal_format import ProcessName
@@ -103,7 +103,8 @@ def conclude(
 ) -> Conclusion:
     """`was_debugging`: the check before this one found a debugger."""
     ranks = [rank for each in samples for rank in each.rank_states]
-    only_works_longer = any(each.someone_is_done for each in samples) and not any(each.is_blocked for each in ranks)
+    one_is_blocked = any(each.is_blocked and not waits_for_something_else(each) for each in ranks)
+    only_works_longer = any(each.someone_is_done for each in samples) and not one_is_blocked
     has_moved = clock.since != suspicion.since and not suspicion.timed_out
     if not ranks or has_moved or only_works_longer or was_debugging or any(each.debugging for each in samples):
         return Conclusion(Response.NONE, is_explained=True)

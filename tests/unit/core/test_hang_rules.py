@@ -5,7 +5,7 @@ import pytest
 from rankwarden.core.health import hang_rules
 from rankwarden.core.health.hang_rules import NodeSample, Response
 from rankwarden.core.health.progress import ProgressClock
-from rankwarden.core.records.evidence import RankState, Tally
+from rankwarden.core.records.evidence import Place, RankState, Tally
 from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.probe_messages import Counts
 from rankwarden.core.records.stacks import Frame, Snapshot, Thread
@@ -68,6 +68,11 @@ def test_a_debugger_holds_off_the_limit_for_one_more_check():
 
 def test_a_rank_may_work_on_after_the_others_have_finished():
     assert check(node(rank(), someone_is_done=True), at=100, timeout=5) is Response.NONE
+
+
+def test_a_native_wait_for_something_else_than_a_collective_is_such_work():
+    uploading = RankState(unit=UnitId("r", 0), place=Place.WORK, unfinished=())
+    assert check(node(uploading, someone_is_done=True), at=100, timeout=5) is Response.NONE
 
 
 def test_progress_while_stacks_are_taken_cancels_a_warning_but_not_a_timeout():
