@@ -20,6 +20,9 @@ def doomed_ranks(ranks: Sequence[RankState], is_stopping: bool, node_lost: bool 
     waits = Waits(ranks)
     lost = {each.unit for each in ranks if each.is_gone}
     undecided, doomed = [each for each in waits.running if each.is_blocked], []
+    if is_stopping and any(map(_is_on_its_way_out, ranks)):
+        # On gloo that exit wakes the ranks that wait for it, and they can then save.
+        undecided = [each for each in undecided if any(own.backend == "nccl" for own in each.unfinished or ())]
     # A rank that waits for a doomed rank is doomed too.
     while found := [*filter(_Round(waits, frozenset(lost), is_stopping, node_lost).is_doomed, undecided)]:
         doomed += found
@@ -112,3 +115,9 @@ class _Losses:
 
 def _is_free(rank: RankState) -> bool:
     return not (rank.is_gone or rank.is_blocked)
+
+
+def _is_on_its_way_out(rank: RankState) -> bool:
+    """It has left the group, and waits for no other rank."""
+    waits = rank.in_collective or rank.place in (Place.LEAVING, Place.TRANSFER, Place.WORK)
+    return rank.is_gone and not rank.has_exited and not waits

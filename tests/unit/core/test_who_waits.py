@@ -124,6 +124,18 @@ def test_a_member_that_we_do_not_know_dooms_the_rest_only_if_its_node_is_lost():
     assert [numbers(doomed_ranks([waiter], True, node_lost)) for node_lost in (False, True)] == [[], [0]]
 
 
+@pytest.mark.parametrize(
+    ("backend", "place", "doomed"),
+    [("gloo", Place.ELSEWHERE, []), ("gloo", Place.LEAVING, [0]), ("nccl", Place.ELSEWHERE, [0])],
+)
+def test_on_gloo_the_exit_of_a_rank_that_has_left_the_group_will_wake_the_rest(backend, place, doomed):
+    waiter, leaver = run_until_still(2, [frozenset({0, 1})] * 3, {1: 2})
+    waiter = replace(waiter, unfinished=(replace(waiter.unfinished[0], backend=backend),))
+    leaver = replace(leaver, place=place, tally=replace(leaver.tally, left_after=2))
+    assert numbers(doomed_ranks([waiter, leaver], is_stopping=True)) == doomed
+    assert numbers(doomed_ranks([waiter, leaver], is_stopping=False)) == [0]
+
+
 def releases(*samples):
     rule = SurvivorRule()
     return [rule.to_release(ranks, now, has_failed=True, node_lost=False) for now, ranks in samples]
