@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..records.evidence import Place, RankState
 from ..records.stacks import Snapshot
 from .wait_wording import operation_text
-from .waits import Waits
+from .waits import Waits, waits_for_something_else
 
 
 class Finding(Struct, frozen=True):
@@ -31,7 +31,9 @@ def find_holdout(ranks: Sequence[RankState]) -> Finding | None:
         leaver = next((each for each in roots if each.is_gone), None)
         return _leaver(leaver) if leaver else _one_of(roots, "the other ranks are waiting for it in a collective")
     # A rank can begin a collective and go on, so one that is seen to be elsewhere is not waiting for it yet.
-    if distracted := [each for each in waits.awaited if each.place is Place.ELSEWHERE]:
+    if distracted := [
+        each for each in waits.awaited if each.place is Place.ELSEWHERE or waits_for_something_else(each)
+    ]:
         return _one_of(distracted, "the other ranks are waiting for it in a collective")
     if finding := _among_mismatched(waits):
         return finding
@@ -41,8 +43,15 @@ def find_holdout(ranks: Sequence[RankState]) -> Finding | None:
     if waits.mismatched_groups:
         return None
     if free:
-        return _one_of(free, "the other ranks are waiting for it in a collective")
+        return _one_of(_may_be_needed(waits, free), "the other ranks are waiting for it in a collective")
     return _among_waiters(waits)
+
+
+def _may_be_needed(waits: Waits, free: Sequence[RankState]) -> Sequence[RankState]:
+    """If every waiter's group is known, a rank that is in none of those holds nobody up."""
+    groups = [waits.pending_groups(each) for each in waits.running if each.unit in waits.waiters]
+    members = {member.unit for group in {group for each in groups for group in each} for member in group.members}
+    return [each for each in free if each.unit in members] if all(groups) else free
 
 
 def _one_of(ranks: Sequence[RankState], reason_if_alone: str) -> Finding | None:

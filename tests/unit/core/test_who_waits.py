@@ -174,3 +174,15 @@ def test_one_rank_in_another_collective_is_named_only_against_a_majority():
 def test_when_all_wait_in_the_same_collective_nobody_is_named():
     assert find_holdout(ranks := all_in_one_collective(4)) is None
     assert "a device or the network may be at fault: ranks 0-3 are in all_reduce" in describe_waits(ranks)
+
+
+def test_a_rank_outside_the_group_that_is_stuck_is_not_named():
+    """Ranks 0 and 1 have both begun their collective. Rank 2 evaluates, and has nothing to do."""
+    pending = (Unfinished(group="1", number=1, name="all_reduce", backend="nccl"),)
+    *pair, idle = run_until_still(3, [frozenset({0, 1})], {})
+    assert find_holdout([*(replace(each, unfinished=pending) for each in pair), idle]) is None
+
+
+def test_a_rank_in_a_native_wait_with_nothing_unfinished_is_named():
+    ranks = run_until_still(3, [frozenset({0, 1, 2})], {1: 0})
+    assert find_holdout(with_one_changed(ranks, 1, lambda each: replace(each, place=Place.WORK))).rank.rank == 1
