@@ -15,12 +15,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...plan.values import signal_name
-from ..records.collectives import left_behind
 from ..records.evidence import Complaint, Evidence, RankState
 from ..records.identity import UnitId
 from ..records.outcome import Cause, Culprit, Verdict, Victim, shell_code
 from ..records.stacks import Handling, format_frames
 from .holdout import Finding, find_holdout
+from .leavers import tallies_left_behind
 from .wait_wording import describe_waits
 
 HANG_EXIT_CODE = 124
@@ -117,8 +117,7 @@ def _is_victim(evidence: Evidence) -> bool:
 
 def _early_exit(evidence: Sequence[Evidence], proven_only: bool) -> Blame | None:
     complained_at = min((each.failed_at for each in evidence if each.complaint), default=float("inf"))
-    tallies = {each.tally for each in evidence if each.is_rank}
-    behind = set(left_behind(tallies, tallies))
+    behind = tallies_left_behind([each.tally for each in evidence if each.is_rank])
     leavers = [each for each in evidence if each.left_cleanly and (not proven_only or each.tally in behind)]
     leavers = [each for each in leavers if each.is_rank and (each.failed_at < complained_at or each.status == 0)]
     if not leavers:

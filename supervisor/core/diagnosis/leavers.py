@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ..records.collectives import Tally, left_behind
 from ..records.outcome import Leaver
+from .waits import ambiguous_worlds
 
 _MOST = 100
 
@@ -19,6 +20,12 @@ class FinalCount(Struct, frozen=True):
 
 def left_early(ranks: Sequence[FinalCount]) -> tuple[Leaver, ...]:
     """The others' collectives then failed, and their script caught the error."""
-    tallies = {each.tally for each in ranks}
-    behind = set(left_behind(tallies, tallies))
+    behind = tallies_left_behind([each.tally for each in ranks])
     return tuple(each.rank for each in ranks if each.tally in behind)[:_MOST]
+
+
+def tallies_left_behind(of_each_rank: Sequence[Tally]) -> set[Tally]:
+    """Those of the ranks that left before a collective that another rank of their own world has begun."""
+    ambiguous = ambiguous_worlds(of_each_rank)
+    tallies = {each for each in of_each_rank if each.world not in ambiguous}
+    return set(left_behind(tallies, tallies))

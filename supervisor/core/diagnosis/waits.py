@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from ..records.collectives import GroupCount, Unfinished
+from ..records.collectives import GroupCount, Tally, Unfinished
 from ..records.evidence import Place, RankState
 from ..records.identity import UnitId
 
@@ -116,11 +116,15 @@ class Waits:
         return rank.unfinished is None and rank.place is not Place.ELSEWHERE and bool(self._groups_ahead(rank))
 
 
+def ambiguous_worlds(tallies: Iterable[Tally]) -> set[tuple[int, int]]:
+    """Where two ranks have one number, the job has several worlds of one size, and we cannot tell them apart."""
+    claims = Counter((each.world, each.rank) for each in tallies)
+    return {world for (world, _), count in claims.items() if world and count > 1}
+
+
 def _worlds_of(ranks: Sequence[RankState]) -> dict[tuple[int, int] | None, dict[int, RankState]]:
     """The members of each default group, by their ranks in it."""
-    claims = Counter((each.tally.world, each.tally.rank) for each in ranks)
-    # Where two ranks have one number, the job has several worlds of one size, and we cannot tell them apart.
-    ambiguous = {world for (world, _), count in claims.items() if count > 1}
+    ambiguous = ambiguous_worlds(each.tally for each in ranks)
     worlds: dict[tuple[int, int] | None, dict[int, RankState]] = defaultdict(dict)
     for each in ranks:
         if each.tally.world and each.tally.world not in ambiguous and each.tally.rank is not None:

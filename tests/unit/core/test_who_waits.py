@@ -7,11 +7,13 @@ from msgspec.structs import replace
 
 from rankwarden.core.diagnosis.doomed import doomed_ranks
 from rankwarden.core.diagnosis.holdout import find_holdout
+from rankwarden.core.diagnosis.leavers import FinalCount, left_early
 from rankwarden.core.diagnosis.wait_wording import describe_waits
 from rankwarden.core.health.survivors import DESTROY_TIMEOUT, SurvivorRule
 from rankwarden.core.records.collectives import GroupCount, Tally, Unfinished
 from rankwarden.core.records.evidence import Place, RankState
 from rankwarden.core.records.identity import UnitId
+from rankwarden.core.records.outcome import Leaver
 
 
 def run_until_still(size, program, stops):
@@ -186,3 +188,14 @@ def test_a_rank_outside_the_group_that_is_stuck_is_not_named():
 def test_a_rank_in_a_native_wait_with_nothing_unfinished_is_named():
     ranks = run_until_still(3, [frozenset({0, 1, 2})], {1: 0})
     assert find_holdout(with_one_changed(ranks, 1, lambda each: replace(each, place=Place.WORK))).rank.rank == 1
+
+
+def test_ranks_in_worlds_of_their_own_may_finish_after_different_counts():
+    def left(*ranks_and_counts):
+        size = max(rank for rank, _ in ranks_and_counts) + 1
+        tallies = [Tally(1, n, n, rank, (GroupCount("0", ((0, size, 1),), n),)) for rank, n in ranks_and_counts]
+        finished = [FinalCount(Leaver("r", number, None), tally) for number, tally in enumerate(tallies)]
+        return [each.rank for each in left_early(finished)]
+
+    assert left((0, 5), (1, 9)) == [0]
+    assert left((0, 5), (0, 9)) == left((0, 5), (1, 5), (0, 9), (1, 9)) == []
