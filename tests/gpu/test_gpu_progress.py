@@ -1,5 +1,7 @@
 """NCCL's counts and teardown, with one rank, and CUDA graphs. The timed loops are the durations under test."""
 
+import json
+import signal
 import textwrap
 import time
 
@@ -61,6 +63,29 @@ def test_replays_of_a_graph_alone_are_progress(lab):
     job = lab.run(*FAILS_WHEN_STILL, gpu_script(lab, body))
     assert ((lab / "outlasted").exists(), job.stdout) == (True, "True\n")
     assert (job.status, job.culprit["cause"]) == (124, "hang")
+
+
+def test_the_recorder_tells_a_pending_collective_from_finished_ones(lab):
+    body = """
+        from rankwarden.inside import unfinished
+
+        def pending():
+            return unfinished.read({dist.group.WORLD.group_name: [0]}, False)
+
+        join()
+        # torch's watchdog notes the end of a collective a moment later.
+        while pending():
+            time.sleep(0.01)
+        before = pending()
+        leave_a_collective_pending()
+        mark("seen", json.dumps([before, pending()]))
+        idle()
+    """
+    job = lab.start("--grace=2", gpu_script(lab, body))
+    before, after = json.loads(lab.await_marks("seen")[0])
+    job.signal(signal.SIGTERM).wait()
+    assert before == []
+    assert [(each["backend"], each["name"], each["elements"]) for each in after] == [("nccl", "all_reduce", 1024)]
 
 
 def test_a_stall_behind_a_pending_collective_is_reported(lab):
