@@ -15,7 +15,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 FOLDER = Path(os.environ.get("ENVIRONMENTS") or CHECKOUT / ".environments").resolve()
 FOR_TESTS = [
     "accelerate",
-    "datasets",
+    "datasets>=3",
     "grpcio",
     "hypothesis",
     "lightning",

@@ -1,18 +1,24 @@
 """On NCCL a dead peer raises no error. The grace here is endless, so only a release ends a blocked rank."""
 
 import pytest
+import torch
 
 from harness import alive, wait_for
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 ENDLESS = "--grace=1000"
 HANDLER = "signal.signal(signal.SIGTERM, lambda *_: note(f'handler {RANK}'))"
+needs_recorder = pytest.mark.skipif(
+    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"),
+    reason="the stand-in runs on gloo, which has no flight recorder in this torch",
+)
 
 
 def released(job):
     return sorted(each["rank"] for each in job.events("process_released"))
 
 
+@needs_recorder
 @pytest.mark.parametrize("crash", ["os.kill(os.getpid(), signal.SIGKILL)", "raise ValueError('bad batch')"])
 def test_ranks_that_wait_for_a_dead_one_are_released_also_through_a_subgroup(lab, crash):
     """Rank 0 shares no waiting group with rank 2: it waits for rank 1, which waits for rank 2."""
@@ -105,6 +111,7 @@ def test_survivors_may_save_together_in_a_group_of_their_own(lab):
     assert (job.wait().status, sorted(lab.notes), released(job)) == (137, ["saved 0", "saved 1"], [])
 
 
+@needs_recorder
 def test_a_shell_around_a_released_rank_still_cleans_up(lab):
     script = lab.torch_script(f"""
         {HANDLER}
@@ -118,6 +125,7 @@ def test_a_shell_around_a_released_rank_still_cleans_up(lab):
     assert (job.culprit["rank"], released(job), (lab / "cleaned0").exists()) == (1, [0], True)
 
 
+@needs_recorder
 def test_a_stop_releases_a_rank_whose_peer_has_obeyed_it(lab):
     script = lab.torch_script("""
         on_term(lambda: None)
@@ -132,6 +140,7 @@ def test_a_stop_releases_a_rank_whose_peer_has_obeyed_it(lab):
     assert (job.result["outcome"], released(job)) == ("stopped", [0])
 
 
+@needs_recorder
 def test_each_of_several_crashes_gets_a_working_group(lab):
     script = lab.torch_script(f"""
         {HANDLER}
