@@ -45,6 +45,8 @@ class Recorder(imports.Observer):
         self._effect_finder: EffectFinder | None = None
         self._used_names: dict[Layer, UsedNames] = {}
         self._seen = set(sys.modules)
+        #: By open layer: the modules that a layer around it had put in `sys.modules` before it began.
+        self._made_before: dict[Layer, set[str]] = {}
         self._loaded_extension = False
         #: The layers and the modules that are being loaded, each module with those that it has imported so far.
         self._open: list[Layer] = []
@@ -135,6 +137,7 @@ class Recorder(imports.Observer):
             self._pause_layer(with_installed=not is_standard)
         self._open.append(layer := Layer(name, self._entry, is_standard, self._environment))
         self.layers.append(layer)
+        self._made_before[layer] = sys.modules.keys() - self._seen if is_standard else set()
         if self._profile:
             self._used_names[layer] = UsedNames()
             self._used_names[layer].resume()
@@ -178,7 +181,7 @@ class Recorder(imports.Observer):
         """Modules that a library has put in `sys.modules` itself go with their nearest package."""
         layer, loading = self.layer, {name for name, _ in self._modules[1:]}
         others = {libraries.top_package(each.name) for each in self._open[1:-1]} - {libraries.top_package(layer.name)}
-        for name in sorted(sys.modules.keys() - self._seen - loading):
+        for name in sorted(sys.modules.keys() - self._seen - loading - self._made_before.pop(layer)):
             if not layer.members or libraries.is_probe(name) or libraries.top_package(name) in others:
                 continue
             owner = name

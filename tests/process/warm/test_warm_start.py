@@ -248,6 +248,15 @@ def test_imports_are_paid_once_and_an_edit_between_attempts_takes_effect(lab, li
     assert (job.status, lab.notes, (lab / "imports").read_text()) == (0, ["before1"] * 2 + ["and after1"] * 2, ".")
 
 
+def test_a_module_that_a_library_makes_itself_does_not_come_with_the_next_one_that_it_imports(lab, library):
+    """Cython's extensions do that."""
+    library("import sys; sys.modules['made_up'] = type(sys)('made_up'); import colorsys")
+    script = lab.script(
+        "import colorsys; note('made_up' in sys.modules); import library; note('made_up' in sys.modules)"
+    )
+    assert (starts(lab.run("--start=warm", "--preload=library", script)), lab.notes) == (["warm"], ["False", "True"])
+
+
 def test_the_users_own_modules_are_never_preloaded(lab, library):
     library("try:\n    import plugin\nexcept ImportError:\n    plugin = None")
     lab.file("plugin.py", COUNTS_IMPORTS)
