@@ -8,7 +8,7 @@ import sys
 from time import monotonic
 
 from . import channel, listener
-from .compat.cpython.frames import current_frames, names_on_line
+from .compat.cpython.frames import current_frames, names_of_call
 from .compat.cpython.signals import ASK_SIGNAL, DUMP_SIGNAL, c_signal, get_handler, set_handler
 from .compat.cpython.threads import get_ident, interrupt_main, thread_objects
 from .patching import is_ours, replace, try_call
@@ -151,26 +151,6 @@ def report(wanted: str = "") -> None:
 def _current_line() -> dict[str, object]:
     """A stack does not show the native function that its innermost frame has called, but that frame's line does."""
     return {"line_names": names_of_call(current_frames()[main_thread])[-_MOST_NAMES:]}
-
-
-def names_of_call(frame: FrameType) -> list[str]:
-    """The dotted name of what the frame is calling. Where that is not known, all the names on its line so far.
-
-    In `weights.cpu().numpy().tofile(path)` only `tofile` can be running, and it waits for no GPU.
-    """
-    import dis
-
-    names: list[str] = []
-    if sys.version_info >= (3, 11):
-        last = frame.f_lasti
-        spans = [(each.positions, each.argval) for each in dis.get_instructions(frame.f_code) if each.offset <= last]
-        call, previous = spans[-1][0], None
-        for span, value in spans:
-            # The parts of the callee begin where the call does, and each takes in the one before.
-            is_part = span and call and (span.lineno, span.col_offset) == (call.lineno, call.col_offset)
-            if is_part and span not in (call, previous):
-                names, previous = [*names, value] if isinstance(value, str) else [], span
-    return names or names_on_line(frame)
 
 
 def _time_in_native_code() -> float:

@@ -67,6 +67,26 @@ def names_on_line(frame: FrameType) -> list[str]:
     return names
 
 
+def names_of_call(frame: FrameType) -> list[str]:
+    """The dotted name of what the frame is calling. Where that is not known, all the names on its line so far.
+
+    In `weights.cpu().numpy().tofile(path)` only `tofile` can be running, and it waits for no GPU.
+    """
+    import dis
+
+    names: list[str] = []
+    if sys.version_info >= (3, 11):
+        last = frame.f_lasti
+        spans = [(each.positions, each.argval) for each in dis.get_instructions(frame.f_code) if each.offset <= last]
+        call, previous = spans[-1][0], None
+        for span, value in spans:
+            # The parts of the callee begin where the call does, and each takes in the one before.
+            is_part = span and call and (span.lineno, span.col_offset) == (call.lineno, call.col_offset)
+            if is_part and span not in (call, previous):
+                names, previous = [*names, value] if isinstance(value, str) else [], span
+    return names or names_on_line(frame)
+
+
 def current_opcode(frame: FrameType) -> int:
     """An index into `opcode.opname`. For a frame that has ended, it is the last instruction that ran."""
     return frame.f_code.co_code[frame.f_lasti]

@@ -168,6 +168,11 @@ def check_the_names_on_a_line():
     assert names == ["thing", "item"]
 
 
+def check_the_names_of_a_call():
+    thing = type("Thing", (), {"item": lambda self, _: frames.names_of_call(frames.get_frame(1))})()
+    assert thing.item(sys) == ["thing", "item", *["sys"] * (sys.version_info < (3, 11))]
+
+
 def check_the_current_instruction():
     def name_in(frame):
         return opcode.opname[frames.current_opcode(frame)]
