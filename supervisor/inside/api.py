@@ -12,7 +12,7 @@ from .patching import try_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
 _READY_LIMIT = 30.0
 
@@ -51,6 +51,13 @@ def heartbeat(step: int | None) -> None:
     if compiler is None or not hasattr(compiler, "is_compiling") or not compiler.is_compiling():
         _prepare()
         progress.heartbeat(None if step is None else int(step))
+
+
+def keep_state(step: int, objects: Mapping[str, object]) -> object:
+    _prepare()
+    from .state.kept_state import KeptState
+
+    return KeptState(step, objects)
 
 
 def ready() -> None:

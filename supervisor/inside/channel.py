@@ -22,6 +22,8 @@ TEMPLATE_VARIABLE = "RANKWARDEN_TEMPLATE"
 #: If set, a cold process reports its imports. The value lists the packages of --preload.
 WATCH_VARIABLE = "RANKWARDEN_WATCH"
 LOADER_VARIABLE = "RANKWARDEN_LOADER_START"
+#: Set by --keep-state.
+KEEP_STATE_VARIABLE = "RANKWARDEN_KEEP_STATE"
 #: Set if the launcher serves the ranks' store: its host, its port, and the launch line's port if there is one.
 STORE_VARIABLE = "RANKWARDEN_STORE"
 #: Starts a pool worker in a fresh Python.

@@ -29,6 +29,8 @@ _FILE_BYTES, _FILE_INTERVAL = 256 * 1024, 0.2
 
 #: Only a unit's program tells the supervisor of its checkpoints.
 is_program = False
+#: Set by `keep_state`: whether the steps that are done have yet to be copied.
+last_commit_is_due: Callable[[], bool] = bool
 #: By thread: when it was last seen saving, and how many steps had been made by then.
 _last_save: dict[int, tuple[float, int]] = {}
 #: The threads that are inside a patched save function.
@@ -83,7 +85,7 @@ def hold_sigterm(main: FrameType | None) -> bool:
     _report(is_open)
     # A peer's save may need us in a collective, unless we have been through the same one.
     is_past_it = stacks.main_thread in _found_saving and saves.in_step(main)
-    return is_open or (_peer_is_saving and not is_past_it and not _grace_is_ending)
+    return is_open or (not _grace_is_ending and ((_peer_is_saving and not is_past_it) or last_commit_is_due()))
 
 
 def is_open_elsewhere() -> bool:
@@ -100,7 +102,8 @@ def close() -> None:
 
 
 def forget_after_fork() -> None:
-    global is_program, _peer_is_saving, _sigterm_is_waiting
+    global is_program, last_commit_is_due, _peer_is_saving, _sigterm_is_waiting
+    last_commit_is_due = bool
     is_program = _peer_is_saving = _sigterm_is_waiting = False
     for each in (_last_save, _writing, _found_saving):
         each.clear()

@@ -36,6 +36,16 @@ def steps_made() -> int:
     return _steps + _heartbeats
 
 
+def note_step(step: int) -> None:
+    """Where the script stands. That is no progress, so it starts no clock."""
+    global _own_step
+    _own_step = step or None
+
+
+def collectives_begun() -> object:
+    return [source().get("collectives") for source in sources]
+
+
 def heartbeat(step: int | None) -> None:
     global _heartbeats, _own_step
     _heartbeats += 1

@@ -85,6 +85,12 @@ def _on_sigterm(signum: int, frame: FrameType | None) -> None:
         channel.notice("unwinding")
 
 
+def raise_if_held() -> None:
+    """Run our handler again, since what it was waiting for may be over."""
+    if received and is_ours() and not taken_over_by and not unwinding.raises:
+        c_signal.raise_signal(SIGTERM)
+
+
 def unwind_if_swallowed(*handler_classes: str) -> None:
     """Run our handler if a framework's native one took the signal, unless an object of these classes acts on it."""
     import gc

@@ -28,3 +28,8 @@ def has_been_instantiated(optimizer_class: Any) -> bool:
 def parent_used_cuda(cuda: Any) -> bool:
     """In a fork: whether the parent had touched CUDA, so that this process cannot use it."""
     return bool(cuda._is_in_bad_fork())
+
+
+def changes_of(tensor: Any) -> int:
+    """How often a tensor, or one that was detached from it, has been changed in place."""
+    return int(tensor._version)
