@@ -84,3 +84,9 @@ def own_cgroup() -> str | None:
             if ".." not in member[1] + root + inside and os.path.exists(f"{folder}/cgroup.procs"):
                 return folder
     return None
+
+
+def own_v1_memory_cgroups() -> list[str]:
+    """Where this process's memory cgroup of version 1 may be. A container sees it at the top of the hierarchy."""
+    member = re.search(r"^[0-9]+:(?:\w+,)*memory(?:,\w+)*:(.*)$", os.fsdecode(procfs.read("/proc/self/cgroup")), re.M)
+    return [f"/sys/fs/cgroup/memory{inside}" for inside in ((member[1], "") if member else ())]

@@ -182,4 +182,36 @@ class Stacks(Message):
     native_for: float = 0.0
 
 
+class StateWanted(Message):
+    """It has called `keep_state`. This and the next come with a socket for the answer."""
+
+
+class StateRoomWanted(Message):
+    #: Of one slot.
+    size: int
+
+
+class StateChanged(Message):
+    """Its row in the table has changed. Sent only in a job on several nodes."""
+
+
+class StateResumed(Message):
+    pass
+
+
+class StateRefused(Message):
+    """With a reason it is this rank's objection, and without one the group's decision."""
+
+    superseded: bool
+    reason: str = ""
+
+
+class StateOff(Message):
+    """It cannot keep its state."""
+
+    reason: str
+
+
+StateMessage = StateWanted | StateRoomWanted | StateChanged | StateResumed | StateRefused | StateOff
+
 decode = msgspec.json.Decoder(functools.reduce(operator.or_, Message.__subclasses__())).decode

@@ -1,0 +1,1 @@
+"""Holding the ranks' training state across attempts, on other nodes, and on disk."""

@@ -1,0 +1,42 @@
+"""How much more memory this process and its descendants may use."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import procfs
+from .cgroup import own_cgroup, own_v1_memory_cgroups
+
+
+class Memory(NamedTuple):
+    #: With the cache of files, which the kernel can drop.
+    available: int
+    limit: int
+
+
+def tightest() -> Memory:
+    """Of the machine, and of every memory cgroup that we are in."""
+    machine = procfs.read("/proc/meminfo")
+    whole = Memory(1024 * _number(machine, b"MemAvailable:"), 1024 * _number(machine, b"MemTotal:"))
+    return min([whole, *_of_cgroups()])
+
+
+def _of_cgroups() -> Iterator[Memory]:
+    versions = (
+        (next(filter(os.path.exists, own_v1_memory_cgroups()), None), "limit_in_bytes", "usage_in_bytes", b"total_"),
+        (own_cgroup(), "max", "current", b""),
+    )
+    for folder, limit_file, usage_file, prefix in versions:
+        while folder and os.path.exists(f"{folder}/cgroup.procs"):
+            limit, usage = (procfs.read(f"{folder}/memory.{name}").strip() for name in (limit_file, usage_file))
+            if limit.isdigit() and usage.isdigit():
+                counts = procfs.read(f"{folder}/memory.stat")
+                cached = _number(counts, prefix + b"active_file") + _number(counts, prefix + b"inactive_file")
+                yield Memory(int(limit) - int(usage) + cached, int(limit))
+            folder = os.path.dirname(folder)
+
+
+def _number(text: bytes, name: bytes) -> int:
+    found = re.search(rb"^%s +([0-9]+)" % name, text, re.MULTILINE)
+    return int(found[1]) if found else 0
