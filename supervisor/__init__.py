@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeVar
 
+    from .inside.state.kept_state import KeptState
+
     Hook = TypeVar("Hook", bound=Callable[[], object])
 
-__all__ = ["heartbeat", "on_shutdown", "ready", "should_stop"]
+__all__ = ["heartbeat", "keep_state", "on_shutdown", "ready", "should_stop"]
 
 
 def should_stop() -> bool:
@@ -28,6 +30,16 @@ def should_stop() -> bool:
 def heartbeat(step: int | None = None) -> None:
     """Report progress that rankwarden cannot see by itself. `status` shows the step."""
     _api().heartbeat(step)
+
+
+def keep_state(step: int = 0, **objects: object) -> KeptState:
+    """Keep these objects and the random generators in memory that outlives this process.
+
+    Each is a tensor, a dict, or has `state_dict` and `load_state_dict`. `step` is where the script stands. If a
+    later step was kept, they are restored to it in place. Every rank calls this once, and `commit` after each step.
+    """
+    state: KeptState = _api().keep_state(step, objects)
+    return state
 
 
 def ready() -> None:

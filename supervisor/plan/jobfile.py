@@ -50,7 +50,7 @@ def _plan(path: str, overrides: Mapping[str, Any], count_devices: DeviceCounter,
     given.pop("version", None)
     tables = _role_tables(given.pop("roles", {}))
     folder = os.path.dirname(os.path.abspath(path))
-    for name in ("run_dir", "log_dir"):
+    for name in ("run_dir", "log_dir", "state_dir"):
         if given.get(name):
             if placeholders.names_in(given[name]):
                 raise PlanError(

@@ -57,6 +57,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     exit_timeout: Annotated[
         float | None, Key(v.POSITIVE_DURATION, "Kill a rank that is still there this long after its script has ended.")
     ] = None
+    keep_state: Annotated[
+        bool, Key(v.SWITCH, "Keep the state of Transformers' or Lightning's Trainer in memory, and resume from it.")
+    ] = False
+    #: None for `auto`, and 0 for `off`.
+    state_interval: Annotated[
+        int | None, Key(v.INTERVAL, "Steps between copies of kept state. Default: auto, which costs under 2%.")
+    ] = None
+    state_copies: Annotated[int, Key(v.integer_in(1, 8), "Nodes that hold each rank's kept state. Default: 1.")] = 1
+    state_dir: Annotated[
+        str | None, Key(v.FOLDER, "Write kept state here when the job is stopped or fails, and resume from it.")
+    ] = None
     probe: Annotated[bool, Key(v.SWITCH, "Load the probe into the job's Python processes. Default: on.")] = True
     start: Annotated[
         str, Key(v.one_of("auto", "warm", "cold"), "Fork Python ranks from a template that has the libraries loaded.")

@@ -55,6 +55,16 @@ def integer(value: object, lowest: int = 0, highest: int = 2**31 - 1) -> int:
     return value
 
 
+def interval(value: object) -> int | None:
+    """None for `auto`, and 0 for `off`."""
+    if isinstance(value, str) and word(value) in ("auto", "off"):
+        return None if word(value) == "auto" else 0
+    try:
+        return integer(value, lowest=1)
+    except PlanError:
+        raise expected("a number of steps from 1, auto or off", value) from None
+
+
 def switch(value: object) -> bool:
     spelling = str(value).strip().lower()
     if spelling in ("true", "t", "yes", "y", "on") or re.fullmatch(r"[+-]?0*[1-9][0-9]*", spelling):
@@ -258,6 +268,7 @@ DURATION = Reader(duration, "TIME", _NUMBER_OR_STRING)
 POSITIVE_DURATION = Reader(positive_duration, "TIME", _NUMBER_OR_STRING)
 SIZE = Reader(size, "SIZE", _NUMBER_OR_STRING)
 SIGNAL = Reader(signal_number, "SIGNAL", _NUMBER_OR_STRING)
+INTERVAL = Reader(interval, "N|auto|off", _NUMBER_OR_STRING)
 COUNT = Reader(count, "N|gpu|cpu|auto", _NUMBER_OR_STRING)
 NODE_RANGE = Reader(node_range, "N|MIN:MAX", _NUMBER_OR_STRING)
 ENDPOINT = Reader(meeting_place, "HOST:PORT", _STRING)

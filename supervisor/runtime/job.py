@@ -24,6 +24,8 @@ from .peers import Peers
 from .probe.dispatch import ProbeDispatcher
 from .processes.children import Processes
 from .startup.run import Run
+from .state.holder import StateHolder
+from .state.last_write import LastWrite
 from .units.launching import Launcher
 from .units.manager import UnitManager
 from .units.preflight import Preflights
@@ -44,6 +46,8 @@ class Parts(Struct, frozen=True, kw_only=True):
     peers: Peers
     router: Router
     starter: Starter
+    state: StateHolder
+    last_write: LastWrite
     probes: ProbeDispatcher
     launcher: Launcher
     units: UnitManager
@@ -127,7 +131,7 @@ class Job:
                 units.spawn(unit, attempt)
             case act.PrepareStop():
                 parts.collector.close()
-                parts.probes.end_attempt(parts.lifecycle.may_restart)
+                self._end_attempt(has_failed=False)
             case act.Terminate(unit, signum):
                 units.terminate(unit, signum)
             case act.Linger(unit):
@@ -144,7 +148,7 @@ class Job:
                 with guarded():
                     self._forwarded_to += units.forward(unit, signum, only_if_caught)
             case act.Examine(suspect):
-                parts.probes.end_attempt(parts.lifecycle.may_restart)
+                self._end_attempt(has_failed=True)
                 parts.probes.dead_peers.start(has_failed=True)
                 parts.collector.examine(suspect, done=lambda explained: parts.events.post(ev.Examined(explained)))
             case act.Judge():
@@ -157,6 +161,14 @@ class Job:
                 parts.starter.close()
                 self.ending.set_result(ending)
 
+    def _end_attempt(self, has_failed: bool) -> None:
+        parts, may_restart = self._parts, self._parts.lifecycle.may_restart
+        parts.probes.end_attempt(may_restart)
+        with guarded():
+            parts.state.on_stop(has_failed, may_restart)
+            if not may_restart:
+                parts.last_write.on_last_stop(max(role.grace for role in parts.run.plan.roles if role.in_group))
+
     def _open_attempt(self, attempt: int) -> None:
         parts = self._parts
 
@@ -168,6 +180,11 @@ class Job:
             return ev.AttemptOpened()
 
         refusal = parts.units.begin_attempt(attempt, parts.cluster.agreed if parts.cluster else None)
+        with guarded():
+            lifecycle, placement = parts.lifecycle, parts.launcher.layout.placement
+            parts.state.begin_attempt(
+                placement, lifecycle.position.round, lifecycle.decision, not lifecycle.restarts_are_left
+            )
         if (checks := parts.run.plan.settings.preflight) and not refusal:
             parts.preflights.begin(checks, attempt, lambda problem: parts.events.post(answer(problem)))
         else:

@@ -39,6 +39,8 @@ from .processes import readiness
 from .processes.children import Processes
 from .processes.member import Member
 from .startup.run import Run
+from .state.holder import StateHolder
+from .state.last_write import LastWrite
 from .units.launching import Launcher
 from .units.manager import UnitManager
 from .units.preflight import Preflights
@@ -81,7 +83,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
         with guarded():
             from .control.metrics import serve_metrics
 
-            serve_metrics(address, journal, parts.units)
+            serve_metrics(address, journal, parts.units, parts.state)
     receiver.take()
     job.begin()
     pruning_done = loop.run_in_executor(None, pruning.prune_everywhere)
@@ -112,7 +114,8 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
     members: dict[UnitId, Member] = {}
     router = Router(plan, run.folder, run.torchrun_folder, journal.consoles, journal.disk)
     starter = Starter(plan.settings, processes, router, journal)
-    probes = ProbeDispatcher(plan.settings, framework, members, processes, journal, peers, starter, events.post)
+    state = StateHolder(run, journal, peers)
+    probes = ProbeDispatcher(plan.settings, framework, members, processes, journal, peers, starter, state, events.post)
     launcher = Launcher(run, framework, probes.server.address)
     units = UnitManager(run, framework, members, processes, journal, router, starter, probes, launcher, events.post)
     collector = EvidenceCollector(framework, members, probes, launcher, units.store)
@@ -133,6 +136,8 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
         peers=peers,
         router=router,
         starter=starter,
+        state=state,
+        last_write=LastWrite(state, journal, peers, run.host, lambda: lifecycle.host_deadline),
         probes=probes,
         launcher=launcher,
         units=units,

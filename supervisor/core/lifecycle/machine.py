@@ -6,6 +6,7 @@ fired, and the last two parts repeat until nothing changes. The triggers are in 
 """
 
 import copy
+import math
 import signal
 
 from ...plan.model import OnFailure, Plan
@@ -28,6 +29,10 @@ class Lifecycle:
     def __init__(self, plan: Plan) -> None:
         #: The number of the latest attempt, from 0.
         self.attempt = 0
+        #: About the latest failure that has been judged.
+        self.decision: RestartDecision | None = None
+        #: The moment by which the host wants the job gone.
+        self.host_deadline = math.inf
         self._plan = plan
         self._turn = Turn()
         self._machine = StateMachine(Nodes.SEVERAL if plan.rendezvous else Nodes.ONE)
@@ -140,6 +145,7 @@ class Lifecycle:
             case ev.RestartRequested():
                 self._on_restart_request()
             case ev.HostDeadline(at):
+                self.host_deadline = min(self.host_deadline, at)
                 self._stopper.finish_by(at)
             case ev.Aborted():
                 self._coordination.give_up_on_leader()
@@ -292,6 +298,7 @@ class Lifecycle:
             self._ending = failed(verdict)
 
     def _announce(self, decision: RestartDecision) -> None:
+        self.decision = decision
         if decision.excused:
             kind = j.AttemptRepeated if decision.verdict.warm_start_differed else j.PortLost
             self._turn.announce(kind(decision.attempt))

@@ -29,6 +29,8 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
         leavers = ending.left_early if cluster else left_early(parts.collector.final_counts())
         if leavers and ending.outcome is Outcome.COMPLETED:
             journal.record(j.RanksLeftEarly(leavers))
+    with guarded():
+        await parts.last_write.finish(ending, job.stop_waiting)
     await _write_result(run, journal, ending)
     if cluster:
         await cluster.close(job.stop_waiting)

@@ -51,7 +51,8 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
         for answer in answers:
             processes += [each | {"node": answer["node"], "host": answer["host"]} for each in answer["processes"]]
         processes.sort(key=lambda each: each["node"] or 0)
-        return journal.job.status() | {"processes": processes, "silent_nodes": len(peers.others) - len(answers)}
+        live = {"processes": processes, "silent_nodes": len(peers.others) - len(answers)}
+        return journal.job.status() | parts.state.status() | live
 
     async def stacks(_: Mapping[str, Any]) -> Mapping[str, object]:
         own, answers = await asyncio.gather(own_stacks(), peers.ask("stacks"))

@@ -12,6 +12,7 @@ from ...core.records import journal as j
 from ...report.metrics import Metrics
 from ...report.wording import Entry
 from ..journal import Journal
+from ..state.holder import StateHolder
 from ..units.manager import UnitManager
 
 _TIMEOUT = 10.0
@@ -47,12 +48,12 @@ class _Server(ThreadingMixIn, WSGIServer):
         """A client's timeout or disconnection is not logged."""
 
 
-def serve_metrics(address: tuple[str, int], journal: Journal, units: UnitManager) -> None:
+def serve_metrics(address: tuple[str, int], journal: Journal, units: UnitManager, state: StateHolder) -> None:
     """On threads, so that no client can hold up the loop."""
     loop = asyncio.get_running_loop()
 
     async def status() -> Entry:
-        return journal.job.status() | {"processes": units.process_statuses()}
+        return journal.job.status() | state.status() | {"processes": units.process_statuses()}
 
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     roles = [role["name"] for role in journal.job.roles]

@@ -22,6 +22,7 @@ from ..processes import inner_ranks
 from ..processes.children import Processes
 from ..processes.member import Member
 from ..processes.probe_client import ProbeClient
+from ..state.holder import StateHolder
 from ..warm.starter import Starter
 from .agreement import StopAgreement
 from .checkpoints import Checkpoints
@@ -43,6 +44,7 @@ class ProbeDispatcher:
         journal: Journal,
         peers: Peers,
         starter: Starter,
+        state: StateHolder,
         post: Callable[[ev.Event], None],
     ) -> None:
         self.server = ProbeServer(processes, self._on_message)
@@ -55,6 +57,7 @@ class ProbeDispatcher:
         self._peers = peers
         self._post = post
         self._starter = starter
+        self._state = state
         self._checkpoints = Checkpoints(members, framework, self.inspector, peers)
         self._exit_watchdog = ExitWatchdog(journal, self.inspector, self._checkpoints, settings.exit_timeout, post)
         self._segments = {"group": Segments(), "sinks": Segments()}
@@ -155,6 +158,7 @@ class ProbeDispatcher:
                 self.oom.refresh()
                 if member.reports.step:
                     self._starter.on_step(member)
+                    self._state.on_progress()
                 self.hangs.on_counts(counts_before, client.counts)
             case m.LeftGroup() if member.role.kind is Kind.RANK:
                 self.hangs.on_leaving(rank or member)
@@ -180,6 +184,8 @@ class ProbeDispatcher:
                 self.agreement.take(client, message.calls)
             case m.Stacks():
                 self.inspector.take(client, message)
+            case _ if isinstance(message, m.StateMessage):
+                self._state.on_message(member, client, message)
 
     def _on_disconnect(self, member: Member, client: ProbeClient, segments: Segments) -> None:
         member.reports.disconnect(client)

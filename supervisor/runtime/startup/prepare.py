@@ -45,6 +45,7 @@ def prepare(plan: Plan) -> Run:
     if plan.settings.metrics_port:
         _check_metrics_port(*plan.settings.metrics_port)
     cpus, notes = _numa_binding(plan, layout.local_size)
+    notes += _check_state_options(plan)
     torchrun_folder = _make_torchrun_folder(plan)
     (job_id, folder, folder_notes), node = _open_own_run(plan)
     notes += folder_notes
@@ -70,6 +71,20 @@ def _check_metrics_port(host: str, port: int) -> None:
         socket.create_server(address, family=family).close()
     except (OSError, UnicodeError) as error:
         raise PlanError(f"--metrics-port: cannot listen on {host}, port {port}: {error}") from None
+
+
+def _check_state_options(plan: Plan) -> list[str]:
+    """A folder that cannot be written to would otherwise be found out only when the state is about to be lost."""
+    settings = plan.settings
+    if settings.keep_state and not settings.probe:
+        raise PlanError("--keep-state needs the probe; leave out --no-probe")
+    if root := settings.state_dir:
+        try:
+            os.makedirs(root, exist_ok=True)
+            tempfile.TemporaryFile(dir=root).close()
+        except OSError as error:
+            raise PlanError(f"--state-dir: cannot write to {root}: {error.strerror}") from None
+    return ["--state-copies has no effect on one node"] * (settings.state_copies > 1 and not plan.rendezvous)
 
 
 def _open_own_run(plan: Plan) -> tuple[OpenRun, int]:

@@ -11,7 +11,7 @@ from ...core.records.identity import UnitId
 from ...core.records.outcome import Ending
 from ...core.records.placement import Placement
 from ...frameworks.base import Framework
-from ...inside.channel import ADDRESS_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE, STORE_VARIABLE
+from ...inside.channel import ADDRESS_VARIABLE, KEEP_STATE_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE, STORE_VARIABLE
 from ...inside.patching import OUR_FOLDER
 from ...plan import placeholders
 from ...plan.commands import Hook
@@ -133,6 +133,8 @@ class Launcher:
             env[PROBE_VARIABLE] = role.kind.value
             if run.plan.settings.loader_start != "script":
                 env[LOADER_VARIABLE] = run.plan.settings.loader_start
+            if run.plan.settings.keep_state and role.kind is Kind.RANK:
+                env[KEEP_STATE_VARIABLE] = "1"
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
         if (first := self.layout.placement.sites[0]).serves_store and self.layout.in_world(role):
             ports = [self.master_port, *filter(None, [run.plan.meeting.endpoint_port])]
@@ -220,6 +222,7 @@ _ABOUT_ONE_PROCESS = (
     ADDRESS_VARIABLE,
     PROBE_VARIABLE,
     LOADER_VARIABLE,
+    KEEP_STATE_VARIABLE,
     STORE_VARIABLE,
 )
 _PROBE_FOLDER = os.path.join(OUR_FOLDER, "boot")
