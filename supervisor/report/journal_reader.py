@@ -7,14 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.records import journal
+from ..core.records import journal, state_journal
 from ..core.records.journal_format import Record, event_of, from_fields
 from .wording import Entry
 
 RECORD_TYPES = {
     event_of(kind): kind
-    for kind in vars(journal).values()
-    if isinstance(kind, type) and issubclass(kind, Record) and kind.__module__ == journal.__name__
+    for module in (journal, state_journal)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, Record) and kind.__module__ == module.__name__
 }
 
 

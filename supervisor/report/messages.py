@@ -6,13 +6,14 @@ from ..core.diagnosis.advice import GRPC_CURE
 from ..core.records import journal as j
 from ..core.records.journal_format import ProcessRecord, Record
 from ..plan.values import signal_name
+from . import kept_state
 from .record import JobRecord
 from .stacks import show
 from .wording import commands, culprit_line, plain, plural, ranges, span, who
 
 
 def describe(record: Record, job: JobRecord) -> str | None:
-    text = _text(record, job)
+    text = _text(record, job) or kept_state.message(record)
     return text and plain(f"rankwarden: {'warning: ' * (record.level == 'warning')}{text}")
 
 

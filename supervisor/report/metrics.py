@@ -64,6 +64,11 @@ class Metrics(Collector):
         for each in _STATES:
             state.add_metric([each], each == status["state"])
         yield from (info, state, CounterMetricFamily("rankwarden_attempts", "Attempts begun.", status["attempts"]))
+        if kept := status["kept_state"]:
+            yield GaugeMetricFamily(
+                "rankwarden_kept_step", "The newest step that every rank has kept.", kept["step"] or 0
+            )
+            yield CounterMetricFamily("rankwarden_steps_lost", "Steps done again after resumes.", kept["steps_lost"])
 
         families: dict[str, Any] = {
             "steps": GaugeMetricFamily("rankwarden_steps", "The lowest step of the role's processes.", labels=["role"]),

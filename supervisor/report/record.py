@@ -9,6 +9,7 @@ import msgspec
 from ..core.records import journal as j
 from ..core.records.journal_format import ListedProcess, ListedRole, ProcessName, ProcessRecord, Record
 from ..plan.model import Kind
+from . import kept_state
 from .wording import Entry, culprit_line
 
 RESULT_VERSION = 1
@@ -46,7 +47,7 @@ def bare_result(outcome: str, exit_code: int, verdict: Entry | None) -> dict[str
         "culprit": verdict["culprit"] if verdict else None,
         "victims": verdict["victims"] if verdict else [],
         **{key: [] for key in ("cut_short", "history", "left_early", "leftovers", "stuck")},
-        **dict.fromkeys(("id", "name", "started", "finished")),
+        **dict.fromkeys(("kept_state", "id", "name", "started", "finished")),
     }
 
 
@@ -77,6 +78,7 @@ class JobRecord:
         self.leftovers: dict[int, Entry] = {}
         self.stuck: list[Entry] = []
         self.left_early: list[Entry] = []
+        self.kept_state: Entry | None = None
         self.outcome: str | None = None
         self.exit_code: int | None = None
         self.verdict: Entry | None = None
@@ -98,6 +100,7 @@ class JobRecord:
                 self.state = JOB_STATES.get(type(record), self.state)
         if isinstance(record, ProcessRecord) and type(record) in _PROCESS_STATES:
             self._follow_process(record)
+        self.kept_state = kept_state.folded(self.kept_state, record)
         match record:
             case j.JobStarted():
                 self.id, self.name, self.host, self.run_dir = record.id, record.name, record.host, record.run_dir
@@ -149,6 +152,7 @@ class JobRecord:
             "left_early": self.left_early,
             "leftovers": list(self.leftovers.values()),
             "stuck": self.stuck,
+            "kept_state": self.kept_state,
             "id": self.id,
             "name": self.name,
             "started": self.started,
@@ -174,6 +178,7 @@ class JobRecord:
             "ports": self.ports,
             "node": self.node,
             "nodes": self.nodes,
+            "kept_state": self.kept_state,
             "last_failure": culprit_line(self.history[-1]["culprit"], self.roles) if self.history else None,
             "processes": [
                 each | (lost if each["state"] in ("starting", "running", "stopping") else {})

@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from . import kept_state
 from .wording import Entry, plain, plural, span
 
 _STYLES = {"running": "green", "completed": "green", "failed": "red", "crashed": "red", "stuck": "red"}
@@ -39,6 +40,8 @@ def status_view(status: Entry) -> RenderableType:
     notes = [f"port {name}: {number}" for name, number in status["ports"].items()]
     if status["last_failure"]:
         notes.append(f"last failure: {status['last_failure']}")
+    if kept := status.get("kept_state"):
+        notes.append(kept_state.line(kept, status["finished"] is None, status["outcome"] == "completed"))
     hosts = status.get("nodes", [])
     if status.get("silent_nodes"):
         notes.append(f"no answer from {plural(status['silent_nodes'], 'node')}")

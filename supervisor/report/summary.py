@@ -4,6 +4,7 @@ import re
 import signal
 
 from ..plan.values import signal_name
+from . import kept_state
 from .record import JobRecord
 from .wording import Entry, commands, culprit_line, plain, plural, several, span
 
@@ -27,6 +28,8 @@ def summary(job: JobRecord) -> str:
         last = job.history[-1]
         lines.append(f"  last failure, in attempt {last['attempt']}: {culprit_line(last['culprit'], job.roles)}")
     lines += _first_failure(job)
+    if job.kept_state:
+        lines.append(f"  {kept_state.line(job.kept_state, has_completed=job.outcome == 'completed')}")
     if job.left_early:
         lines.append(f"  warning: {_left_early(job)}")
     cut_short = [each for each in job.cut_short if each["attempt"] == job.attempts - 1 and "command" not in each]

@@ -4,6 +4,7 @@ from statistics import median
 
 from rich.console import Group, RenderableType
 
+from . import kept_state
 from .status import cell, table
 from .summary import evidence_lines
 from .timeline import Attempt, Life, Timeline
@@ -24,6 +25,8 @@ def account(timeline: Timeline, running: bool) -> RenderableType:
         f"{job.id}: {status['state']}{exit_code} after {took}",
         f"{timeline.training_share:.0%} of that time was spent {doing}",
     ]
+    if job.kept_state:
+        lines.append(kept_state.line(job.kept_state, running, job.outcome == "completed"))
     if culprit := job.verdict and job.verdict["culprit"]:
         lines += [f"culprit: {culprit_line(culprit, job.roles)}", *(f"  | {line}" for line in evidence_lines(culprit))]
         lines += [f"advice: {culprit['advice']}"] if culprit.get("advice") else []

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ..core.records import journal as j
 from ..core.records.journal_format import ProcessRecord, Record
+from ..core.records.state_journal import StateResumed
 from .record import JobRecord
 
 REPORT_VERSION = 1
@@ -60,6 +61,9 @@ class Attempt(Struct, kw_only=True):
     #: When the group's last process exited.
     ended: float | None = None
     culprit: dict[str, Any] | None = None
+    #: The kept step that it resumed from, and how many steps that lost.
+    resumed_step: int | None = None
+    steps_lost: int | None = None
     #: Of the restart that followed it.
     recovery: Recovery | None = None
 
@@ -102,7 +106,7 @@ class Timeline:
         return {
             "version": REPORT_VERSION,
             **{key: status[key] for key in ("id", "name", "state", "outcome", "exit_code", "started", "nodes")},
-            **{key: result[key] for key in ("culprit", "victims")},
+            **{key: result[key] for key in ("culprit", "victims", "kept_state")},
             "duration": self.duration,
             "training": self.training,
             "training_share": self.training_share,
@@ -172,6 +176,8 @@ def _follow(attempt: Attempt, record: Record, at: float) -> None:
     match record:
         case j.GroupReady():
             attempt.ready = max(attempt.ready or 0, at)
+        case StateResumed(step, lost):
+            attempt.resumed_step, attempt.steps_lost = step, lost
         case j.GroupProgressed():
             attempt.first_step = _earliest(attempt.first_step, at)
         case j.GroupHung() | j.NodeLost():

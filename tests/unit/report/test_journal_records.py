@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from rankwarden.core.records import journal as j
+from rankwarden.core.records import state_journal
 from rankwarden.core.records.journal_format import Record, event_of, fields_of
 from rankwarden.core.records.outcome import Cause, Culprit, Verdict
 from rankwarden.report.journal_reader import RECORD_TYPES, parse
@@ -24,7 +25,7 @@ def test_each_released_line_is_read_and_written_back_the_same():
 
 
 def test_no_two_records_share_an_event_name():
-    assert len(RECORD_TYPES) == Path(j.__file__).read_text().count("\nclass ")
+    assert len(RECORD_TYPES) == sum(Path(each.__file__).read_text().count("\nclass ") for each in (j, state_journal))
 
 
 def test_keys_that_do_not_apply_are_left_out():
