@@ -1,4 +1,4 @@
-"""Delaying Lightning's SIGTERM handler until a save has ended.
+"""Delaying Lightning's SIGTERM handler until a save has ended, or the kept state is up to date.
 
 The handler broadcasts to the other ranks. During a save they are in a barrier, so it would deadlock or raise.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from . import saves
+from . import checkpoints, saves
 from .compat.other_libraries import lightning_chained_handlers
 
 TYPE_CHECKING = False
@@ -31,9 +31,18 @@ class DeferredHandler:
     def __init__(self, handler: Any) -> None:
         self.handler = handler
         self._is_held = False
+        self._awaiting_commit: int | None = None
+
+    def after_commit(self) -> None:
+        if (signum := self._awaiting_commit) is not None:
+            self._awaiting_commit = None
+            self(signum, None)
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if self._is_held:
+            return
+        if checkpoints.last_commit_is_due():
+            self._awaiting_commit = signum
             return
         saving = [
             each for each in saves.walk_stack(frame) if saves.is_save(each.f_code.co_filename, each.f_code.co_name)

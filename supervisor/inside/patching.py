@@ -68,6 +68,12 @@ def replace_method(owner: type, name: str, before: Callable[..., object]) -> Non
     setattr(owner, name, _PatchedMethod(original, method))
 
 
+def wrap_method(owner: type, name: str, wrapper: Callable[..., object]) -> None:
+    """Have `wrapper` called in its place, with the original method and then the arguments."""
+    original = getattr(owner, name)
+    setattr(owner, name, _PatchedMethod(original, lambda *given, **named: wrapper(original, *given, **named)))
+
+
 class _PatchedMethod(PatchedFunction):
     __slots__ = ()
 

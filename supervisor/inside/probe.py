@@ -78,6 +78,10 @@ def install() -> None:
     imports.after_import("torch.distributed.distributed_c10d", _lazy("store.client", "separate_default_groups"))
     imports.after_import("torch.distributed.distributed_c10d", _lazy("groups", "ProcessGroups"))
     imports.after_import("torch.cuda.graphs", _lazy("torch_hooks", "watch_graphs"))
+    if os.environ.get(channel.KEEP_STATE_VARIABLE):
+        imports.after_import("transformers.trainer", _lazy("state.transformers_trainer", "keep_state"))
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            imports.after_import(f"{package}.loops.fit_loop", _lazy("state.lightning_trainer", "keep_state"))
     imports.after_import("torch.distributed.rpc.api", _lazy("torch_hooks", "RpcAgent"))
 
 

@@ -13,12 +13,32 @@ SAVE_FRAMES = {
     "_save_topk_checkpoint": LIGHTNING_FOLDERS,
     "_save_last_checkpoint": LIGHTNING_FOLDERS,
 }
+#: The method of Transformers' Trainer that has the whole loop. It gets `resume_from_checkpoint` by keyword.
+TRAINER_LOOP = "_inner_training_loop"
+#: In Lightning's `loops.fit_loop`: the classes whose `run` is all of training, and whose `advance` is one batch.
+FIT_LOOP, EPOCH_LOOP = "_FitLoop", "_TrainingEpochLoop"
 GRPC_NATIVE_MODULE = "grpc._cython.cygrpc"
 
 
 def lightning_chained_handlers(handler: object) -> Any:
     """The signal handlers that Lightning has combined into this one. None if it is not Lightning's."""
     return getattr(handler, "signal_handlers", ()) if type(handler).__name__ == "_HandlersCompose" else None
+
+
+def train_loader_of(fit_loop: Any) -> Any:
+    return fit_loop._combined_loader
+
+
+def progress_of(fit_loop: Any) -> Any:
+    return fit_loop.state_dict()
+
+
+def restore_progress(fit_loop: Any, progress: Any) -> None:
+    """Sets the counters of Lightning's loops, without the corrections that it makes when it resumes."""
+    fit_loop.load_state_dict(progress)
+    epoch_loop = fit_loop.epoch_loop
+    for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
+        loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
 
 
 def redraw_sympy_dummy_index(symbol: Any) -> None:

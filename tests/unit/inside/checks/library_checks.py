@@ -310,6 +310,14 @@ def check_that_an_optimizer_marks_its_class():
     assert state.has_been_instantiated(torch.optim.Adam)
 
 
+def check_the_count_of_changes_in_place():
+    weights = torch.nn.Parameter(torch.ones(1))
+    before = state.changes_of(detached := weights.detach())
+    with torch.no_grad():
+        weights.add_(1)
+    assert state.changes_of(detached) == before + 1
+
+
 def check_cuda_in_a_fork():
     def in_fork():
         assert state.parent_used_cuda(torch.cuda) == torch.backends.cuda.is_built()
@@ -342,6 +350,18 @@ def check_lightnings_chain_of_handlers():
     exec(f"from __future__ import annotations\n{ast.unparse(chain)}", namespace := {})
     assert other_libraries.lightning_chained_handlers(namespace[chain.name]([print])) == [print]
     assert other_libraries.lightning_chained_handlers(print) is None
+
+
+def check_the_loops_of_trainers():
+    """`frameworks/test_kept_trainers.py` runs them."""
+    trainer = (PACKAGES / "transformers/trainer.py").read_text()
+    assert (
+        f"def {other_libraries.TRAINER_LOOP}(" in trainer and "resume_from_checkpoint=resume_from_checkpoint" in trainer
+    )
+    loops = "".join(path.read_text() for path in (PACKAGES / "lightning/pytorch/loops").glob("*loop.py"))
+    assert all(f"class {name}(" in loops for name in (other_libraries.FIT_LOOP, other_libraries.EPOCH_LOOP))
+    for function in (other_libraries.train_loader_of, other_libraries.progress_of, other_libraries.restore_progress):
+        assert all(f".{name}" in loops for name in function.__code__.co_names), function
 
 
 def check_grpcs_native_module():
