@@ -184,7 +184,8 @@ def test_the_demo_resumes_to_the_same_weights(lab):
     assert demo.returncode == 0, demo.stderr
     assert "resumed from step 40" in demo.stdout
     assert "attempt 0 failed: rank 1" in demo.stderr
-    assert "same weights" in demo.stdout
+    assert demo.stdout.count("same weights") == 2
+    assert "kept state: resumed from step 50" in demo.stderr or "resumed from step 49; 1 step lost" in demo.stderr
 
 
 def test_a_full_disk_gets_one_warning_and_still_a_result(lab):
