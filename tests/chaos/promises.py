@@ -1,5 +1,7 @@
 """What must hold after a chaos run, judged from the workers' own notes and the files that the job left."""
 
+from collections import Counter
+
 from rankwarden.report.journal_reader import read_journal
 from rankwarden.report.latest_state import latest_state
 from rankwarden.report.record import JobRecord
@@ -17,6 +19,7 @@ def check(trial):
         assert any(fault.startswith(("SIG", "kill the")) for fault in done)
         return
     check_order(subject, done)
+    check_state(subject, done)
     if done >= set(FATAL):
         return  # With guardian and supervisor both killed, there may be no result.
     check_results(subject, trial.done)
@@ -37,6 +40,22 @@ def check_order(subject, done):
         # Without a store, a node can keep the order only among its own processes.
         too_late = [each for each in entry["before"] if each[1] == entry["node"] or not is_broken(done)]
         assert not too_late, f"the order was broken: {entry}"
+
+
+def check_state(subject, done):
+    resumes, scenario = subject.ledger("resumed"), subject.scenario
+    assert all(each["is_right"] for each in resumes), f"a rank resumed with other bits: {resumes}"
+    steps = {each["attempt"]: each["step"] for each in resumes}
+    assert all(each["step"] == steps[each["attempt"]] for each in resumes), f"the ranks' steps differ: {resumes}"
+    # Short of descriptors or of a store, or on a full disk, it may go on without state and be unable to say so.
+    has_a_reason = is_broken(done) or done & {"few descriptors", "full disk"}
+    if has_a_reason or any(subject.events(node, "state_refused", "state_not_kept") for node in subject.jobs):
+        return
+    ranks = scenario.nodes * scenario.roles[0][2]
+    for attempt, step in steps.items():
+        before = [each for each in subject.ledger("committed") if each["attempt"] < attempt]
+        first_copies = Counter(each["attempt"] for each in before if each["step"] == scenario.state["state_interval"])
+        assert step or ranks not in first_copies.values(), f"attempt {attempt} has lost the kept state"
 
 
 def check_results(subject, faults):

@@ -43,6 +43,8 @@ class Scenario:
     starts_on_full_disk: bool
     #: If a second job follows at the same endpoint, the node on which the first is slow to end.
     lingering_node: int | None
+    #: The settings with which the first role's ranks keep state. Empty if they keep none.
+    state: dict
 
     @classmethod
     def of(cls, seed):
@@ -71,6 +73,9 @@ class Scenario:
             patient=rng.random() < 0.7 or has_sequel,
             starts_on_full_disk=rng.random() < 0.1 and not {"frozen disk", "full disk"} & set(names),
             lingering_node=rng.randrange(nodes) if has_sequel else None,
+            state={"state_interval": rng.choice([1, 1, 3]), "state_copies": rng.randint(1, min(nodes, 2))}
+            if rng.random() < 0.5
+            else {},
         )
 
     def job_file(self, folder):
@@ -82,8 +87,11 @@ class Scenario:
         # With no library to preload, there would be no warm start.
         lines += ['preload = ["decimal"]'] * (self.start == "warm")
         lines += ["grace = 0.7", f"node_timeout = {NODE_TIMEOUT}", 'log_max_size = "256K"']
+        lines += [f"{name} = {value}" for name, value in self.state.items()]
+        lines += ['state_dir = "kept"'] * (bool(self.state) and self.seed % 3 == 0)
         for name, kind, count, manner in self.roles:
-            command = json.dumps([sys.executable, str(WORKER), str(folder), kind, manner])
+            keeps = ["keeps state"] * (bool(self.state) and name == "rank0")
+            command = json.dumps([sys.executable, str(WORKER), str(folder), kind, manner, *keeps])
             lines += [
                 f"[roles.{name}]",
                 f'kind = "{kind}"',

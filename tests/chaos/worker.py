@@ -6,9 +6,11 @@ to see which others are alive.
 
 import contextlib
 import fcntl
+import hashlib
 import itertools
 import json
 import os
+import random
 import signal
 import struct
 import subprocess
@@ -65,6 +67,24 @@ def leave_child(lifetime, deaf):
     os.wait()
 
 
+def train(weights):
+    weights["data"] = hashlib.sha256(weights["data"][:32] + random.randbytes(8)).digest() * 30_000
+
+
+def keep_state():
+    """Notes the step that it resumes from, and whether it has the same bits as a calm run would at that step."""
+    import rankwarden
+
+    random.seed(os.environ["RANK"])
+    state = rankwarden.keep_state(weights=weights)
+    resumed, calm = random.getstate(), {"data": b""}
+    random.seed(os.environ["RANK"])
+    for _ in range(state.step):
+        train(calm)
+    write("resumed", step=state.step, is_right=(weights, resumed) == (calm, random.getstate()))
+    return state
+
+
 hold()
 if kind != "sink" and (older := [each for each in range(attempt) if is_alive(f"attempt{each}")]):
     write("overlap", older=older)
@@ -72,13 +92,18 @@ if manner in ("parent", "deaf parent"):
     leave_child(1000, deaf=manner == "deaf parent")
 write("start", manner=manner)
 say("up")
-ticks = itertools.count()
+ticks, weights = itertools.count(), {"data": b""}
+state = sys.argv[4:] and keep_state()
 
 while not (kind == "rank" and os.path.exists(f"{folder}/done")):
     # Not sigtimedwait, which returns rubbish if the process is frozen past its timeout.
     signal.setitimer(signal.ITIMER_REAL, 0.1 * (kind == "rank"))
     received = signal.sigwaitinfo(AWAITED)
     say(f"tick {next(ticks)}")
+    if state and received.si_signo == signal.SIGALRM:
+        train(weights)
+        state.commit()
+        write("committed", step=state.step)
     if received.si_signo == RAISE:
         raise RuntimeError("chaos")
     if received.si_signo == STORM:
