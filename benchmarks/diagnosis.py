@@ -1,6 +1,5 @@
 """How often the right culprit is named, whether healthy jobs get killed, and what the probe costs."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -14,14 +13,16 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from tests.memory_limit import memory_limit
+
 from .common import OURS, TORCHRUN, Figure, end_orphans
 
 FAULTY, CRASHING = (Path(__file__).with_name("jobs") / name for name in ("faulty.py", "crashing.py"))
 WITH_THE_STAND_IN = {"PYTHONPATH": str(Path(__file__).parent.parent / "tests")}
 BACKENDS = ("gloo", "stand-in")
 FAULTS = 400
-#: torchrun imports torch for every rank, and waits 30 s for a blocked one, so it gets only every ninth fault.
-PEERS_SHARE = slice(None, None, 9)
+#: torchrun imports torch for every rank, and waits 30 s for a blocked one, so it gets only every 11th fault.
+PEERS_SHARE = slice(None, None, 11)
 CAUSES = {
     "raise": "exception",
     "raise, slow exit": "exception",
@@ -83,24 +84,6 @@ def several_at_once(trial, cases):
     return results
 
 
-@contextlib.contextmanager
-def small_cgroup(name):
-    """A memory cgroup of 64 MiB, or None where we may not make one."""
-    cgroups = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    v1 = "memory" in cgroups
-    cgroup = Path("/sys/fs/cgroup/memory" + cgroups["memory"] if v1 else "/sys/fs/cgroup", name)
-    try:
-        cgroup.mkdir()
-    except OSError:
-        yield None
-        return
-    try:
-        (cgroup / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(str(64 * 2**20))
-        yield cgroup
-    finally:
-        cgroup.rmdir()
-
-
 def random_faults(kinds):
     rng = random.Random(0)
     for number in range(FAULTS):
@@ -125,7 +108,7 @@ def our_verdict(bench, fault, env):
 
 
 def blame(bench):
-    with small_cgroup(bench.folder.name) as cgroup:
+    with memory_limit(bench.folder.name, 64) as cgroup:
         kinds = [kind for kind in CAUSES if cgroup or kind != "out of memory"]
         faults, env = list(random_faults(kinds)), {"SMALL_CGROUP": str(cgroup), **WITH_THE_STAND_IN}
 

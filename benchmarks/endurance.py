@@ -15,22 +15,30 @@ from .starts import JOBS
 SECONDS, KILL_EVERY, RANKS = 300, 15, 4
 
 
+def last_step(bench, launcher, job, ranks, seconds, disturbed):
+    """The step that the job has printed last, that long after its launch."""
+    rng, began, log = random.Random(0), time.monotonic(), bench.folder / "steps"
+    for stale in [*bench.folder.glob("pid*"), *bench.folder.glob("checkpoint*")]:
+        stale.unlink()
+    command = [*launcher, f"--nproc-per-node={ranks}", "--max-restarts=100", *job]
+    with (
+        open(log, "wb") as output,
+        bench.launch(*command, stdout=output, env={"LAUNCHED_AT": str(time.time())}) as process,
+    ):
+        for moment in range(KILL_EVERY, seconds, KILL_EVERY) if disturbed else ():
+            time.sleep(max(0, began + moment - time.monotonic()))
+            with contextlib.suppress(OSError, ValueError):
+                pid = int((bench.folder / f"pid{rng.randrange(ranks)}").read_text())
+                if pid in [each.pid for each in psutil.Process(process.pid).children(recursive=True)]:
+                    os.kill(pid, signal.SIGKILL)
+        time.sleep(began + seconds - time.monotonic())
+        return int(log.read_text().split()[-1])
+
+
 def goodput(bench):
     def saved_steps(launcher, disturbed):
-        """Steps saved since the launch. A step that is repeated after a restart counts once."""
-        rng, began, log = random.Random(0), time.monotonic(), bench.folder / "saved"
-        for stale in [*bench.folder.glob("pid*"), *bench.folder.glob("checkpoint*")]:
-            stale.unlink()
-        command = [*launcher, f"--nproc-per-node={RANKS}", "--max-restarts=100", JOBS / "resuming.py"]
-        with open(log, "wb") as output, bench.launch(*command, stdout=output) as process:
-            for moment in range(KILL_EVERY, SECONDS, KILL_EVERY) if disturbed else ():
-                time.sleep(max(0, began + moment - time.monotonic()))
-                with contextlib.suppress(OSError, ValueError):
-                    pid = int((bench.folder / f"pid{rng.randrange(RANKS)}").read_text())
-                    if pid in [each.pid for each in psutil.Process(process.pid).children(recursive=True)]:
-                        os.kill(pid, signal.SIGKILL)
-            time.sleep(began + SECONDS - time.monotonic())
-            return int(log.read_text().split()[-1])
+        """A step that is repeated after a restart counts once."""
+        return last_step(bench, launcher, [JOBS / "resuming.py"], RANKS, SECONDS, disturbed)
 
     ours, theirs, undisturbed = saved_steps(OURS, True), saved_steps(TORCHRUN, True), saved_steps(OURS, False)
     name = f"Steps in {SECONDS} s with a rank killed every {KILL_EVERY} s; undisturbed, {undisturbed}"

@@ -1,4 +1,4 @@
-"""`make demo`: train once without a crash and once with one, and compare the weights."""
+"""`make demo`: train with and without a crash, and compare the weights. First with checkpoints, then with none."""
 
 import shlex
 import subprocess
@@ -8,20 +8,27 @@ from pathlib import Path
 
 import torch
 
-SCRIPT = Path(__file__).with_name("ddp_train.py")
+HERE = Path(__file__).parent
 
 
-def train(title, checkpoint, *arguments):
-    command = ["run", "--nproc-per-node", "2", "--max-restarts", "1", str(SCRIPT), "--checkpoint", str(checkpoint)]
-    print(f"\n== {title}\n$ rankwarden {shlex.join([*command, *arguments])}", flush=True)
-    if status := subprocess.call([sys.executable, "-m", "rankwarden", *command, *arguments]):
+def train(title, words, weights):
+    command = ["run", "--nproc-per-node", "2", "--max-restarts", "1", *map(str, words)]
+    print(f"\n== {title}\n$ rankwarden {shlex.join(command)}", flush=True)
+    if status := subprocess.call([sys.executable, "-m", "rankwarden", *command]):
         sys.exit(f"the job ended with status {status}")
-    return torch.load(checkpoint)["model"]
+    return torch.load(weights)["model"]
 
 
-with tempfile.TemporaryDirectory() as folder:
-    undisturbed = train("An undisturbed run", Path(folder, "undisturbed.pt"))
-    resumed = train("A run that loses rank 1 at step 50", Path(folder, "resumed.pt"), "--crash-at", "50")
-if not all(torch.equal(undisturbed[name], resumed[name]) for name in undisturbed):
-    sys.exit("\nThe two runs ended with different weights.")
-print("\nBoth runs ended with the same weights, bit for bit.")
+def compare(title, *words):
+    """`words` end in the option that takes the path of the weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = Path(folder, "undisturbed.pt"), Path(folder, "resumed.pt")
+        undisturbed = train(f"{title}: an undisturbed run", [*words, first], first)
+        resumed = train(f"{title}: a run that loses rank 1 at step 50", [*words, second, "--crash-at", 50], second)
+    if not all(torch.equal(undisturbed[name], resumed[name]) for name in undisturbed):
+        sys.exit("\nThe two runs ended with different weights.")
+    print("\nBoth runs ended with the same weights, bit for bit.")
+
+
+compare("A torchrun script with checkpoints", HERE / "ddp_train.py", "--checkpoint")
+compare("State kept in memory", "--state-interval", 1, HERE / "keep_state.py", "--output")
