@@ -379,6 +379,8 @@ SURVIVOR = """
     next(reading)
     plain, packed = open("plain", "w"), gzip.open("packed", "wt")
     plain.write("kept"), packed.write("kept too")
+    if sys.version_info >= (3, 12):
+        packed.close()  # Python itself loses the end of a gzip file that is left open.
     {}
     open("up", "w").close()
     time.sleep(1000)
