@@ -54,22 +54,11 @@ def resume_time(bench):
         return median(times)
 
     if not DLROVER.exists():
-        install = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--target",
-            DLROVER,
-            "dlrover==0.6.1",
-            "tornado",
-            "kubernetes",
-        ]
-        subprocess.run(install, check=True)
+        packages = "dlrover==0.6.1", "grpcio", "kubernetes", "protobuf", "tornado"
+        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", DLROVER, *packages], check=True)
     ours, name = seconds(OURS, "rankwarden", 5), "Killed rank to the next step, with 512 MiB for each of 2 ranks"
     yield faster(f"{name}, against torchrun and its distributed checkpoint", ours, seconds(TORCHRUN, "dcp", 3), 5)
-    dlrover = [sys.executable, DLROVER / "bin/dlrover-run", "--nnodes=1"]
+    dlrover = [sys.executable, JOBS / "dlrover_run.py", "--standalone", "--nnodes=1"]
     yield faster("The same against DLRover", ours, seconds(dlrover, "dlrover", 3, {"PYTHONPATH": str(DLROVER)}), 5)
 
 

@@ -119,4 +119,6 @@ def put_together(local: Any, details: Any, examples: dict[str, Any]) -> Any:
 
 
 def has_nan(tensor: Any) -> bool:
-    return bool(tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and tensor.max().isnan())
+    """The sum is quicker, but infinities of both signs make it NaN too."""
+    is_float = tensor.is_floating_point() and tensor.element_size() > 1
+    return bool(is_float and tensor.sum().isnan() and tensor.max().isnan())
