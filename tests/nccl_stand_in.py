@@ -146,6 +146,7 @@ def mock_cuda_graph(seconds):
     """A real `torch.cuda.CUDAGraph` whose native replay only takes time."""
     native = torch.cuda.CUDAGraph.__mro__[1]
     native.replay = lambda self: native_wait(seconds)
-    # Its constructor needs a GPU, so the attributes that it would set read as None.
-    mocked = type("Graph", (torch.cuda.CUDAGraph,), {"__getattr__": lambda self, name: None})
+    # Its constructor needs a GPU, so the attributes that it would set read as None, but for these.
+    attributes = {"_retained": SimpleNamespace(sync_before_fire=False, fire=bool), "_has_graph_exec": True}
+    mocked = type("Graph", (torch.cuda.CUDAGraph,), {"__getattr__": lambda self, name: None, **attributes})
     return (native if torch.backends.cuda.is_built() else object).__new__(mocked)

@@ -5,14 +5,21 @@ from __future__ import annotations
 import gc
 from types import FunctionType
 
-from ..compat.cpython import bytecode, finalization
+from ..compat.cpython import bytecode, c_socket, finalization
 from ..compat.cpython.process_state import c_io
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_ONLY_CLOSE_A_DESCRIPTOR = (("socket", "socket"), ("multiprocessing.connection", "Connection"))
+_ONLY_CLOSE_A_DESCRIPTOR = (
+    ("socket", "socket"),
+    # From Python 3.12 the collector knows of these too.
+    (c_socket.__name__, "socket"),
+    ("multiprocessing.connection", "Connection"),
+    # Newer Pythons close the tracker's pipe and wait for it. It clears up just the same when the process has gone.
+    ("multiprocessing.resource_tracker", "ResourceTracker"),
+)
 
 
 def still_to_finalize(objects: list[Any], ignoring: type | None = None) -> list[Any]:
