@@ -54,6 +54,8 @@ def on_sigterm(frame: FrameType | None) -> None:
     _resent = False
     if _signalled_at is None:
         _signalled_at = monotonic()
+        # The news that a peer is saving comes just before the signal, and the probe's thread may not have run since.
+        try_call(listener.take_orders_now)
         try_call(start_new_thread, _resend_when_due, ())
     if not (in_flight or _deciding) and _may_raise_at(frame):
         raise _new_exit()

@@ -16,6 +16,8 @@ class Peers:
     def __init__(self) -> None:
         #: By kind of question. The kinds are sent between nodes, so their names are fixed.
         self.handlers: dict[str, Callable[[Details], Awaitable[object]]] = {}
+        #: For news that needs no answer, and that has to take effect before the orders that come with it.
+        self.urgent_handlers: dict[str, Callable[[Details], None]] = {}
         #: The ids of the round's other nodes.
         self.others: Collection[str] = ()
         #: Sends a question. `Cluster` sets this and `hold`.

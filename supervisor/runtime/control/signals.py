@@ -51,6 +51,8 @@ class SignalReceiver:
         if signum == signal.SIGCHLD:
             parts.processes.reap()
         elif signum in run.plan.stop_signals or signum == run.host.warning_signal:
+            # A rank may have just begun a save, which its peers must hear of first.
+            parts.probes.server.drain()
             parts.events.post(ev.StopRequested(signum))
             if signum == signal.SIGTERM:
                 run.host.on_sigterm()

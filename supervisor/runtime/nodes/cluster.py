@@ -289,7 +289,11 @@ class Cluster:
             orders = replace(orders, ending=replace(orders.ending, verdict=with_source_lines(orders.ending.verdict)))
         asked = {(each.asker, each.number): each for each in board.questions if each.asker != node.id}
         for key in asked if node.index is not None else ():
-            if key not in self._answered:
+            if key in self._answered:
+                continue
+            if handler := self._peers.urgent_handlers.get(asked[key].what):
+                handler(asked[key].details)
+            else:
                 self._start_task(self._answer(node, asked[key]))
         self._answered = set(asked)
         if earlier := orders_ending_last_round(before, board, orders):

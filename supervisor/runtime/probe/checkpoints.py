@@ -34,7 +34,7 @@ class Checkpoints:
         self._announcing: asyncio.Task[None] | None = None
         #: Set while the first node, which is not this one, is saving.
         self._elsewhere: asyncio.TimerHandle | None = None
-        peers.handlers["checkpoint"] = self._on_announcement
+        peers.urgent_handlers["checkpoint"] = self._on_announcement
 
     def begin_attempt(self, node: int) -> None:
         self._is_first_node = node == 0
@@ -58,11 +58,13 @@ class Checkpoints:
         self._told = needed
         # Only node 0 announces, which keeps the traffic small. If only some ranks save, rank 0 nearly always does.
         if savers and self._is_first_node and self._peers.others and not self._announcing:
+            # At once, so that it reaches the other nodes ahead of a stop that follows.
+            self._peers.tell("checkpoint", saving=True)
             self._announcing = asyncio.ensure_future(self._announce())
 
     async def _announce(self) -> None:
         try:
-            again_at = 0.0
+            again_at = time.monotonic() + _REPEAT_EVERY
             while self._savers:
                 if time.monotonic() >= again_at:
                     again_at = time.monotonic() + _REPEAT_EVERY
@@ -72,7 +74,7 @@ class Checkpoints:
         finally:
             self._announcing = None
 
-    async def _on_announcement(self, details: Details) -> None:
+    def _on_announcement(self, details: Details) -> None:
         self._note_elsewhere(bool(details.get("saving")))
 
     def _note_elsewhere(self, is_saving: bool) -> None:

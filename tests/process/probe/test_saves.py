@@ -1,5 +1,6 @@
 """SIGTERM to a script with no handler is delayed while a checkpoint is being saved, and at no other time."""
 
+import os
 import signal
 import textwrap
 import time
@@ -167,6 +168,39 @@ def test_so_do_peers_on_another_node(lab):
     jobs = Nodes(lab, "c10d", Port().number).start_all(2, "--grace", "1h", script)
     lab.await_marks("saving0")
     jobs[0].signal(signal.SIGTERM).await_event("process_holds_sigterm")
+    (lab / "go").touch()
+    assert ([job.wait().result["cut_short"] for job in jobs], whole(lab)) == ([[], []], FILES)
+
+
+def test_also_if_the_save_and_the_stop_reach_the_supervisors_together(lab):
+    lab.imports_torch_first = True
+    script = saving_script(
+        lab,
+        """
+        join()
+        mark(f"up{RANK}")
+        if RANK == 0:
+            await_mark("begin")
+            checkpoint(between=lambda: (dist.barrier(), dist.barrier()))
+        else:
+            await_mark("go")
+            dist.barrier(), dist.barrier()
+        train()
+        """,
+    )
+    jobs = Nodes(lab, "c10d", Port().number).start_all(2, "--grace", "1h", script)
+    lab.await_marks("up0", "up1")
+    first, second = (job.supervisor_pid for job in jobs)
+    for pid in (first, second):
+        os.kill(pid, signal.SIGSTOP)
+    os.kill(first, signal.SIGTERM)
+    (lab / "begin").touch()
+    lab.await_marks("saving0")
+    os.kill(first, signal.SIGCONT)
+    jobs[0].await_event("stop_requested")
+    os.kill(second, signal.SIGCONT)
+    jobs[1].await_event("process_signalled")
+    jobs[0].await_event("process_holds_sigterm")
     (lab / "go").touch()
     assert ([job.wait().result["cut_short"] for job in jobs], whole(lab)) == ([[], []], FILES)
 
