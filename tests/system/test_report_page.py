@@ -91,3 +91,15 @@ def test_a_thousand_processes_and_a_hundred_attempts_stay_readable(lab, browse):
     assert all(abs(row - 0.7) < 0.01 for row in page.evaluate(PAINTED, "culprit") or [0])
     assert page.evaluate("document.body.scrollHeight") < 2 * page.viewport_size["height"]
     assert len(lab.rankwarden("report", real.run_dir).stdout.splitlines()) < 40
+
+
+def test_the_page_has_the_kept_step_and_the_steps_lost(lab, browse):
+    script = lab.script("""
+        import rankwarden
+        state = rankwarden.keep_state(things={})
+        for _ in range(7):
+            state.commit()
+        sys.exit(3)
+    """)
+    figures = browse(lab.run("--state-interval=5", script).run_dir).locator("#figures").text_content()
+    assert "Kept step5Steps lost2" in figures

@@ -120,6 +120,7 @@ for (const [label, value] of [
   [report.counts_steps ? "Spent training" : "Spent running", `${Math.round(report.training_share * 100)}%`],
   ["Attempts", report.attempts.length],
   ["Processes", lanes.length],
+  ...(report.kept_state ? [["Kept step", report.kept_state.step], ["Steps lost", report.kept_state.steps_lost]] : []),
   ["Nodes", report.nodes.length || 1],
   ["Started", new Date(report.started * 1000).toLocaleString()],
 ]) {
