@@ -46,9 +46,25 @@ class Part:
 
     def load(self, state: Any) -> None:
         self.thing.load_state_dict(state)
-        if any(each.__name__ == "StatefulDataLoader" for each in type(self.thing).__mro__):
-            # This makes its next iterator, which draws a seed. The generators are restored after that.
-            self.thing.state_dict()
+
+
+class Loader(Part):
+    """torchdata's StatefulDataLoader. Its own state leaves out the epoch by which a sampler shuffles."""
+
+    def state(self) -> Any:
+        return {"own": self.thing.state_dict(), "epochs": [each.epoch for each in self._shufflers()]}
+
+    def load(self, state: Any) -> None:
+        for each, epoch in zip(self._shufflers(), state["epochs"]):
+            each.set_epoch(epoch)
+        self.thing.load_state_dict(state["own"])
+        # This makes its next iterator, which draws a seed. The generators are restored after that.
+        self.thing.state_dict()
+
+    def _shufflers(self) -> list[Any]:
+        loader = self.thing
+        found = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.dataset
+        return [each for each in found if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
 
 
 class Module(Part):
@@ -160,7 +176,7 @@ def _kind_of(thing: Any) -> type[Part] | None:
     if torch and isinstance(thing, (torch.nn.Module, torch.optim.Optimizer)):
         return Module if isinstance(thing, torch.nn.Module) else Optimizer
     if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
-        return Part
+        return Loader if any(each.__name__ == "StatefulDataLoader" for each in type(thing).__mro__) else Part
     if isinstance(thing, (dict, list)) or _is_tensor(thing) or _is_array(thing):
         return Data
     return Generator if any(hasattr(thing, name) for name in ("bit_generator", "set_state", "setstate")) else None

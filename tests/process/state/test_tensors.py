@@ -106,3 +106,21 @@ def test_a_state_dict_with_a_collective_is_not_kept(lab):
     """)
     job = lab.run("--nproc-per-node=2", script)
     assert (job.status, job.stderr.count("calls a collective")) == (0, 1)
+
+
+def test_a_loader_goes_on_in_the_order_of_its_samplers_epoch(lab):
+    script = lab.torch_script("""
+        import rankwarden
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        sampler, place = torch.utils.data.DistributedSampler(range(9), 1, 0), {"epoch": 0}
+        loader = StatefulDataLoader(range(9), 3, sampler=sampler)
+        state = rankwarden.keep_state(loader=loader, place=place)
+        for place["epoch"] in range(place["epoch"], 2):
+            sampler.set_epoch(place["epoch"])
+            for batch in loader:
+                note(batch.tolist())
+                state.step == 4 or state.commit()
+        sys.exit(ATTEMPT == 0)
+    """)
+    assert lab.run(*TWICE, script).status == 0
+    assert lab.notes[6:] == lab.notes[4:6]
