@@ -65,7 +65,8 @@ class StateHolder:
         self.warn_if_unused()
         if kept := self._current:
             if decision and decision is not self._decision and not decision.excused and not kept.is_off:
-                self._repeats.on_failure(decision.verdict.culprit, bool(kept.has_resumed), kept.view.reach)
+                # An attempt that has failed while it loaded the state counts as resumed.
+                self._repeats.on_failure(decision.verdict.culprit, kept.has_resumed is not False, kept.view.reach)
                 self._has_run_out_of_memory |= decision.verdict.culprit.cause is Cause.OOM
             if kept.has_resumed is False and kept.resumption.key:
                 self._refused_up_to = kept.resumption.key.origin

@@ -118,6 +118,17 @@ def test_state_that_brings_the_same_failure_again_is_given_up_in_time(lab, resta
     assert [each.name.startswith("given-up-step-5-") for each in (lab / "kept").iterdir()] == [True]
 
 
+def test_state_that_kills_the_rank_that_loads_it_is_given_up_in_time(lab):
+    script = lab.script("""
+        import rankwarden
+        deadly = type("Deadly", (), {"state_dict": lambda _: 0, "load_state_dict": lambda *_: os._exit(9)})()
+        rankwarden.keep_state(deadly=deadly).commit()
+        sys.exit(ATTEMPT == 0)
+    """)
+    job = lab.run(*EVERY_STEP, "--max-restarts=3", script)
+    assert (job.status, "failed in the same way" in job.stderr) == (0, True)
+
+
 def test_the_same_failure_at_later_and_later_steps_keeps_it(lab):
     job = lab.run(*EVERY_STEP, "--max-restarts=5", counting(lab, "step == ATTEMPT + 1 < 6 and 1 / 0"))
     assert (job.status, job.result["kept_state"]["resumes"]) == (0, 5)
