@@ -6,6 +6,7 @@ still put those back. Only then are the rest, which are most of the bytes, loade
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 
@@ -114,6 +115,9 @@ class _Kept:
                 try:
                     part.load(self._decode(name))
                 except Exception as error:
+                    # It may be unable to load any state, even its own.
+                    with contextlib.suppress(Exception):
+                        part.load(self._before.pop(name))
                     raise CannotKeep(f"{name} cannot load it: {error}") from None
 
     def put_back(self) -> None:

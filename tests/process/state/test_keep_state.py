@@ -156,6 +156,17 @@ def test_what_cannot_be_kept_is_said_once_and_the_script_goes_on(lab, body, reas
     assert (job.status, lab.notes, job.stderr.count(reason)) == (0, ["False"] * 2, 1)
 
 
+def test_an_object_that_can_load_no_state_at_all_is_refused_and_the_script_goes_on(lab):
+    script = lab.script("""
+        import rankwarden
+        broken = type("Broken", (), {"state_dict": lambda _: {}, "load_state_dict": lambda _, state: state["a"]})()
+        rankwarden.keep_state(broken=broken).commit()
+        sys.exit(ATTEMPT == 0)
+    """)
+    job = lab.run(*EVERY_STEP, "--max-restarts=1", script)
+    assert (job.status, "broken cannot load it" in job.stderr) == (0, True)
+
+
 def test_a_rank_that_does_not_take_part_is_named(lab):
     script = lab.script("""
         import rankwarden
