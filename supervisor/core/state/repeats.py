@@ -20,6 +20,8 @@ class Repeats:
 
     def on_failure(self, culprit: Culprit, was_resumed: bool, reach: int) -> None:
         """Call for an attempt that got as far as `keep_state`. `reach` is the most steps that a rank had done."""
+        if reach > self._reach:
+            self._count = 0
         if culprit.cause in _NOT_ITS_FAULT:
             return
         kind = culprit.cause, re.sub("[0-9]+", "", culprit.message.partition("\n")[0])

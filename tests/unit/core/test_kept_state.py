@@ -96,6 +96,13 @@ def test_how_many_failures_at_one_step_it_takes_to_give_up(culprit, failures):
     assert next((count for count, each in enumerate(verdicts, 1) if each), None) == failures
 
 
+def test_state_that_has_got_past_a_repeated_failure_is_not_given_up_for_a_lost_node():
+    repeats = Repeats()
+    for cause, reach in ((Cause.EXCEPTION, 5), (Cause.EXCEPTION, 5), (Cause.NODE_LOST, 5000)):
+        repeats.on_failure(Culprit(cause=cause, message=""), was_resumed=True, reach=reach)
+    assert repeats.reason_to_give_up(is_last_attempt=True) is None
+
+
 @given(st.floats(1e-4, 10), st.floats(1e-3, 10))
 def test_auto_keeps_the_cost_under_two_percent_and_not_far_under(cost, step_time):
     pace = Pace(0, 0, 0, 0.0)
