@@ -67,7 +67,8 @@ class LastWrite:
         if kept := holder.kept:
             if ending.outcome is not Outcome.COMPLETED:
                 await self._leave(kept, disk, ending, interrupted)
-            elif disk:
+            # If the ranks never looked at what is on disk, it may be another training's.
+            elif disk and kept.has_resumed is not None:
                 await self._within_limits(disk, disk.remove_lineage(kept.lineage), interrupted)
         holder.close_links()
 

@@ -253,6 +253,14 @@ def test_state_on_disk_that_cannot_be_used_is_refused_by_all_and_left_there(lab,
     assert file.with_name("rank-0-of-2.safetensors").exists()
 
 
+def test_a_job_that_can_keep_nothing_leaves_anothers_state_on_disk(lab):
+    lab.run(*EVERY_STEP, "--state-dir=kept", counting(lab, CRASH_ONCE))
+    script = lab.script(
+        "import rankwarden; endless = []; endless.append(endless); rankwarden.keep_state(a={0: endless})"
+    )
+    assert (lab.run("--state-dir=kept", script).status, len(list(lab.folder.glob("kept/step-5-*/*")))) == (0, 1)
+
+
 def test_a_folder_that_cannot_be_written_to_is_refused_at_the_start(lab):
     job = lab.run("--state-dir", lab.file("a file", "") + "/kept", counting(lab))
     assert (job.status, lab.notes, "--state-dir: cannot write to" in job.stderr) == (2, [], True)
