@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from pathlib import Path
 
 from ...core.state.choice import Holding
@@ -11,31 +11,47 @@ from . import folder
 from .folder import StateFolder
 from .pool import Pool
 
+#: How long a disk may take or give no byte.
+STALL_LIMIT = 300.0
+
 
 class Disk:
     def __init__(self, root: Path, pool: Pool) -> None:
         self.folder = StateFolder(root)
-        #: When some write last moved on.
+        #: When some read or write last moved on.
         self.progressed_at = 0.0
         self._pool = pool
-        self._loads: list[asyncio.Future[None]] = []
         self._listing: asyncio.Future[list[Holding]] | None = None
 
     async def holdings(self) -> list[Holding]:
-        """As the job first found them, since it writes only as it ends. Afterwards no thread writes to the pool."""
+        """As the job first found them, since it writes only as it ends."""
         self._listing = self._listing or asyncio.get_running_loop().run_in_executor(None, self.folder.holdings)
-        while self._loads:
-            await asyncio.wait([self._loads[-1]])
-            self._loads.pop().exception()
         return await asyncio.shield(self._listing)
 
     async def load(self, rank: int, key: Key, has_room: Callable[[int], bool]) -> None:
-        """Raises OSError or Damaged."""
+        """Raises OSError or Damaged. The rank's slots must hold nothing that is still needed."""
         path, slot = self.folder.file_of(key, rank, self._pool.world), self._pool.slot_beside(rank, None)
         slot.clear()
-        loading = asyncio.get_running_loop().run_in_executor(None, folder.read, path, key, slot.lend(), has_room)
-        self._loads.append(loading)
-        await asyncio.shield(loading)
+        arguments = path, key, slot.lend(), has_room, self._note_progress
+        try:
+            await self.unless_stalled(asyncio.get_running_loop().run_in_executor(None, folder.read, *arguments))
+        except BaseException:
+            # The thread may still write to it.
+            self._pool.drop([rank])
+            raise
+
+    async def unless_stalled(self, work: Awaitable[None]) -> None:
+        """For work that the ranks are waiting for."""
+        self._note_progress()
+        running = asyncio.ensure_future(work)
+        try:
+            while not running.done():
+                if (left := self.progressed_at + STALL_LIMIT - time.monotonic()) <= 0:
+                    raise OSError("the disk has stalled")
+                await asyncio.wait([running], timeout=left)
+        finally:
+            running.cancel()
+        running.result()
 
     async def write(self, key: Key, ranks: Iterable[int], prefix: str = "") -> None:
         """The parts of `key` that the pool has. Raises OSError or Overwritten, once every write has ended."""

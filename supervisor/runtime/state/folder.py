@@ -105,7 +105,7 @@ def _write_draft(slot: int, key: Key, draft: Path, on_progress: Callable[[], Non
         os.fsync(file.fileno())
 
 
-def read(path: Path, key: Key, slot: int, has_room: Callable[[int], bool]) -> None:
+def read(path: Path, key: Key, slot: int, has_room: Callable[[int], bool], on_progress: Callable[[], None]) -> None:
     """It closes `slot`."""
     try:
         with open(path, "rb", buffering=0) as file:
@@ -115,6 +115,7 @@ def read(path: Path, key: Key, slot: int, has_room: Callable[[int], bool]) -> No
             checksum, at = 0, write_all(slot, start, HEAD_SIZE)
             for chunk in chunks_of(file.fileno(), len(start), size):
                 checksum, at = zlib.crc32(chunk, checksum), write_all(slot, chunk, at)
+                on_progress()
         stated_length = int.from_bytes(start[:8], "little")
         if start[8:] != b"%s%08x" % (form.BEFORE_CHECKSUM, checksum) or (stated_length + 8) % HEAD_SIZE:
             raise Damaged(f"{path} is damaged: its checksum does not match")

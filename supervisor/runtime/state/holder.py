@@ -212,8 +212,8 @@ class StateHolder:
         self._say(j.StateRefused(key.step, resumption.reason))
         if resumption.is_given_up and self.disk and self.kept:
             try:
-                await self.disk.write(key, self.kept.ranks, GIVEN_UP)
-                await self.disk.remove_lineage(key.lineage)
+                await self.disk.unless_stalled(self.disk.write(key, self.kept.ranks, GIVEN_UP))
+                await self.disk.unless_stalled(self.disk.remove_lineage(key.lineage))
                 self._say(j.StateSetAside(key.step, str(self.disk.folder.path_of(key, GIVEN_UP))))
             except (OSError, Overwritten) as error:
                 self._say(j.StateNotWritten(str(error)))

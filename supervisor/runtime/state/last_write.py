@@ -15,14 +15,14 @@ from ..errors import guarded
 from ..journal import Journal
 from ..peers import Peers
 from .attempt import KeptAttempt
-from .disk import Disk
+from .disk import STALL_LIMIT, Disk
 from .folder import Overwritten
 from .holder import StateHolder
 
 #: Ranks that have used this share of their time may use all of it, so the step that they hold is written then.
 _EARLY_SHARE = 1 / 3
-#: How long a disk may take no byte, and how long the other nodes' last news may take.
-_STALL_LIMIT, _NEWS_LIMIT = 300.0, 1.0
+#: How long the other nodes' last news may take.
+_NEWS_LIMIT = 1.0
 _POLL_INTERVAL = 0.02
 
 
@@ -114,13 +114,13 @@ class LastWrite:
         disk.progressed_at = time.monotonic()
         running, told_host_until = asyncio.ensure_future(work), -math.inf
         while not running.done():
-            now, stalls_at = time.monotonic(), disk.progressed_at + _STALL_LIMIT
+            now, stalls_at = time.monotonic(), disk.progressed_at + STALL_LIMIT
             if interrupted.is_set() or now > min(stalls_at, self._deadline()):
                 running.cancel()
                 why = "the disk has stalled" if now > stalls_at else "there was no time left"
                 self._journal.record(j.StateNotWritten("it was interrupted" if interrupted.is_set() else why))
                 return
-            if told_host_until < stalls_at - _STALL_LIMIT / 2:
+            if told_host_until < stalls_at - STALL_LIMIT / 2:
                 with guarded():
                     self._host.on_deadline(told_host_until := stalls_at)
             await asyncio.wait([running], timeout=_POLL_INTERVAL)
