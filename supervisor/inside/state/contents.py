@@ -40,11 +40,16 @@ class Contents:
     def watch(self, optimizer: Any) -> None:
         # Accelerate and Lightning wrap the optimizer that has the hooks.
         optimizer, index = getattr(optimizer, "optimizer", optimizer), len(self._optimizers)
-        compiler = sys.modules["torch"].compiler
+        compiler, cuda = sys.modules["torch"].compiler, sys.modules["torch"].cuda
 
         def before_step(*arguments: object) -> None:
             # torch.compile traces this hook, and it must add nothing to the graph.
-            if not compiler.is_compiling():
+            if compiler.is_compiling():
+                return
+            # Waiting would spoil the capture, and the graph's replays are steps that we do not hear of.
+            if cuda.is_initialized() and cuda.is_current_stream_capturing():
+                self._stepped.discard(index)
+            else:
                 self._stepped.add(index)
                 self.before_step()
 

@@ -6,7 +6,7 @@ import ctypes
 import sys
 
 from ..compat.torch.state import changes_of
-from .arrays import Array, CannotKeep
+from .arrays import Array
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,10 +30,13 @@ class GpuCopy:
 
 
 class Copier:
+    """It names the device for every call. In a script that sets none, CUDA would take memory on the first GPU."""
+
     def __init__(self) -> None:
         self._streams: dict[object, Any] = {}
-        #: By the id of its owner: a slot's memory, which must stay mapped while it is pinned.
-        self._pinned: dict[int, memoryview] = {}
+        #: By the id of its owner: a slot's memory, which must stay mapped while it is pinned, and the device.
+        self._pinned: dict[int, tuple[memoryview, object]] = {}
+        self._can_pin = True
 
     def copy(self, found: Sequence[Array], targets: Sequence[Any], overlapping: Collection[int]) -> GpuCopy | None:
         """`overlapping` has the addresses of the tensors that stay as they are until an optimizer's next step."""
@@ -48,7 +51,8 @@ class Copier:
                 target.copy_(source)
         queued = GpuCopy()
         for device, pairs in on_gpus.items():
-            self._queue(device, pairs, overlapping, queued)
+            with sys.modules["torch"].cuda.device(device):
+                self._queue(device, pairs, overlapping, queued)
         return queued if on_gpus else None
 
     def _queue(self, device: Any, pairs: list[tuple[Any, Any]], overlapping: Collection[int], queued: GpuCopy) -> None:
@@ -69,17 +73,23 @@ class Copier:
         queued.events.append(side.record_event())
 
     def pin(self, owner: object, memory: memoryview, found: Sequence[Array]) -> None:
-        """A copy to memory that is not pinned is slower, and blocks."""
-        if id(owner) in self._pinned or not any(getattr(each.source, "is_cuda", False) for each in found):
+        """A copy to memory that cannot be pinned still works. It is slower, and blocks."""
+        if id(owner) in self._pinned or not self._can_pin:
             return
-        if error := int(sys.modules["torch"].cuda.cudart().cudaHostRegister(_address(memory), len(memory), 0)):
-            _clear_last_error()
-            raise CannotKeep(f"CUDA cannot pin {len(memory) >> 20} MiB of memory (error {error})")
-        self._pinned[id(owner)] = memory
+        if device := next((each.source.device for each in found if getattr(each.source, "is_cuda", False)), None):
+            cuda = sys.modules["torch"].cuda
+            with cuda.device(device):
+                self._can_pin = not int(cuda.cudart().cudaHostRegister(_address(memory), len(memory), 0))
+                if self._can_pin:
+                    self._pinned[id(owner)] = memory, device
+                else:
+                    _clear_last_error()
 
     def unpin(self, owner: object) -> None:
-        if (memory := self._pinned.pop(id(owner), None)) is not None:
-            sys.modules["torch"].cuda.cudart().cudaHostUnregister(_address(memory))
+        if id(owner) in self._pinned:
+            (memory, device), cuda = self._pinned.pop(id(owner)), sys.modules["torch"].cuda
+            with cuda.device(device):
+                cuda.cudart().cudaHostUnregister(_address(memory))
 
 
 def _clear_last_error() -> None:
