@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from training import LIGHTNING, TRANSFORMERS, check_killed_again_and_again, take_results, training_script
+from kept_training import LIGHTNING, TRANSFORMERS, check_killed_again_and_again, take_results, training_script
 
 
 @pytest.mark.parametrize("body", [TRANSFORMERS, LIGHTNING], ids=["Transformers", "Lightning"])

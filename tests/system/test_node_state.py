@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from harness import wait_for
+from kept_training import LOOP, take_results, training_script
 from nodes import Nodes, crash, finish_alike
 from rankwarden.system.ports import Port
-from training import LOOP, take_results, training_script
 
 EVERY_STEP = ("--state-interval=1", "--max-backoff=0", "--node-timeout=4")
 PAUSE = "step == 10 and (HERE / 'hold').exists() and (mark(f'at{RANK}'), await_mark('go'))"

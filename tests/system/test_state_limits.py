@@ -4,8 +4,8 @@ import pytest
 from memory_limit import memory_limit
 
 from harness import require, require_root
+from kept_training import LOOP, take_results, training_script
 from sandbox import WRAPPER
-from training import LOOP, take_results, training_script
 
 
 def test_a_requeued_job_ends_on_the_same_bits(lab, boot_slurm):

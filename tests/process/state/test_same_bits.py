@@ -1,6 +1,6 @@
 """A run that is killed, with no checkpoint on disk, ends on the same bits as a calm one."""
 
-from training import LOOP, check_killed_again_and_again
+from kept_training import LOOP, check_killed_again_and_again
 
 
 def test_ddp(lab):
