@@ -132,7 +132,9 @@ LIGHTNING = """
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
-            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+            # Asking for this makes the first epoch's iterator before the loop begins.
+            rate = 12 / self.trainer.estimated_stepping_batches
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, rate)]
 
     def collate(rows):
         return torch.stack(rows) * torch.rand(1)

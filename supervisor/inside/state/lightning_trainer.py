@@ -7,6 +7,7 @@ starts the epoch's data again, so it is not used: the loop begins the kept epoch
 from __future__ import annotations
 
 import sys
+import weakref
 
 from ..compat import other_libraries as private
 from ..compat.cpython.signals import c_signal, get_handler
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 _NOT_KEPT = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "XLAFSDPStrategy", "SingleDeviceXLAStrategy")
 
 _running: _Run | None = None
+#: For each loader, how its latest iterator began. `estimated_stepping_batches` makes one before the loop runs.
+_starts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def keep_state(module: Any) -> None:
@@ -63,7 +66,8 @@ def _fit(run_loop: Callable[[Any], object], loop: Any) -> object:
         _pass_sigterm_on()
 
 
-def _on_iterating(loader: object) -> None:
+def _on_iterating(loader: Any) -> None:
+    _starts[loader] = {"at_start": data_place.capture(loader.flattened)}
     if _running:
         _running.on_iterating(loader)
 
@@ -91,6 +95,8 @@ class _Run(Part):
         self._generators: dict[str, Any] | None = None
         #: The batches taken from the iterator, and the generators before it was made and before its first batch.
         self._place: dict[str, Any] = {}
+        if (loader := private.train_loader_of(trainer.fit_loop)) in _starts:
+            self.on_iterating(loader)
 
     def signature(self) -> dict[str, str]:
         return {".accumulate_grad_batches": str(self.thing.accumulate_grad_batches)}
@@ -155,7 +161,7 @@ class _Run(Part):
 
     def on_iterating(self, loader: Any) -> None:
         if loader is private.train_loader_of(self.thing.fit_loop) and self._generators is None:
-            self._place = {"batches": 0, "at_start": data_place.capture(loader.flattened)}
+            self._place = {"batches": 0, **_starts[loader]}
 
     def before_batch(self, fetcher: Any) -> None:
         trainer, loaders = self.thing, fetcher.combined_loader.flattened
