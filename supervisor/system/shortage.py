@@ -53,6 +53,12 @@ def reserve_descriptors() -> None:
             _spares.append(os.open(os.devnull, os.O_RDONLY))
 
 
+def release_descriptors() -> None:
+    with _using_spares:
+        while _spares:
+            os.close(_spares.pop())
+
+
 def with_spare_descriptor(call: Callable[[], T]) -> T:
     """If the call leaves its descriptor open, call `reserve_descriptors` after closing that."""
     try:
@@ -62,8 +68,7 @@ def with_spare_descriptor(call: Callable[[], T]) -> T:
             raise
     with _using_spares:
         try:
-            while _spares:
-                os.close(_spares.pop())
+            release_descriptors()
             return call()
         finally:
             reserve_descriptors()

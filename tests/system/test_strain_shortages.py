@@ -1,6 +1,7 @@
 """A supervisor that is short of descriptors or processes, or that is suspended."""
 
 import contextlib
+import os
 import resource
 import signal
 
@@ -138,3 +139,11 @@ def test_a_readiness_check_outlasts_a_shortage_of_descriptors(lab, check):
         wait_for(lambda: "at port 7" in job.stdout, "the line")
     assert job.wait().status == 0
     port.release()
+
+
+def test_a_guardian_with_no_descriptor_free_still_writes_the_result_of_a_killed_supervisor(lab):
+    job = lab.start(lab.script("mark('up'); idle()"))
+    lab.await_marks("up")
+    with few_descriptors(job.pid):
+        os.kill(job.supervisor_pid, signal.SIGKILL)
+        assert (job.wait().status, job.culprit["cause"]) == (137, "unknown")

@@ -58,6 +58,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
         cgroup.remove()
     terminal.restore()
     if ending is None:
+        shortage.release_descriptors()
         from .postmortem import report_lost_supervisor
 
         os._exit(report_lost_supervisor(run, status))
@@ -84,6 +85,7 @@ def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
 
         supervise(run, link, signals)
     except BaseException:
+        shortage.release_descriptors()
         from .postmortem import record_internal_error
 
         record_internal_error(run, sys.exc_info()[1])
