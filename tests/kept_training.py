@@ -136,6 +136,10 @@ LIGHTNING = """
             rate = 12 / self.trainer.estimated_stepping_batches
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, rate)]
 
+    class Exporter(lightning.Callback):
+        def on_save_checkpoint(self, *_):
+            os._exit(7)
+
     def collate(rows):
         return torch.stack(rows) * torch.rand(1)
 
@@ -145,6 +149,7 @@ LIGHTNING = """
     trainer = lightning.Trainer(
         accelerator="cpu", devices=world, max_steps=STEPS, accumulate_grad_batches=2, logger=False,
         enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
+        callbacks=[lightning.pytorch.callbacks.WeightAveraging(), Exporter()],
     )
     trainer.fit(model := Model(), data, torch.utils.data.DataLoader(torch.randn(4, 7)))
     finish(*model.parameters())

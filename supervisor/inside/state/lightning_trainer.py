@@ -13,7 +13,7 @@ from ..compat import other_libraries as private
 from ..compat.cpython.signals import c_signal, get_handler
 from ..lightning_sigterm import DeferredHandler
 from ..patching import replace_method, wrap_method
-from . import data_place, generators
+from . import data_place, generators, lightning_hooks
 from .arrays import CannotKeep
 from .keeper import report_off
 from .kept_state import KeptState
@@ -87,6 +87,8 @@ def _pass_sigterm_on() -> None:
 class _Run(Part):
     """The Trainer's counters, its callbacks, and its place in the data."""
 
+    places_tensors = True
+
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self.kept_state: KeptState
@@ -110,30 +112,16 @@ class _Run(Part):
         self._loaded = state
 
     def state(self) -> Any:
-        trainer, added = self.thing, self._checkpoint()
+        trainer = self.thing
         if not self._place:
             return {}
-        usual = set(added)
-        trainer.lightning_module.on_save_checkpoint(added)
         return {
             "epoch": trainer.current_epoch,
             "progress": private.progress_of(trainer.fit_loop),
             "metrics": dict(trainer.callback_metrics),
             "others": {name: each.state_dict() for name, each in self._stateful().items()},
-            "added": {name: value for name, value in added.items() if name not in usual},
+            "added": lightning_hooks.capture(trainer),
             "place": self._place,
-        }
-
-    def _checkpoint(self) -> dict[str, object]:
-        """What a module's `on_save_checkpoint` may expect to find. One that has none of its own needs nothing."""
-        trainer, module = self.thing, self.thing.lightning_module
-        if module.on_save_checkpoint.__qualname__.startswith("CheckpointHooks."):
-            return {}
-        return {
-            "epoch": trainer.current_epoch,
-            "global_step": trainer.global_step,
-            "state_dict": module.state_dict(),
-            "optimizer_states": [each.state_dict() for each in trainer.optimizers],
         }
 
     def _stateful(self) -> dict[str, Any]:
@@ -155,8 +143,7 @@ class _Run(Part):
         for name, each in self._stateful().items():
             if loaded["others"].get(name):
                 each.load_state_dict(loaded["others"][name])
-        if loaded["added"]:
-            trainer.lightning_module.on_load_checkpoint(self._checkpoint() | loaded["added"])
+        lightning_hooks.restore(trainer, loaded["added"])
         trainer.callback_metrics.update(loaded["metrics"])
 
     def on_iterating(self, loader: Any) -> None:
