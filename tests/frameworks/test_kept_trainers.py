@@ -1,5 +1,7 @@
 """--keep-state, with scripts that know nothing of it."""
 
+import json
+import re
 import signal
 
 import pytest
@@ -31,3 +33,57 @@ def test_a_preempted_trainer_with_loader_workers_loses_nothing(lab, body):
     assert (starts, list((lab / "kept").glob("step-*"))) == ([10], [])
     assert lab.run(flags[0], script, env=env).status == 0
     assert take_results(lab) == ([0], resumed)
+
+
+ONE_DEVICE = """
+    import torch, lightning, torchdata.stateful_dataloader
+    import os
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            print(self.global_step, batch.tolist(), flush=True)
+            if (self.global_step, os.environ["RANKWARDEN_ATTEMPT"]) in ((2, "0"), (6, "1")):
+                os._exit(1)
+            return self.layer(batch[:, None]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.001)
+
+    class Data(lightning.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.loader = {loader}
+
+        def train_dataloader(self):
+            return self.loader
+
+        def state_dict(self):
+            return self.loader.state_dict() if hasattr(self.loader, "state_dict") else {{}}
+
+        def load_state_dict(self, state):
+            self.loader.load_state_dict(state)
+
+    lightning.seed_everything(0)
+    lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True).fit(Model(), Data())
+"""
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        "torch.utils.data.DataLoader(torch.arange(12.0), 3, True, num_workers=1, persistent_workers=True)",
+        "torchdata.stateful_dataloader.StatefulDataLoader(torch.arange(12.0), 3, True)",
+    ],
+    ids=["persistent workers", "a loader that the data module restores"],
+)
+def test_lightning_on_one_device_sees_each_sample_once_in_an_epoch(lab, loader):
+    script = lab.file("job.py", ONE_DEVICE.format(loader=loader))
+    job = lab.run("--keep-state", "--state-interval=1", "--max-restarts=2", "--max-backoff=0", script)
+    steps = re.findall(r"([0-9]) (\[.*\])", job.stdout)
+    assert [int(step) for step, _ in steps] == [0, 1, 2, 2, 3, 4, 5, 6, 6, 7]
+    samples = [each for _, batch in dict.fromkeys(steps) for each in json.loads(batch)]
+    assert sorted(samples[:12]) == sorted(samples[12:]) == list(range(12))

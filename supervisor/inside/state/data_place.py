@@ -34,6 +34,18 @@ def _generators_of(loaders: Iterable[Any]) -> list[Any]:
     return [each for each in found if hasattr(each, "get_state")]
 
 
+def has_length(loader: Any) -> bool:
+    try:
+        return len(loader) >= 0
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def draw_as_a_new_iterator(loader: Any) -> None:
+    """Persistent workers get their seed once, just before the sampler draws its own for the first time."""
+    iter(sys.modules["torch.utils.data"].DataLoader((), generator=loader.generator))
+
+
 def may_skip_unloaded(loader: Any, batches: int) -> bool:
     """Whether to skip in the sampler, which is quick."""
     data = sys.modules["torch.utils.data"]

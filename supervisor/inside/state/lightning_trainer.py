@@ -67,7 +67,7 @@ def _fit(run_loop: Callable[[Any], object], loop: Any) -> object:
 
 
 def _on_iterating(loader: Any) -> None:
-    _starts[loader] = {"at_start": data_place.capture(loader.flattened)}
+    _starts[loader] = {"is_first": loader not in _starts, "at_start": data_place.capture(loader.flattened)}
     if _running:
         _running.on_iterating(loader)
 
@@ -122,6 +122,7 @@ class _Run(Part):
             "others": {name: each.state_dict() for name, each in self._stateful().items()},
             "added": lightning_hooks.capture(trainer),
             "place": self._place,
+            "loaders": [each.state_dict() for each in self._stateful_loaders()],
         }
 
     def _stateful(self) -> dict[str, Any]:
@@ -129,6 +130,12 @@ class _Run(Part):
         found = {"precision": trainer.precision_plugin, "data": trainer.datamodule}
         found |= {each.state_key: each for each in trainer.callbacks}
         return {name: each for name, each in found.items() if each is not None}
+
+    def _stateful_loaders(self) -> list[Any]:
+        """With no length, Lightning fetches a batch ahead, which their states would count as done."""
+        loaders = private.train_loader_of(self.thing.fit_loop).flattened
+        are_stateful = all(hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in loaders)
+        return loaders if are_stateful and len(loaders) == 1 and data_place.has_length(loaders[0]) else []
 
     def begin_kept_epoch(self) -> None:
         self._generators = generators.capture()
@@ -156,8 +163,13 @@ class _Run(Part):
             # The hooks for the start of an epoch have run again, and may have reset something.
             private.restore_progress(trainer.fit_loop, self._loaded["progress"])
             self._restore_others()
-            self._place, self._loaded = self._loaded["place"], None
-            self._replay(fetcher, loaders)
+            self._place, states, self._loaded = self._loaded["place"], self._loaded["loaders"], None
+            if states and self._stateful_loaders():
+                loaders[0].load_state_dict(states[0])
+                iter(fetcher)
+                fetcher.fetched += self._place["offset"] + self._place["batches"]
+            else:
+                self._replay(fetcher, loaders)
             generators.restore(self._generators)
             self._generators = None
         if "before_first" not in self._place:
@@ -174,8 +186,11 @@ class _Run(Part):
         skipped = (
             max(0, place["batches"] - 1) if is_plain and data_place.may_skip_unloaded(loader, place["batches"]) else 0
         )
-        skipped *= not getattr(loader, "persistent_workers", False)
         data_place.restore(loaders, place["at_start"])
+        if getattr(loader, "persistent_workers", False):
+            skipped = 0
+            if place["is_first"]:
+                data_place.draw_as_a_new_iterator(loader)
         with data_place.skipping(loader, skipped):
             iter(fetcher)
         data_place.restore(loaders, place["before_first"])
