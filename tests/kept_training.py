@@ -132,9 +132,7 @@ LIGHTNING = """
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
-            # Asking for this makes the first epoch's iterator before the loop begins.
-            rate = 12 / self.trainer.estimated_stepping_batches
-            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, rate)]
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
     class Exporter(lightning.Callback):
         def on_save_checkpoint(self, *_):

@@ -36,22 +36,28 @@ def test_a_preempted_trainer_with_loader_workers_loses_nothing(lab, body):
 
 
 ONE_DEVICE = """
-    import torch, lightning, torchdata.stateful_dataloader
+    import torch, lightning, torchmetrics, torchdata.stateful_dataloader
     import os
 
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layer = torch.nn.Linear(1, 1)
+            self.layer, self.mean = torch.nn.Linear(1, 1), torchmetrics.MeanMetric()
+
+        def on_train_epoch_start(self):
+            self.log("mean", self.mean)
 
         def training_step(self, batch):
             print(self.global_step, batch.tolist(), flush=True)
             if (self.global_step, os.environ["RANKWARDEN_ATTEMPT"]) in ((2, "0"), (6, "1")):
                 os._exit(1)
+            self.mean.update(batch)
+            self.log("precision", float("nan"))
             return self.layer(batch[:, None]).square().mean()
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.001)
+            # Asking for this makes the first epoch's iterator before the loop begins.
+            return torch.optim.SGD(self.parameters(), 0.01 / self.trainer.estimated_stepping_batches)
 
     class Data(lightning.LightningDataModule):
         def __init__(self):
@@ -68,7 +74,8 @@ ONE_DEVICE = """
             self.loader.load_state_dict(state)
 
     lightning.seed_everything(0)
-    lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True).fit(Model(), Data())
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet).fit(Model(), Data())
 """
 
 
@@ -87,3 +94,4 @@ def test_lightning_on_one_device_sees_each_sample_once_in_an_epoch(lab, loader):
     assert [int(step) for step, _ in steps] == [0, 1, 2, 2, 3, 4, 5, 6, 6, 7]
     samples = [each for _, batch in dict.fromkeys(steps) for each in json.loads(batch)]
     assert sorted(samples[:12]) == sorted(samples[12:]) == list(range(12))
+    assert "was called before the ``update``" not in job.stderr

@@ -33,6 +33,7 @@ _starts: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDiction
 
 def keep_state(module: Any) -> None:
     wrap_method(getattr(module, private.FIT_LOOP), "run", _fit)
+    wrap_method(getattr(module, private.FIT_LOOP), "on_advance_end", _end_epoch)
     replace_method(module.CombinedLoader, "__iter__", _on_iterating)
     wrap_method(getattr(module, private.EPOCH_LOOP), "advance", _advance)
 
@@ -72,6 +73,12 @@ def _on_iterating(loader: Any) -> None:
         _running.on_iterating(loader)
 
 
+def _end_epoch(end_epoch: Callable[[Any], object], loop: Any) -> None:
+    end_epoch(loop)
+    if _running and _running.thing is loop.trainer:
+        _running.last_epochs_metrics = dict(loop.trainer.callback_metrics)
+
+
 def _advance(advance: Callable[[Any, Any], object], loop: Any, fetcher: Any) -> object:
     if _running and _running.thing is loop.trainer:
         _running.before_batch(fetcher)
@@ -87,11 +94,13 @@ def _pass_sigterm_on() -> None:
 class _Run(Part):
     """The Trainer's counters, its callbacks, and its place in the data."""
 
-    places_tensors = True
+    places_tensors = may_hold_nans = True
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self.kept_state: KeptState
+        #: Before an epoch's first batch, asking for the metrics would compute some, perhaps with a collective.
+        self.last_epochs_metrics: dict[str, object] = {}
         self._loaded: Any = None
         #: The generators as they were restored, until the next batch needs them.
         self._generators: dict[str, Any] | None = None
@@ -118,7 +127,7 @@ class _Run(Part):
         return {
             "epoch": trainer.current_epoch,
             "progress": private.progress_of(trainer.fit_loop),
-            "metrics": dict(trainer.callback_metrics),
+            "metrics": dict(trainer.callback_metrics) if self._place["batches"] else self.last_epochs_metrics,
             "others": {name: each.state_dict() for name, each in self._stateful().items()},
             "added": lightning_hooks.capture(trainer),
             "place": self._place,
@@ -143,6 +152,7 @@ class _Run(Part):
         progress = self.thing.fit_loop.epoch_progress
         for counts in (progress.total, progress.current):
             counts.ready, counts.started = counts.ready - 1, counts.started - 1
+        self.thing.callback_metrics.update(self._loaded["metrics"])
         self._restore_others()
 
     def _restore_others(self) -> None:
@@ -151,7 +161,6 @@ class _Run(Part):
             if loaded["others"].get(name):
                 each.load_state_dict(loaded["others"][name])
         lightning_hooks.restore(trainer, loaded["added"])
-        trainer.callback_metrics.update(loaded["metrics"])
 
     def on_iterating(self, loader: Any) -> None:
         if loader is private.train_loader_of(self.thing.fit_loop) and self._generators is None:

@@ -21,6 +21,8 @@ class Part:
     places_tensors = False
     #: `is_sure_to_load` can be true.
     may_load_in_place = False
+    #: NaNs in it are no sign that training has gone wrong.
+    may_hold_nans = False
 
     def __init__(self, thing: Any) -> None:
         self.thing = thing

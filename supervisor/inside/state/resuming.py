@@ -91,7 +91,8 @@ class _Kept:
         living = (each for part in parts.values() for each in part.tensors() if arrays.is_distributed(each))
         self._examples = {arrays.sharding_of(each): each for each in living}
         for name, part in parts.items():
-            self._check_for_nans(name)
+            if not part.may_hold_nans:
+                self._check_for_nans(name)
             if part.may_load_in_place and part.is_sure_to_load(state := self._decode(name, is_copied=False)):
                 self._sure[name] = state
 
