@@ -1,7 +1,7 @@
 """Kept training state, as the journal tells of it."""
 
 from ..core.records import state_journal as j
-from ..core.records.journal_format import Record
+from ..core.records.journal_format import Record, fields_of
 from .wording import Entry, plural
 
 NOTHING_YET: Entry = {"step": None, "resumes": 0, "resumed_step": None, "steps_lost": 0, "path": None}
@@ -17,6 +17,8 @@ def folded(before: Entry | None, record: Record) -> Entry | None:
             return {**state, **counts, "step": step, "resumed_step": step}
         case j.StateLeft(step, lost, path):
             return {**state, "step": step, "steps_lost": state["steps_lost"] + lost, "path": path}
+        case j.StateTotals():
+            return fields_of(record)
     return before
 
 

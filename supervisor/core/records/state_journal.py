@@ -43,6 +43,16 @@ class StateLeft(Record, tag="state_left"):
     path: str | None
 
 
+class StateTotals(Record, tag="state_totals"):
+    """The job's `kept_state`, at its end, since `status` does not read a long journal whole."""
+
+    step: int | None
+    resumes: int
+    resumed_step: int | None
+    steps_lost: int
+    path: str | None
+
+
 class StateSetAside(Record, tag="state_set_aside"):
     step: int
     path: str

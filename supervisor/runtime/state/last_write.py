@@ -71,6 +71,8 @@ class LastWrite:
             elif disk and kept.has_resumed is not None:
                 await self._within_limits(disk, disk.remove_lineage(kept.lineage), interrupted)
         holder.close_links()
+        if totals := self._journal.job.kept_state:
+            self._journal.record(j.StateTotals(**totals))
 
     async def _leave(self, kept: KeptAttempt, disk: Disk | None, ending: Ending, interrupted: asyncio.Event) -> None:
         kept.on_change()
