@@ -80,6 +80,7 @@ TRANSFORMERS = """
 
     class Watch(transformers.TrainerCallback):
         def on_train_begin(self, args, state, control, **_):
+            state.an_attribute_of_our_own = 1
             note(f"start {ATTEMPT} {RANK} {state.global_step}")
 
         def on_substep_end(self, args, state, control, **_):

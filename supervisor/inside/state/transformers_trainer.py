@@ -7,6 +7,7 @@ checkpoint. To resume, it gives the Trainer a folder with nothing but its counte
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import json
@@ -112,9 +113,11 @@ class _Run(Part):
         self.loaded = state
 
     def state(self) -> Any:
-        trainer = self.thing
+        counters = self.thing.state
+        # A callback may have set other attributes, which the Trainer could not load.
+        fields = {each.name: getattr(counters, each.name) for each in dataclasses.fields(counters)}
         return self._place and {
-            "counters": json.dumps(vars(trainer.state) | {"stateful_callbacks": {}}),
+            "counters": json.dumps(fields | {"stateful_callbacks": {}}),
             "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
             "place": self._place,
             **{name: each.state_dict() for name, each in self._stateful().items()},
