@@ -1,4 +1,4 @@
-"""Private names of Lightning, Transformers, gRPC and SymPy."""
+"""Private names of Lightning, Transformers, torchdata, gRPC and SymPy."""
 
 from __future__ import annotations
 
@@ -23,6 +23,10 @@ GRPC_NATIVE_MODULE = "grpc._cython.cygrpc"
 def lightning_chained_handlers(handler: object) -> Any:
     """The signal handlers that Lightning has combined into this one. None if it is not Lightning's."""
     return getattr(handler, "signal_handlers", ()) if type(handler).__name__ == "_HandlersCompose" else None
+
+
+def has_iterator(stateful_loader: Any) -> bool:
+    return stateful_loader._iterator is not None
 
 
 def train_loader_of(fit_loop: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 
+from ..compat.other_libraries import has_iterator
 from . import arrays
 from .arrays import CannotKeep
 
@@ -54,14 +55,19 @@ class Loader(Part):
     """torchdata's StatefulDataLoader. Its own state leaves out the epoch by which a sampler shuffles."""
 
     def state(self) -> Any:
-        return {"own": self.thing.state_dict(), "epochs": [each.epoch for each in self._shufflers()]}
+        # Asking a loader that has no iterator would make one, and so draw a seed earlier than the script does.
+        own = self.thing.state_dict() if has_iterator(self.thing) else None
+        return {"own": own, "pending": self.thing.next_iter_state, "epochs": [each.epoch for each in self._shufflers()]}
 
     def load(self, state: Any) -> None:
         for each, epoch in zip(self._shufflers(), state["epochs"]):
             each.set_epoch(epoch)
-        self.thing.load_state_dict(state["own"])
-        # This makes its next iterator, which draws a seed. The generators are restored after that.
-        self.thing.state_dict()
+        self.thing.load_state_dict(state["own"] or {})
+        if state["own"] is not None:
+            # This makes its next iterator, which draws a seed. The generators are restored after that.
+            self.thing.state_dict()
+        else:
+            self.thing.next_iter_state = state["pending"]
 
     def _shufflers(self) -> list[Any]:
         loader = self.thing

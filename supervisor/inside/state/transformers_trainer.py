@@ -184,6 +184,9 @@ class _Run(Part):
             self.generators = None
         elif place["batches"] is None:
             place["batches"] = self._skipped_by_the_trainer()
+            if self.kept_state.restored:
+                # With data of no length, the Trainer counts its epochs from 0 again.
+                _set_epoch(self._loader, place["epoch"])
         if step > self.kept_state.step:
             self.kept_state.commit_at(step)
         if self._iterators and self._iterators[0] is iterator:

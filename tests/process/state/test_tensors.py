@@ -124,3 +124,18 @@ def test_a_loader_goes_on_in_the_order_of_its_samplers_epoch(lab):
     """)
     assert lab.run(*TWICE, script).status == 0
     assert lab.notes[6:] == lab.notes[4:6]
+
+
+def test_keeping_a_loader_that_is_not_in_use_yet_draws_no_random_number(lab):
+    script = lab.torch_script("""
+        import rankwarden
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        torch.manual_seed(0)
+        state = rankwarden.keep_state(later=(loader := StatefulDataLoader(range(9), 9, shuffle=True)))
+        before = torch.get_rng_state()
+        state.restored or state.commit()
+        note((torch.equal(before, torch.get_rng_state()), list(loader), torch.rand(1)))
+        sys.exit(ATTEMPT == 0)
+    """)
+    assert lab.run(*TWICE, script).result["kept_state"]["resumes"] == 1
+    assert lab.notes[0].startswith("(True") and lab.notes[1] == lab.notes[0]

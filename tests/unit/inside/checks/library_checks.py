@@ -364,6 +364,14 @@ def check_the_loops_of_trainers():
         assert all(f".{name}" in loops for name in function.__code__.co_names), function
 
 
+def check_whether_a_stateful_loader_has_an_iterator():
+    if importlib.util.find_spec("torchdata"):
+        loader = importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader([1])
+        assert not other_libraries.has_iterator(loader)
+        iter(loader)
+        assert other_libraries.has_iterator(loader)
+
+
 def check_grpcs_native_module():
     importlib.import_module("grpc")
     assert sys.modules[other_libraries.GRPC_NATIVE_MODULE].__file__.endswith(".so")
