@@ -11,6 +11,7 @@ from harness import wait_for
 from kept_training import LOOP, take_results, training_script
 from nodes import Nodes, crash, finish_alike
 from rankwarden.system.ports import Port
+from strain import failing_forks
 
 EVERY_STEP = ("--state-interval=1", "--max-backoff=0", "--node-timeout=4")
 PAUSE = "step == 10 and (HERE / 'hold').exists() and (mark(f'at{RANK}'), await_mark('go'))"
@@ -123,3 +124,22 @@ def test_a_job_that_keeps_no_state_opens_no_port_for_it(lab, nodes):
     assert state_ports(jobs[1]) == []
     (lab / "go").touch()
     finish_alike(jobs)
+
+
+def test_a_node_that_can_make_no_thread_outlives_its_first_connection_for_state(lab, nodes):
+    script = lab.script("""
+        import rankwarden
+        mark(f"at{RANK}")
+        await_mark("go")
+        rankwarden.keep_state(things={}).commit()
+        mark(f"kept{RANK}")
+        await_mark("end")
+    """)
+    jobs = nodes.start_all(2, *EVERY_STEP, script)
+    lab.await_marks("at0", "at1")
+    with failing_forks(jobs[1].supervisor_pid):
+        (lab / "go").touch()
+        wait_for(lambda: (lab / "kept1").exists() or jobs[1].process.poll() is not None)
+    wait_for(lambda: kept_step(lab, jobs[0]) == 1 or jobs[1].process.poll() is not None)
+    (lab / "end").touch()
+    assert finish_alike(jobs)["outcome"] == "completed"

@@ -71,18 +71,14 @@ class Link:
 
 
 async def connect(host: str, port: int, key: bytes) -> Link:
-    loop, error = asyncio.get_running_loop(), Exception()
-    for family, kind, _, _, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-        link = Link(socket.socket(family, kind))
-        try:
-            await asyncio.wait_for(loop.sock_connect(link.socket, address), _HANDSHAKE_LIMIT)
-            await asyncio.wait_for(link.prove(key, is_caller=True), _HANDSHAKE_LIMIT)
-            return link
-        except BaseException as raised:
-            link.close()
-            if not isinstance(error := raised, LINK_ERRORS):  # type: ignore[assignment]
-                raise
-    raise error
+    # Not by the loop: uvloop looks names up on libuv's threads, and libuv aborts if it cannot make them.
+    link = Link(await asyncio.to_thread(socket.create_connection, (host, port), _HANDSHAKE_LIMIT))
+    try:
+        await asyncio.wait_for(link.prove(key, is_caller=True), _HANDSHAKE_LIMIT)
+    except BaseException:
+        link.close()
+        raise
+    return link
 
 
 class Listener:
