@@ -101,7 +101,11 @@ class Trial:
 
     def strike_process(self, fault, node, pick):
         if fault in BY_SIGNAL or fault.endswith("worker"):
-            if not (workers := self.subject.workers()):
+            workers = self.subject.workers()
+            if fault == "fork storm":
+                # The children of a lingering worker would rightly get its long grace, and outlast the next job's wait.
+                workers = [each for each in workers if each["manner"] != "lingering"]
+            if not workers:
                 return False
             worker = workers[pick % len(workers)]
             pid = worker["pid"]

@@ -25,17 +25,21 @@ class Disk:
         self.writer = Writer(on_loss=lambda lost: self.report_error(f"the disk stalled, and {lost} bytes were dropped"))
         self.writer.kept_while_stalled = DISK_BACKLOG
         #: The files with bytes that wait for room or for a descriptor. Only the writer's thread changes these two.
-        self._waiting: dict[LogFile, None] = {}
+        self._waiting: dict[Path, LogFile] = {}
         self._waiting_size = 0
         self._retry_timer: asyncio.TimerHandle | None = None
 
-    def keep_for_later(self, file: "LogFile", size: int) -> bool:
+    def waiting_at(self, path: Path) -> "LogFile | None":
+        """On the writer's thread."""
+        return self._waiting.get(path)
+
+    def keep_for_later(self, file: "LogFile", path: Path, size: int) -> bool:
         """On the writer's thread. Returns whether that many more bytes may wait."""
         if self._waiting_size + size > _MOST_WAITING:
             return False
         if not self._waiting:
             self._loop.call_soon_threadsafe(self._retry_soon)
-        self._waiting[file] = None
+        self._waiting[path] = file
         self._waiting_size += size
         return True
 
@@ -49,7 +53,7 @@ class Disk:
 
     def _retry(self, _: bytes) -> None:
         files, self._waiting, self._waiting_size = self._waiting, {}, 0
-        for file in files:
+        for file in files.values():
             file.write_what_waits()
 
     def report_error(self, reason: str) -> None:
@@ -112,8 +116,9 @@ class LogFile:
         self._close()
 
     def _write(self, data: bytes) -> None:
-        if self._waiting is not None:
-            self._keep(data)
+        # It may be that of an earlier process with the same log, whose bytes have to come first.
+        if waiting := self._disk.waiting_at(self._path):
+            waiting._keep(data)
             return
         rest = bytearray(data)
         try:
@@ -135,7 +140,7 @@ class LogFile:
                 self._note_gap()
 
     def _keep(self, data: bytes | bytearray) -> None:
-        if not self._has_gap and self._disk.keep_for_later(self, len(data)):
+        if not self._has_gap and self._disk.keep_for_later(self, self._path, len(data)):
             self._waiting = self._waiting or bytearray()
             self._waiting += data
         else:
