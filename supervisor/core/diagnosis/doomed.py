@@ -20,8 +20,8 @@ def doomed_ranks(ranks: Sequence[RankState], is_stopping: bool, node_lost: bool 
     waits = Waits(ranks)
     lost = {each.unit for each in ranks if each.is_gone}
     undecided, doomed = [each for each in waits.running if each.is_blocked], []
-    if is_stopping and any(map(_is_on_its_way_out, ranks)):
-        # On gloo that exit wakes the ranks that wait for it, and they can then save.
+    if any(map(_is_on_its_way_out, ranks)):
+        # On gloo that exit wakes the ranks that wait for it, and they can then save, or catch the error and finish.
         undecided = [each for each in undecided if any(own.backend == "nccl" for own in each.unfinished or ())]
     # A rank that waits for a doomed rank is doomed too.
     while found := [*filter(_Round(waits, frozenset(lost), is_stopping, node_lost).is_doomed, undecided)]:

@@ -135,7 +135,7 @@ def test_on_gloo_the_exit_of_a_rank_that_has_left_the_group_will_wake_the_rest(b
     waiter = replace(waiter, unfinished=(replace(waiter.unfinished[0], backend=backend),))
     leaver = replace(leaver, place=place, tally=replace(leaver.tally, left_after=2))
     assert numbers(doomed_ranks([waiter, leaver], is_stopping=True)) == doomed
-    assert numbers(doomed_ranks([waiter, leaver], is_stopping=False)) == [0]
+    assert numbers(doomed_ranks([waiter, leaver], is_stopping=False)) == doomed
 
 
 def releases(*samples):
