@@ -6,13 +6,16 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 RUNS ?= 1000
 SEED ?= 0
 
-.PHONY: demo test test-system test-frameworks test-versions test-gpu chaos lint bench setup clean
+.PHONY: demo test test-sweeps test-system test-frameworks test-versions test-gpu chaos lint bench setup clean
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 -m 'not sweep'
+
+test-sweeps: setup
+	$(BIN)/pytest -n 3 -m sweep
 
 # Needs root, micromamba, and the Debian packages that .ci/run lists.
 test-system: setup

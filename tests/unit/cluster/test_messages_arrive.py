@@ -81,6 +81,7 @@ def test_a_report_of_a_long_fault_is_cut():
     assert MARK in message and message.endswith("the end")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("traceback", "victims"), [("x" * 2**20, 1), ("x", 50_000)], ids=["traceback", "victims"])
 def test_a_board_with_a_long_verdict_is_published_with_all_its_nodes(traceback, victims):
     sites = tuple(Site(id=f"n{node}", host="h", address="h", counts={"rank": 8}) for node in range(2000))
