@@ -13,7 +13,7 @@ from .endurance import KILL_EVERY, last_step
 from .starts import JOBS, faster
 
 DLROVER = Path(__file__).parent.parent / ".environments/dlrover"
-SECONDS = 150
+SECONDS = 90
 
 
 def commit_cost(bench):

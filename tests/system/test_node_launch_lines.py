@@ -80,7 +80,8 @@ LINES = {
     " --rdzv_conf last_call_timeout=1 job.py",
     "a range on any free port": "OUT=$OUT$N --nnodes 1:4 --rdzv_backend c10d --rdzv_endpoint localhost:0"
     " --rdzv_conf last_call_timeout=1 job.py",
-    "a file store": '--nnodes 2 --rdzv_backend c10d --rdzv_endpoint "$PWD/$OUT meeting"'
+    # Without ranks, whichever node comes first would be ours, and the first by name torchrun's.
+    "a file store": '--nnodes 2 --node_rank $N --rdzv_backend c10d --rdzv_endpoint "$PWD/$OUT meeting"'
     " --rdzv_conf store_type=file job.py",
     "one log folder": f"{STATIC} --log_dir logs -r $(each 2 0) --role 'a/b c' job.py '${{local_rank}}'",
 }
