@@ -14,12 +14,13 @@ demo: setup
 test: lint
 	$(BIN)/pytest -n 3 -m 'not sweep'
 
+# Needs root, for the launch lines.
 test-sweeps: setup
-	$(BIN)/pytest -n 3 -m sweep
+	$(BIN)/pytest -n 3 -m sweep tests/unit tests/differential tests/system
 
 # Needs root, micromamba, and the Debian packages that .ci/run lists.
 test-system: setup
-	$(BIN)/pytest -n 3 tests/system
+	$(BIN)/pytest -n 3 -m 'not sweep' tests/system
 
 # Needs micromamba, for Horovod.
 test-frameworks: setup

@@ -117,6 +117,11 @@ def require(available, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
+def sample_of(cases, step):
+    """One case in `step` runs with its own suite, and the rest under `make test-sweeps`."""
+    return [pytest.param(case, marks=[pytest.mark.sweep] * bool(index % step)) for index, case in enumerate(cases)]
+
+
 def require_root():
     require(os.geteuid() == 0, "root")
 

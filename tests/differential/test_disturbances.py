@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from disturbances import ALL, BEGINNING, ENDING, HARMFUL, HARMLESS, HERE, LOOK_AHEAD
+from harness import sample_of
 from launchers import Comparison, assert_same
 
 #: More of them: RANKWARDEN_TEST_SEEDS=500 pytest tests/differential -k random
@@ -17,12 +18,7 @@ def between_imports(code):
     return f"{BEGINNING}import timm\n{HERE}{code}\n{LOOK_AHEAD}{ENDING}"
 
 
-def sample_of(cases):
-    """Every sixth is in `make test`."""
-    return [pytest.param(case, marks=[pytest.mark.sweep] * bool(index % 6)) for index, case in enumerate(cases)]
-
-
-@pytest.mark.parametrize("name", sample_of(ALL))
+@pytest.mark.parametrize("name", sample_of(ALL, 6))
 def test_one_disturbance(lab, name):
     flags = ["--nproc-per-node=2"] * ("rank" in name)
     second = Comparison(lab, between_imports(ALL[name]), flags).check()
@@ -30,7 +26,7 @@ def test_one_disturbance(lab, name):
     assert "timm" not in second.loaded_in_ranks
 
 
-@pytest.mark.parametrize("name", sample_of(HARMFUL))
+@pytest.mark.parametrize("name", sample_of(HARMFUL, 6))
 def test_a_disturbance_that_the_first_attempt_did_not_show_starts_the_attempt_again(lab, name):
     """Compares with a cold start, which the test above compares with torchrun."""
     code = f"if os.environ['TORCHELASTIC_RESTART_COUNT'] == '1':\n{textwrap.indent(ALL[name], '    ')}"
@@ -55,7 +51,7 @@ def random_script(rng):
     return BEGINNING + "\n".join(steps) + ENDING
 
 
-@pytest.mark.parametrize("seed", sample_of(SEEDS))
+@pytest.mark.parametrize("seed", sample_of(SEEDS, 6))
 def test_random_disturbances(lab, seed):
     script = random_script(random.Random(seed))
     print(script)
