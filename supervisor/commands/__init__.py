@@ -18,6 +18,7 @@ _COMMANDS = {
     "logs": "viewing",
     "stacks": "viewing",
     "report": "report",
+    "wait": "control",
     "stop": "control",
     "restart": "control",
     "signal": "control",

@@ -1,13 +1,44 @@
-"""The commands that change a running job."""
+"""The commands that change a running job, or wait for it."""
 
+import math
 import signal as signals
+import sys
 
 import click
 
-from ..plan.values import signal_number
+from ..plan.errors import PlanError
+from ..plan.values import duration, signal_number
+from ..report.wording import culprit_line, plain
 from ..runs.known_jobs import find
+from ..runs.waiting import wait_for_result
 from ..runtime.control import client
 from .job_argument import job_argument
+
+#: As timeout(1) exits.
+_TIMED_OUT = 124
+
+
+@click.command()
+@job_argument()
+@click.option("--timeout", metavar="TIME", help="Give up after this long, and exit 124. The job goes on.")
+def wait(job: str | None, timeout: str | None) -> None:
+    """Wait for a job to end, and exit with its status."""
+    try:
+        seconds = math.inf if timeout is None else duration(timeout)
+    except PlanError as error:
+        raise PlanError(f"--timeout: {error}") from None
+    if signals.getsignal(signals.SIGINT) is signals.default_int_handler:
+        # click would exit 1, which a script would take for the job's status.
+        signals.signal(signals.SIGINT, signals.SIG_DFL)
+    found = find(job)
+    if (result := wait_for_result(found, seconds)) is None:
+        click.echo(plain(f"rankwarden: {found.header.id} is still running after --timeout {timeout}"), err=True)
+        sys.exit(_TIMED_OUT)
+    if result["exit_code"]:
+        why = f": {culprit_line(result['culprit'], found.header.roles)}" if result["culprit"] else ""
+        ending = f"{found.header.id} {result['outcome']} (exit {result['exit_code']}){why}"
+        click.echo(plain(f"rankwarden: {ending}"), err=True)
+    sys.exit(result["exit_code"])
 
 
 @click.command()

@@ -48,6 +48,10 @@ class KnownJob:
         present = KnownJob(self.folder)
         return present.header.id != self.header.id and (self.is_from_journal or present.is_from_journal)
 
+    def moved_aside(self) -> "KnownJob | None":
+        """This job under `previous/`, where a later run in its folder has put it."""
+        return next((each for each in _earlier_runs(self.folder.path) if each.header.id == self.header.id), None)
+
     def _holds_its_folder(self) -> bool:
         if (in_use := self.folder.is_in_use()) is not None:
             return in_use
