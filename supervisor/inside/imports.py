@@ -37,6 +37,7 @@ observer = Observer()
 supply: Callable[[ModuleSpec], ModuleType | None] | None = None
 _before: dict[str, list[Callable[[], None]]] = {}
 _after: dict[str, list[Callable[[Any], None]]] = {}
+_is_installed = False
 
 
 def before_import(name: str, action: Callable[[], None]) -> None:
@@ -60,6 +61,10 @@ def about_to_import(name: str) -> None:
 
 
 def install() -> None:
+    global _is_installed
+    if _is_installed:
+        return
+    _is_installed = True
     load, find = getattr(importing.bootstrap, importing.LOAD), getattr(importing.bootstrap, importing.FIND)
 
     def load_module(spec: ModuleSpec) -> object:

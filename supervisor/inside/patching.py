@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
+#: On PYTHONPATH, it has Python load this package at start-up.
+BOOT_FOLDER = OUR_FOLDER + "boot"
 
 
 class PatchedFunction:

@@ -12,7 +12,8 @@ from ...core.records.outcome import Ending
 from ...core.records.placement import Placement
 from ...frameworks.base import Framework
 from ...inside.channel import ADDRESS_VARIABLE, KEEP_STATE_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE, STORE_VARIABLE
-from ...inside.patching import OUR_FOLDER
+from ...inside.exec import EXEC_VARIABLE
+from ...inside.patching import BOOT_FOLDER
 from ...plan import placeholders
 from ...plan.commands import Hook
 from ...plan.model import Kind, Role
@@ -135,7 +136,7 @@ class Launcher:
                 env[LOADER_VARIABLE] = run.plan.settings.loader_start
             if run.plan.settings.keep_state and role.kind is Kind.RANK:
                 env[KEEP_STATE_VARIABLE] = "1"
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [_PROBE_FOLDER, env.get("PYTHONPATH")]))
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT_FOLDER, env.get("PYTHONPATH")]))
         if (first := self.layout.placement.sites[0]).serves_store and self.layout.in_world(role):
             ports = [self.master_port, *filter(None, [run.plan.meeting.endpoint_port])]
             env[STORE_VARIABLE] = " ".join(map(str, [first.address, *ports]))
@@ -224,5 +225,5 @@ _ABOUT_ONE_PROCESS = (
     LOADER_VARIABLE,
     KEEP_STATE_VARIABLE,
     STORE_VARIABLE,
+    EXEC_VARIABLE,
 )
-_PROBE_FOLDER = os.path.join(OUR_FOLDER, "boot")
