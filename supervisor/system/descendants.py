@@ -58,6 +58,12 @@ def send(process: ProcessInfo, *signals: int) -> None:
             os.close(pidfd)
 
 
+def pass_on(process: ProcessInfo, signum: int) -> None:
+    """Signal a guardian so that it can tell this from the same signal sent to it directly, and count the two as one."""
+    if (now := procfs.info_of(process.pid)) and now.identity == process.identity:
+        linux.queue_signal(process.pid, signum)
+
+
 def kill_trees(children: Iterable[int]) -> list[ProcessInfo]:
     """SIGKILL these children of ours and their descendants.
 

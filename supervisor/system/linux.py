@@ -34,6 +34,10 @@ def signal_on_parent_death(signum: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signum, 0, 0, 0)
 
 
+def queue_signal(pid: int, signum: int) -> None:
+    _libc.sigqueue(pid, int(signum), ctypes.c_void_p())
+
+
 def open_pidfd(pid: int) -> int | None:
     """A pidfd for the process, or None if it has gone or the kernel or a sandbox does not allow pidfds."""
     try:

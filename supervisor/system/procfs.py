@@ -86,6 +86,12 @@ def command_line(pid: int) -> list[str]:
     return [os.fsdecode(part) for part in read(f"/proc/{pid}/cmdline").rstrip(b"\0").split(b"\0") if part]
 
 
+def environment(pid: int) -> dict[str, str]:
+    """As it was when the process began its program."""
+    entries = os.fsdecode(read(f"/proc/{pid}/environ")).split("\0")
+    return dict(entry.partition("=")[::2] for entry in entries if entry)
+
+
 def link(pid: int, name: str) -> str:
     """Where `exe` or `fd/N` of a process points."""
     try:

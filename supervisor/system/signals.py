@@ -7,7 +7,7 @@ import struct
 from collections.abc import Collection
 from typing import NamedTuple
 
-_SI_KERNEL = 0x80
+_SI_KERNEL, _SI_QUEUE = 0x80, -1
 _RECORD = struct.Struct("=I4xi116x")
 
 
@@ -15,6 +15,8 @@ class Received(NamedTuple):
     signum: int
     #: Sent by the kernel, as for Ctrl-C, and not by another process.
     from_terminal: bool
+    #: Sent by `descendants.pass_on`.
+    is_passed_on: bool = False
 
 
 class SignalQueue:
@@ -40,4 +42,6 @@ class SignalQueue:
             records = os.read(self._descriptor, 64 * _RECORD.size)
         except BlockingIOError:
             return []
-        return [Received(signum, code == _SI_KERNEL) for signum, code in _RECORD.iter_unpack(records)]
+        return [
+            Received(signum, code == _SI_KERNEL, code == _SI_QUEUE) for signum, code in _RECORD.iter_unpack(records)
+        ]

@@ -23,7 +23,7 @@ class SignalReceiver:
         self._job = job
         self._parts = parts
         #: For each signal, the route by which it last came, and when.
-        self._last: dict[int, tuple[tuple[bool, bool], float]] = {}
+        self._last: dict[int, tuple[tuple[bool, ...], float]] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(link.fileno(), self.take)
         self._loop.add_reader(signals.fileno(), self.take)
@@ -62,7 +62,7 @@ class SignalReceiver:
             parts.units.follow_screen_size()
 
     def _accept(self, received: Received, relayed: bool) -> None:
-        route, now = (relayed, received.from_terminal), time.monotonic()
+        route, now = (relayed, received.from_terminal, received.is_passed_on), time.monotonic()
         last_route, last_time = self._last.get(received.signum, (route, 0.0))
         if received.signum == signal.SIGCHLD or route == last_route or now - last_time > _DUPLICATE_WINDOW:
             self._last[received.signum] = route, now

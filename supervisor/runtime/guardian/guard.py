@@ -107,7 +107,7 @@ def _relay(
         for received in signals.take():
             if received.signum != signal.SIGCHLD:
                 link.send(signal=received)
-            elif (found := _reap(supervisor)) is not None:
+            elif (found := reap_children(supervisor)) is not None:
                 status = found
         while message := link.receive():
             ending = message.get("ending", ending)
@@ -135,11 +135,12 @@ def _kill_job(supervisor: int) -> None:
         descendants.kill_trees(procfs.child_lister()(supervisor))
 
 
-def _reap(supervisor: int) -> int | None:
+def reap_children(wanted: int) -> int | None:
+    """Returns the status of that one, if it was among them."""
     status = None
     try:
         while (waited := os.waitpid(-1, os.WNOHANG))[0]:
-            if waited[0] == supervisor:
+            if waited[0] == wanted:
                 status = os.waitstatus_to_exitcode(waited[1])
     except ChildProcessError:
         pass

@@ -1,0 +1,1 @@
+"""`rankwarden exec`: running a command, and keeping track of the launches under it."""
