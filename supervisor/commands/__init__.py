@@ -11,6 +11,7 @@ from ..plan.errors import PlanError, UserError
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
 _COMMANDS = {
     "run": "run",
+    "exec": "exec",
     "up": "jobfiles",
     "check": "jobfiles",
     "ls": "viewing",
