@@ -19,6 +19,8 @@ ADDRESS_VARIABLE = "RANKWARDEN_SOCKET"
 #: The role's kind, where the probe is wanted. The first Python process of a unit adds `:PID`.
 PROBE_VARIABLE = "RANKWARDEN_PROBE"
 TEMPLATE_VARIABLE = "RANKWARDEN_TEMPLATE"
+#: The function of `rankwarden.launch`. All have one command, so this keeps their learnt imports apart.
+FUNCTION_VARIABLE = "RANKWARDEN_FUNCTION"
 #: If set, a cold process reports its imports. The value lists the packages of --preload.
 WATCH_VARIABLE = "RANKWARDEN_WATCH"
 LOADER_VARIABLE = "RANKWARDEN_LOADER_START"

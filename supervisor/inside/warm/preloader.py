@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from ..channel import FUNCTION_VARIABLE
 from ..compat.torch.state import GENERATED_MODULE
 from . import fork_safety, libraries, review
 from .baseline import Baseline, environment
@@ -58,6 +59,8 @@ class Preloader:
         for entry, (layer, reason) in self.history.findings.excluded.items():
             if libraries.top_package(entry) in libraries.HEAVY:
                 return f"{layer} cannot be preloaded: {reason}"
+        if FUNCTION_VARIABLE in os.environ:
+            return "the function's imports are not known yet"
         return self._leading.ended_by
 
     def left_out(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 import platformdirs
 
 from ...hosts.registry import is_host_variable
+from ...inside.channel import FUNCTION_VARIABLE
 from ...system.spawn import Launch
 from ..output.writer import Writer
 from .eligibility import ARGUMENTS
@@ -54,7 +55,7 @@ class ImportCache:
 
 
 def _is_irrelevant(variable: str) -> bool:
-    return variable.startswith(_IRRELEVANT_PREFIXES) or is_host_variable(variable)
+    return variable != FUNCTION_VARIABLE and (variable.startswith(_IRRELEVANT_PREFIXES) or is_host_variable(variable))
 
 
 def _digest(data: bytes) -> str:
