@@ -1,6 +1,7 @@
 """A process-lifecycle supervisor for multi-worker ML jobs.
 
-The functions here are for a job's own scripts. All are optional, and harmless with no supervisor.
+`launch` and `start` run a job. The other functions are for a job's own scripts: all are optional, and harmless with
+no supervisor.
 """
 
 from __future__ import annotations
@@ -9,14 +10,42 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypeVar
+    from collections.abc import Callable, Sequence
+    from os import PathLike
+    from typing import Any, TypeVar, Union
+
+    from typing_extensions import Unpack
 
     from .inside.state.kept_state import KeptState
+    from .python_api.errors import LaunchError as LaunchError
+    from .python_api.errors import LostValue as LostValue
+    from .python_api.job import Job as Job
+    from .python_api.options import Options as Options
+    from .python_api.results import Result as Result
+    from .python_api.results import Status as Status
 
     Hook = TypeVar("Hook", bound=Callable[[], object])
+    Target = Union[Callable[..., object], str, PathLike[str], Sequence[Union[str, PathLike[str], float]]]
 
-__all__ = ["heartbeat", "keep_state", "on_shutdown", "ready", "should_stop"]
+__all__ = ["heartbeat", "keep_state", "launch", "on_shutdown", "ready", "should_stop", "start"]
+
+
+def launch(target: Target, args: Sequence[object] = (), **options: Unpack[Options]) -> Result:
+    """Run a function or a script once for each rank, and return the result when the job is gone.
+
+    The options are the flags of `rankwarden run`, in snake_case. A job that fails is returned too, with its `culprit`.
+    `values` has each rank's return value. An interrupt stops the job.
+    """
+    from .python_api import starting
+
+    return starting.launch(target, args, options)
+
+
+def start(target: Target, args: Sequence[object] = (), **options: Unpack[Options]) -> Job:
+    """As `launch`, but return at once. The job is stopped when this process ends, or at the end of a `with`."""
+    from .python_api import starting
+
+    return starting.start(target, args, options)
 
 
 def should_stop() -> bool:
@@ -59,6 +88,24 @@ def _api() -> Any:
     if name not in sys.modules:
         __import__(name)
     return sys.modules[name]
+
+
+#: Class -> its module in `python_api`. A job's own Python may be too old for those, so none is in `__all__`.
+_CLASSES = {
+    "Job": "job",
+    "LaunchError": "errors",
+    "LostValue": "errors",
+    "Options": "options",
+    "Result": "results",
+    "Status": "results",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _CLASSES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(__import__(f"{__name__}.python_api.{_CLASSES[name]}", fromlist=[name]), name)
 
 
 if "_rankwarden_probe.probe" in sys.modules:
