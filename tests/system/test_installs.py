@@ -24,7 +24,9 @@ def check_private_apis(lab, python):
 
 
 def test_the_private_apis_of_the_oldest_python_that_a_job_may_use(lab):
-    check_private_apis(lab, install_python(lab, "3.9"))
+    check_private_apis(lab, python := install_python(lab, "3.9"))
+    done = lab.call(python, "-B", "-c", "from supervisor import *; print(should_stop())", cwd=ROOT)
+    assert done.stdout == "False\n", done.stderr
 
 
 @pytest.mark.parametrize("version", ["3.10", "3.13"])
@@ -46,3 +48,5 @@ def test_a_wheel_runs_a_job_and_reports_on_it(lab, version):
     report = json.loads(lab.call(rankwarden, "report", "--json", "--html=page.html").stdout)
     assert report["attempts"][0]["culprit"]["message"] == f"ValueError: {version}"
     assert "<canvas" in (lab / "page.html").read_text()
+    done = lab.call(python, "-c", "import rankwarden; print(rankwarden.launch(lambda n: n + 1, (1,)).values)")
+    assert done.stdout == "[2]\n", done.stderr
