@@ -5,6 +5,7 @@ import linecache
 import os
 import pickle
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -28,6 +29,10 @@ def run(main: dict[str, Any]) -> None:
         pass
     function, args, classes = load(main)
     value = function(*args)
+    if isinstance(value, types.CoroutineType):
+        import asyncio
+
+        value = asyncio.run(value)
     if os.getpid() != pid:
         return
     try:

@@ -119,8 +119,9 @@ def test_a_module_that_launches_as_it_is_imported_does_not_launch_again_in_its_r
     assert "a module starts a job as it is imported" in here.call(sys.executable, "-c", "import sweep").stdout
 
 
-def test_a_function_of_a_module_that_was_loaded_from_a_path(here, monkeypatch):
-    spec = importlib.util.spec_from_file_location("loaded", here.file("far/away.py", "N = 4\ndef f(): return N"))
+def test_an_async_function_of_a_module_that_was_loaded_from_a_path(here, monkeypatch):
+    path = here.file("far/away.py", "N = 4\nasync def f(): return N")
+    spec = importlib.util.spec_from_file_location("loaded", path)
     monkeypatch.setitem(sys.modules, "loaded", module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
     assert rankwarden.launch(module.f).values == [4]
