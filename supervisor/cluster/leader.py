@@ -18,7 +18,7 @@ from ..core.records.outcome import COMPLETED, Cause, Culprit, Verdict, failed, s
 from ..plan.model import Plan, Rendezvous
 from . import roster
 from .admission import Admissions, objection
-from .messages import Arrival, Board, Offer, Question, Report
+from .messages import Arrival, Board, Offer, Past, Question, Report
 from .verdict import too_few_nodes, verdict_of
 
 #: Every node reads every board, so arrivals are announced in batches.
@@ -67,7 +67,16 @@ class Leader:
         """Whether another node still needs a board from this leader before it can end."""
         members = {*(node for node in self._reports if node in self._admissions), *(s.id for s in self._board.sites)}
         others = members - {self._own.id} - self._gone
-        return any(node not in self._reports or not self._reports[node].position.finished for node in others)
+        return any(node not in self._reports or self._needs_boards(self._reports[node]) for node in others)
+
+    @property
+    def version(self) -> int:
+        """Of the last board that it published."""
+        return self._published.version
+
+    def _needs_boards(self, report: Report) -> bool:
+        can_move = report.saw_store_leave and report.position.idle and self._board.ending is None
+        return not (report.position.finished or can_move)
 
     def take(self, report: Report, now: float) -> None:
         node = report.node
@@ -123,7 +132,7 @@ class Leader:
             self._watch_round()
         if board.halt:
             self._follow_halt()
-        if board.ending is None and self._is_between_rounds():
+        if board.ending is None and not board.store_leaves and self._is_between_rounds():
             self._form_round()
         if board.ending and board.finish_hook_node is None:
             away = {*self._gone, *board.dismissed}
@@ -175,8 +184,10 @@ class Leader:
             is_member = board.index_of(node) is not None
             if self._may_leave(report, stop, is_member):
                 self._dismiss(node)
-                if is_member and self._stop_takes_precedence():
-                    self._halt(Halt.CHANGE, f"node {board.index_of(node)} ({report.node.host}) is leaving")
+                board.store_leaves |= report.node.is_vital
+                name = f"node {board.index_of(node)} ({report.node.host})" if is_member else report.node.host
+                if (is_member or (board.round and report.node.is_vital)) and self._stop_takes_precedence():
+                    self._halt(Halt.CHANGE, f"{name} is leaving")
                 continue
             board.stop = stop
             if self._stop_takes_precedence() or board.halt is Halt.CHANGE:
@@ -185,7 +196,12 @@ class Leader:
                 board.ending = stopped(stop.signal, stop.by_command, stop.preempted)
 
     def _may_leave(self, report: Report, stop: Stop, is_member: bool) -> bool:
-        if stop.by_command or stop.preempted or report.node.is_vital:
+        if stop.by_command or stop.preempted:
+            return False
+        # When the last node is stopped too, none is left to wait, and the job ends.
+        if report.node.is_replaceable and stop.signal == signal.SIGTERM and self._count_available():
+            return True
+        if report.node.is_vital:
             return False
         is_elastic = self._rendezvous.fewest < self._rendezvous.most and stop.signal == signal.SIGTERM
         return not is_member or (is_elastic and self._count_available() >= self._rendezvous.fewest)
@@ -327,6 +343,8 @@ class Leader:
         if any(each.position.stuck for each in candidates):
             board.ending = failed(Verdict(STUCK))
             return
+        if any(each.past and not each.position.idle for each in self._candidates()):
+            return  # Its ranks from before the store moved are still stopping.
         chosen = roster.choose(candidates, board.sites, terms.most)
         if len(chosen) < terms.fewest:
             self._since.pop("enough", None)
@@ -336,8 +354,9 @@ class Leader:
         self._since.pop("too few", None)
         if board.round == 0 and not self._has_lasted("enough", self._last_call(chosen)):
             return
-        excused = board.halt is Halt.FAILURE and board.decision is not None and board.decision.excused
-        board.attempt += bool(board.round) and not excused
+        board.attempt = board.next_attempt
+        for past in filter(None, (each.past for each in chosen)):
+            self._continue_from(past)
         board.round += 1
         board.limits = roster.limits_of(chosen, board.limits)
         board.sites, board.named_ports = roster.sites_of(chosen), board.named_ports or chosen[0].node.named_ports
@@ -345,6 +364,13 @@ class Leader:
         board.halt, board.change, board.examined = None, None, False
         board.waiting = tuple(each for each in board.waiting if board.index_of(each.id) is None)
         self._began_at, self._since = self._now, {}
+
+    def _continue_from(self, past: Past) -> None:
+        board = self._board
+        if board.round == 0:
+            board.first_job, board.named_ports = past.job, past.named_ports
+        board.round, board.attempt = max(board.round, past.round), max(board.attempt, past.next_attempt)
+        board.restarts_used = self._budget.used = max(board.restarts_used, past.restarts_used)
 
     def _last_call(self, chosen: list[Report]) -> float:
         if len(chosen) < self._rendezvous.most:

@@ -45,6 +45,8 @@ class Offer(Struct, frozen=True, kw_only=True):
     hint: int = 0
     #: It serves the store or runs the batch script, so the job cannot go on without it.
     is_vital: bool = False
+    #: It has `--on-node-stop wait`: at SIGTERM it leaves, even if it serves the store, and the others wait.
+    is_replaceable: bool = False
     #: The settings that nodes compare. An earlier release needs all of them to be the same.
     terms: dict[str, str] = {}
     #: None from an earlier release, which obeys its own flags and not the board's.
@@ -70,6 +72,16 @@ class NodeEvidence(Struct, frozen=True, kw_only=True):
     forked_with_grpc: bool = False
 
 
+class Past(Struct, frozen=True, kw_only=True):
+    """How far the job had got in a store whose node has left. The nodes that stay bring it to the next store."""
+
+    job: Name
+    round: int
+    next_attempt: int
+    restarts_used: int
+    named_ports: dict[str, int]
+
+
 class Report(Struct, frozen=True, kw_only=True, tag="report"):
     node: Offer
     serial: int = 0
@@ -86,6 +98,9 @@ class Report(Struct, frozen=True, kw_only=True, tag="report"):
     node_evidence: NodeEvidence | None = field(default=None, name="dossier")
     #: Once all its ranks are done.
     final_counts: tuple[FinalCount, ...] = ()
+    #: It knows that this store is about to go.
+    saw_store_leave: bool = False
+    past: Past | None = None
 
 
 class Question(Struct, frozen=True, kw_only=True, tag="question"):
@@ -144,6 +159,30 @@ class Board(Struct, kw_only=True, tag="board"):
     #: The node that runs `on_finish`.
     finish_hook_node: str | None = field(default=None, name="speaker")
     questions: tuple[Question, ...] = ()
+    #: The node that serves the store is leaving. No round follows here: the rest meet again in its replacement's store.
+    store_leaves: bool = False
+    #: The id that the job had in its first store, if this is a later one.
+    first_job: Name | None = None
+
+    @property
+    def job_id(self) -> str:
+        """As the job's processes know it."""
+        return self.first_job or self.job
+
+    @property
+    def next_attempt(self) -> int:
+        is_repeated = self.halt is Halt.FAILURE and self.decision is not None and self.decision.excused
+        return self.attempt + (self.round > 0 and not is_repeated)
+
+    @property
+    def past(self) -> Past:
+        return Past(
+            job=self.job_id,
+            round=self.round,
+            next_attempt=self.next_attempt,
+            restarts_used=self.restarts_used,
+            named_ports=self.named_ports,
+        )
 
     def index_of(self, node_id: str) -> int | None:
         return next((index for index, site in enumerate(self.sites) if site.id == node_id), None)

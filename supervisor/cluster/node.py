@@ -162,3 +162,8 @@ class Node:
         if node_id != self.id:
             self.report, self.leader = replace(self.report, node=replace(self.report.node, id=node_id)), None
         self._leader_seen = self.overheard = None
+
+    def forget_job(self) -> None:
+        """Join whatever job is in the next store, as a new node does."""
+        self.board = self.overheard = self._leader_seen = None
+        self._unposted = []

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from ..core.records.orders import Halt, Orders, Position
-from .messages import Board, NodeEvidence, Offer, Report
+from .messages import Board, NodeEvidence, Offer, Past, Report
 
 
 class Reporter:
@@ -14,6 +16,12 @@ class Reporter:
         # Each holds the latest round only.
         self._evidence: dict[int, NodeEvidence] = {}
         self._most_calls: dict[int, int] = {}
+        self.past: Past | None = None
+
+    def remember(self, board: Board) -> None:
+        """For the last board of a store that has gone. One in which no round began adds nothing."""
+        if board.round > (self.past.round if self.past else 0):
+            self.past = board.past
 
     def hold(self, round_number: int, most_calls: int) -> None:
         """For `should_stop`: this node's ranks wait to be told at which call to stop."""
@@ -23,16 +31,16 @@ class Reporter:
         self, offer: Offer, position: Position, board: Board | None, ports: tuple[int, ...], has_ranks: bool
     ) -> Report:
         """`board` is the last one that the lifecycle was given orders from."""
+        saw_store_leave = board is not None and board.store_leaves
+        report = Report(node=offer, position=position, ports=ports, saw_store_leave=saw_store_leave, past=self.past)
         if board is None or board.halt is None:
-            return Report(node=offer, position=position, ports=ports)
+            return report
         is_undecided = board.halt is Halt.FAILURE and board.decided_round < board.round == position.round
         evidence_is_due = is_undecided and position.idle
         if evidence_is_due and position.round not in self._evidence:
             self._evidence = {position.round: self._collect_evidence()}
-        return Report(
-            node=offer,
-            position=position,
-            ports=ports,
+        return replace(
+            report,
             saw_halt=board.round,
             holding=self._most_calls.get(position.round, None if has_ranks else 0),
             node_evidence=self._evidence[position.round] if evidence_is_due else None,

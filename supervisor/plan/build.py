@@ -12,7 +12,7 @@ from .model import Meeting, Plan, Rendezvous, Role
 from .rendezvous import c10d_port, check_host, is_on_one_node, node_timeout_of, rendezvous_of
 from .settings import Settings
 from .stages import order_stages
-from .values import MAX_PROCESSES, signal_number, word
+from .values import AUTO_NODES, MAX_PROCESSES, signal_number, word
 
 #: Returns how many devices of a kind (`gpu`, `cpu`, `auto`, ...) this node has.
 DeviceCounter = Callable[[str], int]
@@ -75,6 +75,9 @@ def resolve_count(count: int | str, count_devices: DeviceCounter, origin: str) -
 def make_plan(
     name: str, settings: Settings, roles: Sequence[Role], notes: Sequence[str] = (), folder: str | None = None
 ) -> Plan:
+    if settings.nnodes == AUTO_NODES:
+        notes = [*notes, "--nnodes auto: no scheduler's variables tell of other nodes here, so the job has one"]
+        settings = replace(settings, nnodes=(1, 1))
     plug_in_notes = _check_plug_ins(settings)
     _reject_unsupported(settings)
     settings = replace(settings, node_timeout=node_timeout_of(settings))

@@ -33,6 +33,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     detach: Annotated[bool, Key(v.SWITCH, "Return once the job is ready, and print its id.", flag_only=True)] = False
     grace: Annotated[float, Key(v.DURATION, "From stop signal to SIGKILL, for each stage. Default: 30s.")] = 30.0
+    stop_deadline: Annotated[
+        float | None, Key(v.POSITIVE_DURATION, "The longest that a whole stop may take. Default: the host's, if known.")
+    ] = None
     kill_timeout: Annotated[
         float, Key(v.POSITIVE_DURATION, "After SIGKILL, when a process counts as stuck. Default: 30s.")
     ] = 30.0
@@ -105,6 +108,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     node_timeout: Annotated[
         float, Key(v.POSITIVE_DURATION, "A node that is silent for this long is lost. Default: 15s.")
     ] = 15.0
+    on_node_stop: Annotated[
+        str, Key(v.one_of("stop", "wait"), "SIGTERM to one node stops the job, or the rest wait for its replacement.")
+    ] = "stop"
     warning_signal: Annotated[
         int, Key(v.SIGNAL, "Under `rankwarden slurm`: the early warning that --signal sends. Default: USR1.")
     ] = int(signal.SIGUSR1)
@@ -141,7 +147,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         _torchrun(v.one_of("node", "socket", "exclusive", "core-complex"), "Bind each rank near its GPU."),
     ] = None
     virtual_local_rank: Annotated[bool, _torchrun(v.SWITCH, "Give each rank LOCAL_RANK=0 and one visible GPU.")] = False
-    nnodes: Annotated[tuple[int, int] | None, _torchrun(v.NODE_RANGE, "Nodes in the job. Default: 1.")] = None
+    nnodes: Annotated[
+        tuple[int, int] | None, _torchrun(v.NODE_RANGE, "Nodes in the job; `auto` asks the scheduler. Default: 1.")
+    ] = None
     node_rank: Annotated[int | None, _torchrun(v.INTEGER, "This node's place among the nodes, from 0.")] = None
     standalone: Annotated[bool, _torchrun(v.SWITCH, "One node, a free port and a random run id.")] = False
     master_addr: Annotated[str | None, _torchrun(v.ADDRESS, "The first node, for the static back end.")] = None

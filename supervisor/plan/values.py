@@ -12,6 +12,8 @@ from .errors import PlanError, suggestion
 
 T = TypeVar("T")
 
+#: `--nnodes auto`, until a host has put the scheduler's nodes in its place.
+AUTO_NODES = (0, 0)
 MAX_PROCESSES = 10_000
 MAX_SECONDS = 10 * 365 * 86400.0
 #: People write a row of nines for "no limit". Up to this, it counts as MAX_SECONDS.
@@ -155,6 +157,8 @@ def count(value: object) -> int | str:
 
 
 def node_range(value: object) -> tuple[int, int]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return AUTO_NODES
     bounds = value.split(":") if isinstance(value, str) else [value]
     fewest, most = integer(bounds[0], 1), integer(bounds[-1], 1)
     if len(bounds) > 2 or fewest > most:
@@ -270,7 +274,7 @@ SIZE = Reader(size, "SIZE", _NUMBER_OR_STRING)
 SIGNAL = Reader(signal_number, "SIGNAL", _NUMBER_OR_STRING)
 INTERVAL = Reader(interval, "N|auto|off", _NUMBER_OR_STRING)
 COUNT = Reader(count, "N|gpu|cpu|auto", _NUMBER_OR_STRING)
-NODE_RANGE = Reader(node_range, "N|MIN:MAX", _NUMBER_OR_STRING)
+NODE_RANGE = Reader(node_range, "N|MIN:MAX|auto", _NUMBER_OR_STRING)
 ENDPOINT = Reader(meeting_place, "HOST:PORT", _STRING)
 ADDRESS = Reader(address, "HOST", _STRING)
 PAIRS = Reader(pairs, "KEY=VALUE,...", {"type": ["object", "string"]})

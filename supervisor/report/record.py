@@ -34,6 +34,7 @@ JOB_STATES: dict[type[Record], str] = {
     j.RestartPlanned: "restarting",
     j.GroupChanging: "restarting",
     j.NodesAwaited: "waiting",
+    j.StoreAwaited: "waiting",
 }
 
 

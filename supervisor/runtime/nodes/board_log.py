@@ -28,7 +28,7 @@ class BoardLogger:
         record = self._journal.record
         if board.round > (before.round if before else 0):
             hosts = [site.host for site in board.sites]
-            record(j.NodesAgreed(job=board.job, attempt=board.attempt, node=board.index_of(own_id), hosts=hosts))
+            record(j.NodesAgreed(job=board.job_id, attempt=board.attempt, node=board.index_of(own_id), hosts=hosts))
             if board.limits and board.limits.max_restarts > self._max_restarts:
                 self._max_restarts = board.limits.max_restarts
                 record(j.Note(text=f"the job has --max-restarts {self._max_restarts}, the most that any node gives"))

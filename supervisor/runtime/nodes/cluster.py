@@ -81,6 +81,8 @@ class Cluster:
         self._unanswered: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self._stranded = False
+        #: Of the nodes that were left waiting when the store's node went.
+        self._is_first_to_stay = False
         self._fence: float | None = None
         peers.post, peers.hold = self._ask, self._hold
 
@@ -97,14 +99,14 @@ class Cluster:
         others = [site.address for site in sites if site is not sites[index]]
         needs_hint = not self._membership.own_name_is_reachable
         interface = network.interface_towards([*others, self._address]) if needs_hint else None
-        return AttemptPlacement(Placement(sites, index), board.named_ports, board.job, interface)
+        return AttemptPlacement(Placement(sites, index), board.named_ports, board.job_id, interface)
 
     @property
     def runs_finish_hook(self) -> bool:
         """Exactly one node should run `on_finish`."""
         node, board = self._node, self._board
         if node is None or board is None:
-            return False
+            return self._is_first_to_stay and self._lifecycle.position.stop is None
         if board.ending is None:
             return self._membership.store_has_gone and node.index == 1
         return board.finish_hook_node == node.id
@@ -114,14 +116,20 @@ class Cluster:
         board = self._board
         limits = (board and board.limits) or self._rendezvous
         # The others go on without a node that is leaving, and that takes no restart.
-        may_be_leaving = self._lifecycle.is_ending and limits.fewest < limits.most
+        may_leave = limits.fewest < limits.most or self._run.plan.settings.on_node_stop == "wait"
+        may_be_leaving = self._lifecycle.is_ending and may_leave
         others_allow_restarts = bool(board and board.limits and board.restarts_used < board.limits.max_restarts)
-        is_over = board is not None and (board.ending or board.stop)
+        is_over = board is not None and (board.ending or board.stop or board.store_leaves)
         return (self._lifecycle.restarts_are_left or others_allow_restarts or may_be_leaving) and not is_over
 
     @property
     def has_joined(self) -> bool:
         return self._node is not None and self._node.board is not None
+
+    @property
+    def expects_another_store(self) -> bool:
+        board = self._node.board if self._node else None
+        return board is not None and board.store_leaves and not (board.ending or board.stop)
 
     def report(self) -> None:
         """Call after the core has handled its events."""
@@ -167,7 +175,11 @@ class Cluster:
     def _others_need(self, node: Node) -> bool:
         # A job that goes on elects another leader, unless this node serves its store.
         is_stopping_all = node.report.node.is_vital and node.report.position.stop is not None
-        return bool((is_stopping_all or (node.board and node.board.ending)) and node.leader and node.leader.is_needed)
+        if node.leader is None or not (is_stopping_all or (node.board and node.board.ending)):
+            return False
+        # Its own last board may say that the job has ended after all, and that this node runs `on_finish`.
+        is_behind = node.board is not None and node.board.store_leaves and node.board.version < node.leader.version
+        return node.leader.is_needed or is_behind
 
     # Called by the Membership
 
@@ -183,12 +195,26 @@ class Cluster:
         if node:
             # The store may be another one by now, which this node serves.
             node.report = replace(node.report, node=offer)
+            if self._reporter.past:
+                self._await_admission()
             return
         codec = Codec(run.plan.meeting.run_id, run.secret)
         report = Report(node=offer, ports=self._launcher.next_ports)
         self._node = Node(run.plan, self._rendezvous, run.job_id, codec, self._membership, report)
         self._await_admission()
         self.report()
+
+    def on_store_left(self) -> None:
+        assert self._node and self._node.board
+        board = self._node.board
+        staying = [site.id for site in board.sites if site.id not in (*board.lost, *board.dismissed)]
+        self._is_first_to_stay = staying[:1] == [self._node.id] if board.round else self._is_first_to_stay
+        self._reporter.remember(board)
+        self._node.forget_job()
+        self._board, self._peers.others = None, ()
+        self.on_lease(None)
+        # Ranks that are still stopping wait for no more orders.
+        self._post(ev.Ordered(self._node.orders))
 
     def _await_admission(self) -> None:
         if self._admission_timer:
@@ -197,7 +223,8 @@ class Cluster:
         self._admission_timer = asyncio.get_running_loop().call_later(timeout, self._give_up_if_not_admitted)
 
     def _give_up_if_not_admitted(self) -> None:
-        if self._board or self._node is None:
+        # With no store, it is the Membership that gives up.
+        if self._board or self._node is None or (self._reporter.past and not self._membership.is_connected):
             return
         other, endpoint = self._node.overheard, self._rendezvous.endpoint
         if other and other.ending:
@@ -253,7 +280,7 @@ class Cluster:
     def on_stranded(self, why: str) -> None:
         if self._stranded:
             return
-        self._stranded, has_run = True, bool(self._board and self._board.round)
+        self._stranded, has_run = True, bool(self._reporter.past or (self._board and self._board.round))
         if has_run and not self._lifecycle.is_ending:
             self._journal.record(j.NodeStranded(reason=why))
         culprit = Culprit(host=host_name(), cause=Cause.NODE_LOST if has_run else Cause.NOT_READY, message=why)

@@ -32,7 +32,13 @@ class MembershipListener(Protocol):
     def has_joined(self) -> bool:
         """Whether a job has admitted this node. Until then, the store may be that of the job before."""
 
+    @property
+    def expects_another_store(self) -> bool:
+        """Whether the node that serves the store has said that it is leaving, and is to be replaced."""
+
     def on_connected(self, address: str, is_host: bool) -> None: ...
+
+    def on_store_left(self) -> None: ...
 
     def on_messages(self, events: Sequence[list[Any]]) -> None: ...
 
@@ -66,6 +72,7 @@ class Membership:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._timeout = run.plan.settings.node_timeout
+        self._store_timeout = rendezvous.store_timeout
         self._python = python_for(rendezvous.store)
         self._helper: StoreHelper | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -73,7 +80,7 @@ class Membership:
         self._lease: Lease | None = None
         self._began_at = self._due = time.monotonic()
         self._next_renewal = self._keep_trying_until = 0.0
-        self._is_host = self._connected = self._was_member = self._over = False
+        self._is_host = self.is_connected = self._was_member = self._over = False
         self._obstacle, self._reported = "no answer", False
 
     def start(self) -> None:
@@ -89,7 +96,7 @@ class Membership:
     async def leave(self) -> None:
         """Leave the store, so that no node has to wait for this one's lease to expire."""
         self._over = True
-        if self._helper and self._connected and not self.is_cut_off:
+        if self._helper and self.is_connected and not self.is_cut_off:
             self._request("leave")
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._helper.ended.wait(), _LEAVE_TIMEOUT)
@@ -140,7 +147,7 @@ class Membership:
             self._helper.close()
         if self._starting:
             self._starting.cancel()
-        self._helper, self._starting, self._connected = None, None, False
+        self._helper, self._starting, self.is_connected = None, None, False
 
     def _on_events(self, events: list[list[Any]]) -> None:
         helper, news = self._helper, []
@@ -169,7 +176,7 @@ class Membership:
             case ["connected", address, is_host]:
                 now = time.monotonic()
                 self._lease = self._lease if self._lease and self._was_member else Lease(self._timeout, now)
-                self._is_host, self._connected, self._was_member = is_host, True, True
+                self._is_host, self.is_connected, self._was_member = is_host, True, True
                 self._listener.on_connected(address, is_host)
                 self._request("renew", now)
             case ["renewed", sent_at] if self._lease:
@@ -179,6 +186,8 @@ class Membership:
                     self.is_cut_off = False
                     self._listener.on_back()
                 self.check_lease()
+            case ["expired" | "refused" | "broken" | "ended", *_] if self._is_left_behind:
+                self._await_next_store()
             case ["expired", _] if not self._listener.has_joined:
                 self._start_over(_new_id())
             case ["expired", _]:
@@ -199,12 +208,12 @@ class Membership:
                 self._give_up(f"the store, which this node serves, has failed: {why}")
             case ["ended"] if self._is_host:
                 self._give_up("the process that served the store on this node was killed")
-            case ["broken", *_] | ["ended"] if self._connected and not self._listener.has_joined:
+            case ["broken", *_] | ["ended"] if self.is_connected and not self._listener.has_joined:
                 self._start_over(self.id)
             case ["broken", *_] | ["ended"]:
                 # A new helper continues under the same id, so a healthy job goes on.
                 self._obstacle = event[1] if event[1:] else "its helper process ended"
-                was_connected = self._connected
+                was_connected = self.is_connected
                 self._close_helper()
                 self._loop.call_later(0 if was_connected else _RESPAWN_PAUSE, self._spawn)
 
@@ -214,7 +223,7 @@ class Membership:
         if self._over:
             return
         interval = renewal_interval(self._timeout)
-        if self._connected and now >= self._next_renewal and not self._is_host:
+        if self.is_connected and now >= self._next_renewal and not self._is_host:
             self._next_renewal = now + interval * 0.9
             self._request("renew", now)
         limits = (self._lease.stop_at, self._lease.kill_at) if self._lease else ()
@@ -232,6 +241,9 @@ class Membership:
             lease.extend_once(now)
         silence = f"the store at {self._rendezvous.endpoint} has been out of reach ({self._obstacle})"
         due = lease.due(now, self._listener.could_be_replaced, self._keep_trying_until)
+        if due.stop and self._is_left_behind:
+            self._await_next_store()
+            return
         if due.stop and not self._listener.has_joined:
             self._start_over(_new_id())
             return
@@ -245,8 +257,19 @@ class Membership:
             self._rejoin()
         self._listener.on_lease(lease.guardian_kills_at if self._listener.could_be_replaced else None)
 
+    @property
+    def _is_left_behind(self) -> bool:
+        return self._listener.expects_another_store and not self._is_host
+
+    def _await_next_store(self) -> None:
+        self._store_timeout, self._reported, self.is_cut_off = self._rendezvous.rejoin_timeout, True, False
+        self._start_over(_new_id())
+        why = "the node that served it has left, and its replacement will serve it"
+        self._journal.record(j.StoreAwaited(endpoint=self._rendezvous.endpoint, reason=why))
+        self._listener.on_store_left()
+
     def _await_store(self, waited: float) -> None:
-        timeout = self._rendezvous.store_timeout
+        timeout = self._store_timeout
         if self._obstacle == "no answer":
             # The helper is still importing torch, which torchrun does before its timeouts begin.
             timeout += _IMPORT_TORCH_TIMEOUT

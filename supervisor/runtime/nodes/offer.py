@@ -35,6 +35,7 @@ def offer_of(
         started_at=started_at,
         hint=run.node_hint,
         is_vital=is_host or run.host.is_vital,
+        is_replaceable=settings.on_node_stop == "wait" and not run.host.is_vital,
         terms=_shared_terms(plan, rendezvous),
         limits=Limits(fewest=rendezvous.fewest, most=rendezvous.most, max_restarts=settings.max_restarts),
         counts_if_first=plan.counts(),

@@ -162,6 +162,10 @@ class KeptAttempt:
     def is_off(self) -> bool:
         return self.table.mode == t.CLOSED
 
+    @property
+    def is_sending_copies(self) -> bool:
+        return self._network is not None and not self.is_off and self._network.copies.is_sending
+
     def set_mode(self, mode: int) -> None:
         if self.table.mode < t.BROKEN:
             self.table.set_mode(mode)

@@ -39,13 +39,20 @@ class Copies:
         #: For each partner that is in use: the steps that it has, by rank.
         self._sent: dict[int, dict[int, set[int]]] = {}
         self._wake: list[asyncio.Event] = []
+        #: The partners that have had every slot, or whose link has failed.
+        self._resting: set[int] = set()
         #: The threads that are writing to the pool.
         self.receiving: set[asyncio.Future[bool]] = set()
 
     def is_copied(self, rank: int, step: int) -> bool:
         return all(step in each.get(rank, ()) for each in self._sent.values())
 
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._sent.keys() - self._resting)
+
     def on_change(self) -> None:
+        self._resting.clear()
         for each in self._wake:
             each.set()
 
@@ -66,8 +73,11 @@ class Copies:
                         for rank in ranks:
                             await self._send_new(link, rank, self._sent[node].setdefault(rank, set()), on_copied)
                         failing_since = None
+                        if not wake.is_set():
+                            self._resting.add(node)
                         await wake.wait()
             except (*LINK_ERRORS, NoRoom) as error:
+                self._resting.add(node)
                 failing_since = failing_since or time.monotonic()
                 if isinstance(error, NoRoom) or time.monotonic() > failing_since + _PATIENCE:
                     del self._sent[node]

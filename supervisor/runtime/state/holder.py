@@ -91,9 +91,14 @@ class StateHolder:
         if self._network:
             self._closing, self._network = asyncio.ensure_future(self._network.close()), None
 
+    @property
+    def outlives_this_node(self) -> bool:
+        """Whether the job may go on from the copies on other nodes, once this one has been stopped."""
+        return self._settings.on_node_stop == "wait" and self._settings.state_copies > 1 and bool(self._peers.others)
+
     def on_stop(self, has_failed: bool, is_restarting: bool) -> None:
         """The group is about to be stopped. Unless a rank has failed, the rest can still copy their latest step."""
-        if has_failed or is_restarting or self.disk:
+        if has_failed or is_restarting or self.disk or self.outlives_this_node:
             self._mode = max(self._mode, t.BROKEN if has_failed else t.FLUSHING)
             if self._current:
                 self._current.set_mode(self._mode)

@@ -23,6 +23,8 @@ from .holder import StateHolder
 _EARLY_SHARE = 1 / 3
 #: How long the other nodes' last news may take.
 _NEWS_LIMIT = 1.0
+#: How long a node that is leaving may take to send its last step to its partners.
+_COPIES_LIMIT = 60.0
 _POLL_INTERVAL = 0.02
 
 
@@ -76,6 +78,8 @@ class LastWrite:
 
     async def _leave(self, kept: KeptAttempt, disk: Disk | None, ending: Ending, interrupted: asyncio.Event) -> None:
         kept.on_change()
+        if self._holder.outlives_this_node and ending.outcome is Outcome.STOPPED:
+            await self._finish_copies(kept, interrupted)
         limit = min(time.monotonic() + _NEWS_LIMIT, (time.monotonic() + self._deadline()) / 2)
         while disk and self._peers.others and kept.view.viable != kept.view.safe and time.monotonic() < limit:
             await asyncio.sleep(_POLL_INTERVAL)
@@ -91,6 +95,11 @@ class LastWrite:
         if disk and key in self._written:
             path = str(disk.folder.path_of(key))
         self._journal.record(j.StateLeft(key.step, max(0, reach - key.step), path))
+
+    async def _finish_copies(self, kept: KeptAttempt, interrupted: asyncio.Event) -> None:
+        limit = time.monotonic() + _COPIES_LIMIT
+        while kept.is_sending_copies and not interrupted.is_set() and time.monotonic() < min(limit, self._deadline()):
+            await asyncio.sleep(_POLL_INTERVAL)
 
     async def _write_last(self, disk: Disk, kept: KeptAttempt, with_copies: bool) -> None:
         if self._early:

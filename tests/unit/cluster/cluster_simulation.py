@@ -21,7 +21,7 @@ SHORT_PARTITIONS = (0.1, 0.4, 0.6)
 ANY_PARTITIONS = (0.5, 0.75, 0.9, 0.97, 1.2, 2, 10)
 
 
-def random_plan(rng):
+def random_plan(rng, on_node_stop):
     sink = {"on_failure": OnFailure.RESTART_SELF, "first_node_only": rng.random() < 0.5}
     roles = [
         Role(name="sink", kind=Kind.SINK, command=("x",), grace=GRACE, **sink),
@@ -33,6 +33,7 @@ def random_plan(rng):
         nnodes=(fewest, max(2, fewest + rng.randint(0, 1))),
         max_restarts=rng.randint(0, 3),
         node_timeout=TIMEOUT,
+        on_node_stop=on_node_stop,
         rdzv_backend="etcd",
         rdzv_endpoint=("store", 1),
         rdzv_id="run",
@@ -42,9 +43,9 @@ def random_plan(rng):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, on_node_stop="stop"):
         rng = self.rng = random.Random(seed)
-        self.plan, self.store, self.now = random_plan(rng), Store(TIMEOUT), 0.0
+        self.plan, self.store, self.now = random_plan(rng, on_node_stop), Store(TIMEOUT), 0.0
         self.trouble = rng.choice([0, 0.1, 0.5])
         self.partitions = rng.choice([(), (), SHORT_PARTITIONS, ANY_PARTITIONS, ANY_PARTITIONS])
         self.partitions_left = rng.randint(1, 3) if self.partitions else 0
@@ -123,3 +124,12 @@ class World:
             while machine.outgoing:
                 machine.deliver()
             self.store.remove(machine.id)
+        board = machine.obeyed
+        if self.plan.settings.on_node_stop == "wait" and machine.id in board.dismissed and len(self.living):
+            self.replace(machine)
+
+    def replace(self, machine):
+        new = Machine(self, machine.node.report.node.node_rank, f"r{len(self.machines)}")
+        self.machines[new.id] = new
+        self.living.append(new)
+        self.store.join([new], self.now)

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import math
 
+from msgspec.structs import replace
+
 from rankwarden.cluster.codec import Codec
 from rankwarden.cluster.lease import Lease, renewal_interval
 from rankwarden.cluster.messages import NodeEvidence, Offer, Report
@@ -35,9 +37,9 @@ class Process:
 
 
 class Machine:
-    def __init__(self, world, number):
+    def __init__(self, world, number, name=None):
         self.world, self.store, self.plan = world, world.store, world.plan
-        self.id, self.core, self.ending = f"n{number}", Lifecycle(world.plan), None
+        self.id, self.core, self.ending = name or f"n{number}", Lifecycle(world.plan), None
         self.inbox, self.answers, self.outgoing = collections.deque(), collections.deque(), collections.deque()
         self.units, self.statuses, self.ports = {}, {}, (next(world.ports),)
         #: The last board that the core was told of, and the one that began its latest round.
@@ -46,13 +48,14 @@ class Machine:
         self.opened_as = None
         #: For `should_stop`, in the latest round: the calls that the ranks have made, and the one to stop at.
         self.calls = self.stop_at = None
-        self.lease, self.next_renewal, self.answer_due_at = Lease(self.store.timeout, 0.0), 0.0, math.inf
+        self.lease, self.next_renewal, self.answer_due_at = Lease(self.store.timeout, world.now), 0.0, math.inf
         self.is_member, self.is_cut_off, self.is_stranded = True, False, False
         # What the simulation itself knows, for the checks.
-        self.heals_at, self.answered_at = 0.0, 0.0
+        self.heals_at, self.answered_at = 0.0, world.now
         self.was_given_up = self.was_silent = False
         counts = {"counts_if_first": self.plan.counts(), "counts": self.plan.counts(first_node=False)}
         offer = Offer(id=self.id, host=self.id, address=self.id, node_rank=number, started_at=-60.0, **counts)
+        offer = replace(offer, is_replaceable=self.plan.settings.on_node_stop == "wait")
         report = Report(node=offer, ports=self.ports)
         self.node = Node(self.plan, self.plan.rendezvous, "job", Codec("run", "secret"), self, report)
         self.reporter = Reporter(self.collect_evidence)
@@ -157,7 +160,7 @@ class Machine:
     @property
     def could_be_replaced(self):
         terms, board = self.plan.rendezvous, self.obeyed
-        may_be_leaving = self.core.is_ending and terms.fewest < terms.most
+        may_be_leaving = self.core.is_ending and (terms.fewest < terms.most or self.node.report.node.is_replaceable)
         return bool(self.core.restarts_are_left or may_be_leaving) and not (board and (board.ending or board.stop))
 
     @property

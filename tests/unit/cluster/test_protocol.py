@@ -1,10 +1,12 @@
 """Several nodes' cores and the real protocol between them. `cluster_checks.py` checks each action as it comes."""
 
 import collections
+import signal
 
 import pytest
 
 from cluster_simulation import World
+from rankwarden.core.records import events as ev
 from rankwarden.core.records.outcome import Outcome
 
 
@@ -23,6 +25,27 @@ def test_nodes_keep_one_group_one_order_and_one_outcome(batch):
         seen["healed"] += world.is_healthy and any(machine.heals_at for machine in world.ended)
     assert min(seen[outcome] for outcome in (Outcome.COMPLETED, Outcome.FAILED, Outcome.STOPPED)) > 10
     assert min(seen[each] for each in ("fenced", "stranded", "rejoined", "healed")) > 10, seen
+
+
+def test_nodes_that_are_stopped_are_replaced_at_no_cost_in_restarts():
+    replaced = 0
+    for seed in range(200):
+        world = World(seed, on_node_stop="wait")
+        world.trouble, world.partitions, world.partitions_left, world.longest_life = 0, (), 0, 20
+        stops = iter(range(world.rng.randint(1, 3)))
+
+        def stop_a_node(machine, luck, world=world, stops=stops):
+            has_company = sum(not each.core.is_ending for each in world.living) > 1
+            if luck < 0.05 and has_company and not machine.core.is_ending and next(stops, None) is not None:
+                world.checks.signalled.add(machine)
+                machine.post(ev.StopRequested(signal.SIGTERM))
+
+        world.inject = stop_a_node
+        world.run()
+        stayers = [each for each in world.ended if each not in world.checks.signalled]
+        assert {(each.ending.outcome, each.obeyed.restarts_used) for each in stayers} == {(Outcome.COMPLETED, 0)}, seed
+        replaced += any(each.id.startswith("r") and each.opened for each in stayers)
+    assert replaced > 50
 
 
 def test_a_free_retry_does_not_overlap_the_group_of_a_lost_node():
