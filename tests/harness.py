@@ -104,11 +104,11 @@ ON_THE_STAND_IN = """
 """
 
 
-def wait_for(condition, what="a condition", timeout=PATIENCE):
+def wait_for(condition, what="a condition", timeout=PATIENCE, pause=0.01):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 
@@ -252,6 +252,7 @@ class Lab:
         self.imports_torch_first = False
         self._terminals = []
         unwanted = ("PET_", "TORCHELASTIC_", "SLURM_", "RANKWARDEN_", "PYTEST_", "OMP_", "CUDA_", "PYTHONUNBUFFERED")
+        unwanted += ("KUBERNETES_",)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
         self.env |= {
             "XDG_STATE_HOME": str(folder / "state"),

@@ -59,6 +59,8 @@ class Host:
     warning_signal: int | None = None
     #: The job cannot go on without this node.
     is_vital = False
+    #: Seconds from any SIGTERM to SIGKILL, if that is known or assumed ahead. `--stop-deadline` overrides it.
+    kill_wait: float | None = None
 
     # Before the job starts
 
@@ -112,6 +114,9 @@ class Host:
 
     def relay(self, text: str) -> None:
         """Called with each text that any host has sent to the guardian."""
+
+    def keep_summary(self, text: str) -> None:
+        """Called with the last screen of a job that has not completed, even if the supervisor has been killed."""
 
 
 def means_ready(record: Record) -> bool:

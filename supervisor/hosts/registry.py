@@ -8,11 +8,12 @@ from ..core.records.outcome import Ending
 from ..plan.model import Plan
 from ..plan.settings import Settings
 from .base import ExitStatus, Host, Services
+from .kubernetes.host import KubernetesHost
 from .slurm.host import SlurmHost
 from .systemd.host import SystemdHost
 
 #: Messages name the first of these that a job runs under.
-KNOWN_HOSTS: tuple[type[Host], ...] = (SlurmHost, SystemdHost)
+KNOWN_HOSTS: tuple[type[Host], ...] = (SlurmHost, KubernetesHost, SystemdHost)
 
 
 class AllHosts(Host):
@@ -24,6 +25,7 @@ class AllHosts(Host):
         self.allows_cgroup = all(host.allows_cgroup for host in hosts)
         self.warning_signal = next(filter(None, (host.warning_signal for host in hosts)), None)
         self.is_vital = any(host.is_vital for host in hosts)
+        self.kill_wait = min(filter(None, (host.kill_wait for host in hosts)), default=None)
 
     @staticmethod
     def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
@@ -70,6 +72,10 @@ class AllHosts(Host):
     def relay(self, text: str) -> None:
         for host in self._hosts:
             host.relay(text)
+
+    def keep_summary(self, text: str) -> None:
+        for host in self._hosts:
+            host.keep_summary(text)
 
 
 def is_host_variable(name: str) -> bool:

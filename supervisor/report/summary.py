@@ -10,6 +10,8 @@ from .wording import Entry, commands, culprit_line, plain, plural, several, span
 
 # With the lines around it, the culprit's evidence fits a terminal of 30 rows.
 _EVIDENCE_LINES = 20
+#: Kubernetes keeps only the last 4,096 bytes of a termination message, and the culprit comes first.
+_SHORT_BYTES = 3000
 
 
 def summary(job: JobRecord) -> str:
@@ -42,6 +44,12 @@ def summary(job: JobRecord) -> str:
         lines.append(f"  stuck in the kernel, and still there: {commands(job.stuck)}")
     lines.append(f"  logs: {job.run_dir}")
     return plain("\n".join(lines))
+
+
+def short_summary(job: JobRecord) -> str:
+    """For a host to keep."""
+    whole = summary(job).encode(errors="replace")
+    return whole[:_SHORT_BYTES].decode(errors="ignore") + " ..." * (len(whole) > _SHORT_BYTES)
 
 
 def _first_failure(job: JobRecord) -> list[str]:

@@ -79,11 +79,7 @@ async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     journal.record(_job_started(run, hello, is_subreaper))
     for note in run.notes:
         journal.record(j.Note(note))
-    if address := run.plan.settings.metrics_port:
-        with guarded():
-            from .control.metrics import serve_metrics
-
-            serve_metrics(address, journal, parts.units, parts.state)
+    _serve_http(parts)
     receiver.take()
     job.begin()
     pruning_done = loop.run_in_executor(None, pruning.prune_everywhere)
@@ -145,6 +141,21 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
         collector=collector,
         cluster=cluster,
     )
+
+
+def _serve_http(parts: Parts) -> None:
+    """Few jobs want either, so their libraries are imported only here."""
+    address = parts.run.plan.settings.metrics_port
+    if port := os.environ.get("TORCHELASTIC_HEALTH_CHECK_PORT"):
+        with guarded():
+            from .control.http import serve_health
+
+            serve_health(port, address, parts.journal)
+    if address:
+        with guarded():
+            from .control.metrics import serve_metrics
+
+            serve_metrics(address, parts.journal, parts.units, parts.state)
 
 
 def _start_host(parts: Parts, link: Link, receiver: SignalReceiver) -> None:

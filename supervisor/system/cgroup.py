@@ -1,9 +1,11 @@
-"""A cgroup v2 subtree for the job, if we have permission to make one."""
+"""A cgroup v2 subtree for the job, if we have permission to make one, and the cgroups that we are in."""
 
 import contextlib
+import math
 import os
 import re
 import subprocess
+from collections.abc import Iterator
 
 from . import procfs
 
@@ -86,7 +88,23 @@ def own_cgroup() -> str | None:
     return None
 
 
-def own_v1_memory_cgroups() -> list[str]:
-    """Where this process's memory cgroup of version 1 may be. A container sees it at the top of the hierarchy."""
-    member = re.search(r"^[0-9]+:(?:\w+,)*memory(?:,\w+)*:(.*)$", os.fsdecode(procfs.read("/proc/self/cgroup")), re.M)
-    return [f"/sys/fs/cgroup/memory{inside}" for inside in ((member[1], "") if member else ())]
+def own_v1_cgroups(controller: str) -> list[str]:
+    """Where this process's cgroup of version 1 may be. A container sees it at the top of the hierarchy."""
+    pattern = rf"^[0-9]+:(?:\w+,)*{controller}(?:,\w+)*:(.*)$"
+    member = re.search(pattern, os.fsdecode(procfs.read("/proc/self/cgroup")), re.MULTILINE)
+    return [f"/sys/fs/cgroup/{controller}{inside}" for inside in ((member[1], "") if member else ())]
+
+
+def with_parents(folder: str | None) -> Iterator[str]:
+    while folder and os.path.exists(f"{folder}/cgroup.procs"):
+        yield folder
+        folder = os.path.dirname(folder)
+
+
+def cpu_quota() -> float:
+    """In cores: the tightest of the cgroups that we are in. Infinite if there is none."""
+    v1 = with_parents(next(filter(os.path.exists, own_v1_cgroups("cpu")), None))
+    pairs = [[procfs.read(f"{each}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")] for each in v1]
+    pairs += [procfs.read(f"{each}/cpu.max").split() for each in with_parents(own_cgroup())]
+    limited = (pair for pair in pairs if len(pair) == 2 and all(map(bytes.isdigit, pair)))
+    return min((int(quota) / int(period) for quota, period in limited), default=math.inf)

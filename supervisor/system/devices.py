@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from ..plan.errors import PlanError
+from .cgroup import cpu_quota
 
 _OTHER_ACCELERATORS = ("/dev/kfd", "/dev/accel", "/dev/dri/renderD128", "/dev/davinci0")
 # Older torch has no `accelerator`. AMD's GPUs are under `cuda` in every release.
@@ -25,7 +26,7 @@ class Gpu(Struct, frozen=True):
 
 def count_devices(kind: str, environ: Mapping[str, str], python: str) -> int:
     """How many processes `gpu`, `cpu`, `auto` or a torch device type asks for here."""
-    cpus = len(os.sched_getaffinity(0))
+    cpus = max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
     if kind == "cpu":
         return cpus
     if kind not in ("gpu", "auto"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from . import procfs
-from .cgroup import own_cgroup, own_v1_memory_cgroups
+from .cgroup import own_cgroup, own_v1_cgroups, with_parents
 
 
 class Memory(NamedTuple):
@@ -24,17 +24,16 @@ def tightest() -> Memory:
 
 def _of_cgroups() -> Iterator[Memory]:
     versions = (
-        (next(filter(os.path.exists, own_v1_memory_cgroups()), None), "limit_in_bytes", "usage_in_bytes", b"total_"),
+        (next(filter(os.path.exists, own_v1_cgroups("memory")), None), "limit_in_bytes", "usage_in_bytes", b"total_"),
         (own_cgroup(), "max", "current", b""),
     )
-    for folder, limit_file, usage_file, prefix in versions:
-        while folder and os.path.exists(f"{folder}/cgroup.procs"):
+    for own, limit_file, usage_file, prefix in versions:
+        for folder in with_parents(own):
             limit, usage = (procfs.read(f"{folder}/memory.{name}").strip() for name in (limit_file, usage_file))
             if limit.isdigit() and usage.isdigit():
                 counts = procfs.read(f"{folder}/memory.stat")
                 cached = _number(counts, prefix + b"active_file") + _number(counts, prefix + b"inactive_file")
                 yield Memory(int(limit) - int(usage) + cached, int(limit))
-            folder = os.path.dirname(folder)
 
 
 def _number(text: bytes, name: bytes) -> int:

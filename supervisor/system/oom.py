@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 
 from . import procfs
-from .cgroup import own_cgroup, own_v1_memory_cgroups
+from .cgroup import own_cgroup, own_v1_cgroups
 
 # The initial PID namespace. The kernel's log uses its pids.
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
@@ -46,7 +46,7 @@ def _count_in(path: str) -> int:
 
 def _counter_file() -> str:
     """The file with the `oom_kill` count of our nearest memory cgroup, or else of the whole machine."""
-    candidates = [f"{each}/memory.oom_control" for each in own_v1_memory_cgroups()]
+    candidates = [f"{each}/memory.oom_control" for each in own_v1_cgroups("memory")]
     folder = own_cgroup()
     while folder and os.path.exists(f"{folder}/cgroup.procs"):
         candidates.append(f"{folder}/memory.events")

@@ -144,9 +144,9 @@ class Lifecycle:
                 self._on_stop_request(Stop(signum, by_command, preempted))
             case ev.RestartRequested():
                 self._on_restart_request()
-            case ev.HostDeadline(at):
+            case ev.HostDeadline(at, gone_by):
                 self.host_deadline = min(self.host_deadline, at)
-                self._stopper.finish_by(at)
+                self._stopper.finish_by(at, gone_by)
             case ev.Aborted():
                 self._coordination.give_up_on_leader()
                 self._wake_at = None

@@ -18,6 +18,8 @@ from .units import Phase, Unit, Units
 HURRIED_GRACE = 3.0
 #: Under a host's deadline, the share that is kept for the stages after the first to stop.
 _RESERVED_SHARE = 0.4
+#: What a killed process gets to go in, however late it is.
+_LEAST_KILL_TIMEOUT = 0.25
 
 
 class Stopper:
@@ -30,6 +32,7 @@ class Stopper:
         self._turn = turn
         self._forget = forget
         self._limits: dict[str, float] = {}
+        self._gone_by = math.inf
 
     def limit_of(self, role: Role) -> float:
         """When the role has to be gone, whatever its grace."""
@@ -63,7 +66,8 @@ class Stopper:
             self._forget(unit)
         elif unit.phase is not Phase.KILLED:
             self._turn.do(act.Kill(unit.id))
-            self._units.move(unit, Phase.KILLED, self._turn.now + self._plan.settings.kill_timeout)
+            left = max(self._gone_by - self._turn.now, _LEAST_KILL_TIMEOUT)
+            self._units.move(unit, Phase.KILLED, self._turn.now + min(self._plan.settings.kill_timeout, left))
 
     def kill_process(self, unit: Unit, process: ProcessId, reason: KillReason) -> None:
         is_being_stopped = unit.phase in (Phase.STOPPING, Phase.KILLED)
@@ -107,9 +111,9 @@ class Stopper:
                 self.kill(unit)
         self._shorten()
 
-    def finish_by(self, deadline: float) -> None:
+    def finish_by(self, deadline: float, gone_by: float | None) -> None:
         """The host will kill everything then. Each stage but the first to stop keeps a share of the time."""
-        stages = self._plan.stages
+        stages, self._gone_by = self._plan.stages, min(self._gone_by, gone_by or math.inf)
         share = _RESERVED_SHARE * max(0.0, deadline - self._turn.now) / max(1, len(stages) - 1)
         for stage in stages:
             self._limits |= {role.name: min(deadline, self.limit_of(role)) for role in stage}

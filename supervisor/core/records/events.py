@@ -124,6 +124,8 @@ class HostDeadline(Struct, frozen=True):
     """Whatever is still running at this moment will be killed from outside."""
 
     at: float
+    #: Processes that SIGKILL has not ended by then are given up, so that the result can be written.
+    gone_by: float | None = None
 
 
 class Ordered(Struct, frozen=True):

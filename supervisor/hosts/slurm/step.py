@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ...plan.errors import PlanError
 from ...plan.settings import Settings
+from ...plan.values import AUTO_NODES
 from .hostlist import hosts_in
 
 #: Set by `rankwarden slurm` for the supervisors that it starts: the store's port, and a file for the job's ending.
@@ -45,6 +46,13 @@ def default_endpoint(environ: Mapping[str, str]) -> tuple[str, int]:
 def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
     """Fill in what the user left out, if srun has started one supervisor on each of several nodes."""
     nodes, tasks = size(environ)
+    if settings.nnodes == AUTO_NODES and nodes:
+        settings = replace(settings, nnodes=(nodes, nodes))
+    elif settings.nnodes == AUTO_NODES and (allocated := number(environ, "SLURM_JOB_NUM_NODES")) > 1:
+        raise PlanError(
+            f"--nnodes auto: this Slurm job has {allocated} nodes, and srun has not started this command on them. "
+            "Use `rankwarden slurm run`, or `srun --ntasks-per-node=1 rankwarden run`."
+        )
     if nodes < 2 or settings.standalone or settings.nnodes == (1, 1):
         return settings
     if settings.nnodes is None and (tasks != nodes or _stays_on_one_node(settings)):

@@ -10,6 +10,7 @@ from ...core.records import journal as j
 from ...core.records.outcome import Ending, Outcome
 from ...hosts.base import ExitStatus
 from ...report.record import bare_result
+from ...report.summary import short_summary
 from ..control.server import ControlServer
 from ..errors import guarded
 from ..job import Job, Parts
@@ -32,6 +33,9 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
     with guarded():
         await parts.last_write.finish(ending, job.stop_waiting)
     await _write_result(run, journal, ending)
+    if ending.outcome is not Outcome.COMPLETED:
+        with guarded():
+            link.send(summary=short_summary(journal.job))
     if cluster:
         await cluster.close(job.stop_waiting)
     parts.units.store.close()

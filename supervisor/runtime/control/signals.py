@@ -10,6 +10,7 @@ from ...system.signals import Received, SignalQueue
 from ..job import Job, Parts
 from ..link import Link
 from ..startup.run import FORWARDED
+from .stop_deadline import StopDeadline
 
 #: One signal can arrive twice: at both of our processes, or from the terminal and again from a wrapper
 #: that forwards it. Within this time the two count as one, since a second Ctrl-C kills the ranks.
@@ -22,6 +23,7 @@ class SignalReceiver:
         self._signals = signals
         self._job = job
         self._parts = parts
+        self._deadline = StopDeadline(job, parts)
         #: For each signal, the route by which it last came, and when.
         self._last: dict[int, tuple[tuple[bool, ...], float]] = {}
         self._loop = asyncio.get_running_loop()
@@ -53,6 +55,7 @@ class SignalReceiver:
         elif signum in run.plan.stop_signals or signum == run.host.warning_signal:
             # A rank may have just begun a save, which its peers must hear of first.
             parts.probes.server.drain()
+            self._deadline.on_signal(signum)
             parts.events.post(ev.StopRequested(signum))
             if signum == signal.SIGTERM:
                 run.host.on_sigterm()

@@ -113,6 +113,8 @@ def _relay(
             ending = message.get("ending", ending)
             if "relay" in message:
                 run.host.relay(message["relay"])
+            if "summary" in message:
+                run.host.keep_summary(message["summary"])
             if "ready" in message and ready_pipe is not None:
                 with contextlib.suppress(BrokenPipeError):
                     os.write(ready_pipe, b".")

@@ -12,7 +12,7 @@ from ...core.records.outcome import Cause, Culprit, Outcome, Verdict, shell_code
 from ...plan.values import signal_name
 from ...report.journal_reader import parse, read_journal
 from ...report.record import JobRecord
-from ...report.summary import summary
+from ...report.summary import short_summary, summary
 from ...system.linux import host_name
 from ..errors import internal_error
 from ..startup.run import Run
@@ -32,6 +32,7 @@ def report_lost_supervisor(run: Run, status: int) -> int:
         record.apply(parse(entry))
         # An error in the summary must not prevent the result from being written.
         with contextlib.suppress(Exception):
+            run.host.keep_summary(short_summary(record))
             text = json.dumps(entry) if run.plan.settings.log_format == "json" else summary(record)
             if select.select([], [2], [], 1.0)[1]:
                 os.write(2, f"{text}\n".encode(errors="replace")[: select.PIPE_BUF])
