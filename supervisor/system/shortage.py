@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import importlib
 import os
 import resource
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -44,6 +46,18 @@ def retry(call: Callable[[], T]) -> T:
                 raise
         time.sleep(pause)
     return call()
+
+
+def import_module(name: str, package: str | None) -> None:
+    """As `retry`. A package that failed half-way would not bind its submodules again, so each try starts afresh."""
+    before = set(sys.modules)
+
+    def attempt() -> None:
+        for loaded in sys.modules.keys() - before:
+            del sys.modules[loaded]
+        importlib.import_module(name, package)
+
+    retry(attempt)
 
 
 def reserve_descriptors() -> None:

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from harness import role, wait_for
+from harness import alive, role, wait_for
 from nodes import Nodes, finish_alike
 from rankwarden.system.ports import Port
 from strain import failing_forks, few_descriptors, limit_descriptors, suspended, with_descriptors
@@ -24,10 +24,10 @@ FAILS_ONCE = """
 
 
 @contextlib.contextmanager
-def no_descriptors(pid):
+def no_descriptors(pid, limit=20):
     """Not even those that the process closes meanwhile."""
     with few_descriptors(pid):
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (20, resource.prlimit(pid, resource.RLIMIT_NOFILE)[1]))
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, resource.prlimit(pid, resource.RLIMIT_NOFILE)[1]))
         yield
 
 
@@ -139,6 +139,19 @@ def test_a_readiness_check_outlasts_a_shortage_of_descriptors(lab, check):
         wait_for(lambda: "at port 7" in job.stdout, "the line")
     assert job.wait().status == 0
     port.release()
+
+
+def test_a_guardian_whose_spare_descriptors_are_no_use_writes_the_result_when_the_shortage_ends(lab):
+    job = lab.start(lab.script("mark('up'); idle()"))
+    lab.await_marks("up")
+    guardian = psutil.Process(job.pid)
+    with no_descriptors(job.pid, limit=3):
+        held = guardian.num_fds()
+        os.kill(job.supervisor_pid, signal.SIGKILL)
+        wait_for(lambda: guardian.num_fds() <= held - 4, "the guardian to give up its spares")
+        switches = guardian.num_ctx_switches().voluntary
+        wait_for(lambda: not alive(job.pid) or guardian.num_ctx_switches().voluntary > switches + 3, "its tries")
+    assert (job.wait().status, job.culprit["cause"]) == (137, "unknown")
 
 
 def test_a_guardian_with_no_descriptor_free_still_writes_the_result_of_a_killed_supervisor(lab):

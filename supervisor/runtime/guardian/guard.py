@@ -59,6 +59,7 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     terminal.restore()
     if ending is None:
         shortage.release_descriptors()
+        shortage.import_module(".postmortem", __package__)
         from .postmortem import report_lost_supervisor
 
         os._exit(report_lost_supervisor(run, status))

@@ -13,6 +13,7 @@ from ...plan.values import signal_name
 from ...report.journal_reader import parse, read_journal
 from ...report.record import JobRecord
 from ...report.summary import short_summary, summary
+from ...system import shortage
 from ...system.linux import host_name
 from ..errors import internal_error
 from ..startup.run import Run
@@ -37,7 +38,7 @@ def report_lost_supervisor(run: Run, status: int) -> int:
             if select.select([], [2], [], 1.0)[1]:
                 os.write(2, f"{text}\n".encode(errors="replace")[: select.PIPE_BUF])
     with contextlib.suppress(OSError):
-        run.folder.write_result(record.result())
+        shortage.retry(lambda: run.folder.write_result(record.result()))
     return record.exit_code or 0
 
 
@@ -56,7 +57,7 @@ def _failure(run: Run, record: JobRecord, status: int) -> j.JobFinished:
 def _append(run: Run, record: Record) -> dict[str, object]:
     entry = {"event": event_of(type(record)), **fields_of(record), "level": "error", "time": time.time()}
     with contextlib.suppress(OSError):
-        descriptor = os.open(run.folder.journal, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        descriptor = shortage.retry(lambda: os.open(run.folder.journal, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600))
         with open(descriptor, "r+b") as journal:
             size = os.fstat(descriptor).st_size
             torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
