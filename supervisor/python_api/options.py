@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     name: str | None
     run_dir: AnyPath | None
     grace: Duration | None
+    stop_deadline: Duration | None
     kill_timeout: Duration | None
     fatal_exit_codes: Integers | None
     fatal_status: int | None
@@ -57,6 +58,7 @@ class Options(TypedDict, total=False):
     metrics_port: int | str | tuple[str, int] | None
     cgroup: bool | None
     node_timeout: Duration | None
+    on_node_stop: Literal["stop", "wait"] | None
     warning_signal: int | str | None
     max_requeues: int | None
 
