@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 ADDRESS_VARIABLE = "RANKWARDEN_SOCKET"
 #: The role's kind, where the probe is wanted. The first Python process of a unit adds `:PID`.
 PROBE_VARIABLE = "RANKWARDEN_PROBE"
+#: Set for the ranks of a torchrun inside a unit. Each launch has another value.
+LAUNCH_VARIABLE = "RANKWARDEN_LAUNCH"
 TEMPLATE_VARIABLE = "RANKWARDEN_TEMPLATE"
 #: The function of `rankwarden.launch`. All have one command, so this keeps their learnt imports apart.
 FUNCTION_VARIABLE = "RANKWARDEN_FUNCTION"

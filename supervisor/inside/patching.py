@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 #: On PYTHONPATH, it has Python load this package at start-up.
 BOOT_FOLDER = OUR_FOLDER + "boot"
+#: In place of an empty PYTHONPATH. In `$PYTHONPATH:src` that means the current folder, and `sitecustomize` keeps it so.
+BOOT_FOR_EMPTY = os.path.join(BOOT_FOLDER, ".")
 
 
 class PatchedFunction:

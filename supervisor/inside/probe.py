@@ -77,6 +77,7 @@ def install() -> None:
     imports.after_import("torch.distributed.rendezvous", _lazy("store.client", "choose_the_server"))
     imports.after_import("torch.distributed.distributed_c10d", _lazy("store.client", "separate_default_groups"))
     imports.after_import("torch.distributed.distributed_c10d", _lazy("groups", "ProcessGroups"))
+    imports.after_import("torch.distributed.launcher.api", _lazy("nested", "mark_launches"))
     imports.after_import("torch.cuda.graphs", _lazy("torch_hooks", "watch_graphs"))
     if os.environ.get(channel.KEEP_STATE_VARIABLE):
         imports.after_import("transformers.trainer", _lazy("state.transformers_trainer", "keep_state"))
@@ -142,7 +143,14 @@ def _send_hello(is_program: bool) -> None:
         dump_files = [stacks.install()] if _is_patched else []
     except OSError:
         dump_files = []
-    channel.send("hello", dump_files, program=is_program, answers=_is_patched)
+    channel.send("hello", dump_files, program=is_program, answers=_is_patched, nested=_place_in_launch())
+
+
+def _place_in_launch() -> tuple[str, int, int] | None:
+    if not (launch := os.environ.get(channel.LAUNCH_VARIABLE)):
+        return None
+    attempt, rank = (os.environ.get(name, "") for name in ("TORCHELASTIC_RESTART_COUNT", "RANK"))
+    return (launch, int(attempt), int(rank)) if attempt.isdecimal() and rank.isdecimal() else None
 
 
 def _on_framework() -> None:

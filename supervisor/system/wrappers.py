@@ -31,9 +31,9 @@ def unwrap(pid: int) -> Unwrapped:
     for process in tree[1:]:
         if process.parent in reading or procfs.link(process.pid, "fd/0") in pipes:
             reading.add(process.pid)
-    if not any(_is_python(process) for process in tree if process.pid not in reading):
+    if not any(is_python(process) for process in tree if process.pid not in reading):
         # In `cat data | python train.py`, the process that reads the pipe is the real program.
-        reading -= {process.pid for process in tree if _is_python(process)}
+        reading -= {process.pid for process in tree if is_python(process)}
     others = [process for process in tree if process.pid not in reading]
     return Unwrapped(
         shells=list(filter(_is_shell, others)),
@@ -60,5 +60,5 @@ def _is_shell(process: ProcessInfo) -> bool:
     return process.name in _SHELLS or process.name.endswith(".sh") if executable == "busybox" else executable in _SHELLS
 
 
-def _is_python(process: ProcessInfo) -> bool:
+def is_python(process: ProcessInfo) -> bool:
     return re.match("python|pypy", _executable(process)) is not None

@@ -42,12 +42,21 @@ class Message(Struct, kw_only=True, tag=_tag):
     spooled: int = 0
 
 
+class Nested(Struct, frozen=True, array_like=True):
+    """A process's place in a torchrun that runs inside its unit."""
+
+    launch: str
+    attempt: int
+    rank: int
+
+
 class Hello(Message):
     program: bool
     #: Whether it answers requests for stacks. False if it has no probe, and has only called our functions.
     answers: bool = True
     #: On a new connection, after the script has closed the last one.
     again: bool = False
+    nested: Nested | None = None
 
 
 class Fact(str, enum.Enum):

@@ -9,7 +9,8 @@ import sys
 
 folder = os.path.dirname(os.path.abspath(__file__))
 entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-if os.path.join(folder, ".") in entries and len(entries) > 1 and folder in sys.path:
+has_others = any(os.path.normpath(entry) != folder for entry in entries)
+if os.path.join(folder, ".") in entries and has_others and folder in sys.path:
     # Spelt so, it stands for an empty PYTHONPATH. Beside other entries, that would have meant the current folder.
     sys.path.insert(sys.path.index(folder), os.path.abspath(""))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]

@@ -20,6 +20,7 @@ from ...system.ports import is_taken
 from ..errors import guarded
 from ..probe.dispatch import ProbeDispatcher
 from ..probe.rank_states import ranks_among, states_of
+from ..processes import inner_ranks
 from ..processes.member import Member
 from ..units.launching import Launcher
 from ..units.store_server import StoreServer
@@ -93,7 +94,7 @@ class EvidenceCollector:
         self._probes.server.drain()
         found = []
         for member in self._suspects(suspect):
-            inside = [self._evidence(each) for each in member.inner.values()]
+            inside = [self._evidence(each) for each in member.inner.values() if inner_ranks.may_explain(member)]
             # A launcher such as mpirun counts only if no rank in it explains its exit.
             explained = any(each.failed_by_itself or each.rank_state for each in inside)
             found += inside if explained else [self._evidence(member)]

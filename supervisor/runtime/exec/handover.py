@@ -14,10 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from ...inside.exec import EXEC_VARIABLE
-from ...inside.patching import BOOT_FOLDER
+from ...inside.patching import BOOT_FOLDER, BOOT_FOR_EMPTY
 
-#: In place of an empty PYTHONPATH. In `$PYTHONPATH:src` that means the current folder, and `sitecustomize` keeps it so.
-_BOOT_FOR_EMPTY = os.path.join(BOOT_FOLDER, ".")
 _LAUNCHERS = ("torchrun", "accelerate", "accelerate-launch")
 _SHIM = """\
 #!{python} -IS
@@ -79,7 +77,7 @@ def with_handover(environ: Mapping[str, str], handover: Handover) -> dict[str, s
     if EXEC_VARIABLE in env:
         take_handover(env)  # Under another `exec`, the inner one serves.
     env[EXEC_VARIABLE] = json.dumps(msgspec.to_builtins(handover))
-    env["PYTHONPATH"] = os.pathsep.join([BOOT_FOLDER, env["PYTHONPATH"]]) if env.get("PYTHONPATH") else _BOOT_FOR_EMPTY
+    env["PYTHONPATH"] = os.pathsep.join([BOOT_FOLDER, env["PYTHONPATH"]]) if env.get("PYTHONPATH") else BOOT_FOR_EMPTY
     if handover.shims:
         env["PATH"] = os.pathsep.join([handover.shims, *os.get_exec_path(env)])
     return env
@@ -88,7 +86,7 @@ def with_handover(environ: Mapping[str, str], handover: Handover) -> dict[str, s
 def take_handover(environ: MutableMapping[str, str]) -> Handover:
     """Leaves the environment as it would be without `exec`."""
     handover = Handover(**json.loads(environ.pop(EXEC_VARIABLE)))
-    entries = ["" if each == _BOOT_FOR_EMPTY else each for each in environ.pop("PYTHONPATH", "").split(os.pathsep)]
+    entries = ["" if each == BOOT_FOR_EMPTY else each for each in environ.pop("PYTHONPATH", "").split(os.pathsep)]
     with contextlib.suppress(ValueError):
         entries.remove(BOOT_FOLDER)
     if path := os.pathsep.join(entries):

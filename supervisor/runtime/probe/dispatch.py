@@ -33,6 +33,11 @@ from .inspector import Inspector
 from .segments import Segments
 from .server import ProbeServer
 
+_NESTED = (
+    "this job starts a torchrun of its own, so rankwarden supervises that launcher as one rank. For warm restarts and "
+    "a grace for each rank, use `rankwarden exec -- COMMAND`, which serves the torchrun under COMMAND"
+)
+
 
 class ProbeDispatcher:
     def __init__(
@@ -51,6 +56,7 @@ class ProbeDispatcher:
         self.inspector = Inspector()
         self.oom = OomCounter()
         self.forked_with_grpc = False
+        self._has_told_of_nesting = False
         self._settings = settings
         self._members = members
         self._journal = journal
@@ -132,7 +138,7 @@ class ProbeDispatcher:
             return
         segments = self._segments["group" if member.role.in_group else "sinks"]
         variables, counts_before = self._framework.inner_rank_variables, client.counts
-        rank = inner_ranks.take(member, client, message, variables) if variables else None
+        rank = inner_ranks.take(member, client, message, variables)
         if message is None:
             self._on_disconnect(member, client, segments)
             return
@@ -143,8 +149,13 @@ class ProbeDispatcher:
             case m.Hello():
                 segments.note_start(client.pid)
                 self.hangs.on_hello(member, message)
+                if member.inner_launch and not self._has_told_of_nesting:
+                    self._has_told_of_nesting = True
+                    self._journal.record(j.Note(_NESTED))
             case m.Notice(what=what):
-                self._on_notice(member, client, what)
+                self._on_notice(member, rank if rank and client.nested else member, client, what)
+            case m.Raised() | m.Exiting() | m.LeftGroup() if client.nested:
+                pass  # Its torchrun decides what that means.
             case m.Raised(uncaught=True) if client.is_program:
                 self._journal.record(j.ProcessRaised(member.identity))
             case m.Exiting() if member.has_raised and client.pid == member.tree.pid:
@@ -199,7 +210,8 @@ class ProbeDispatcher:
             if requester == client.pid:
                 self._post(ev.WillNotExit(member.id_of(worker.pid), ev.KillReason.REQUESTER_GONE))
 
-    def _on_notice(self, member: Member, client: ProbeClient, what: Fact) -> None:
+    def _on_notice(self, member: Member, rank: Member, client: ProbeClient, what: Fact) -> None:
+        """`rank` is the member itself, or the rank of a torchrun in it."""
         is_rank = member.role.kind is Kind.RANK
         match what:
             case Fact.READY:
@@ -210,12 +222,12 @@ class ProbeDispatcher:
                 self.hangs.on_framework()
             case Fact.SIGTERM_PENDING:
                 self._exit_watchdog.on_sigterm(
-                    member, client, self._framework.servers_never_return and member.role.kind is Kind.RPC
+                    rank, client, self._framework.servers_never_return and member.role.kind is Kind.RPC
                 )
             case Fact.UNWINDING if client.is_program:
-                self._exit_watchdog.on_unwinding(member, client)
+                self._exit_watchdog.on_unwinding(rank, client)
             case Fact.HOLDING_SIGTERM:
-                self._exit_watchdog.on_holding(member, client)
+                self._exit_watchdog.on_holding(rank, client)
             case Fact.CHECKPOINTING | Fact.CHECKPOINT_OVER:
                 self._checkpoints.note(client, what == Fact.CHECKPOINTING)
             case Fact.JOINED_GROUP:
@@ -223,7 +235,7 @@ class ProbeDispatcher:
                 self._checkpoints.announce_saves()
             case Fact.COOPERATING if is_rank:
                 self.agreement.join(client)
-            case Fact.ASKED_TO_STOP if not is_rank:
+            case Fact.ASKED_TO_STOP if not is_rank or (client.nested and member.tree.signalled_at == math.inf):
                 client.order("stop_at", 0)
             case Fact.ASKED_TO_STOP if member.tree.signalled_at == math.inf:
                 # The SIGTERM was not ours. All ranks will now exit 0, which must not count as completing the job.

@@ -1,4 +1,4 @@
-"""The ranks inside a launcher such as mpirun. They are not our children, so only their probes report on them."""
+"""The ranks inside a launcher such as mpirun or torchrun. Only their probes report on them."""
 
 import math
 import signal
@@ -12,16 +12,24 @@ from ...system import procfs
 from .children import Tree
 from .member import Member
 from .probe_client import ProbeClient
+from .probe_reports import ProbeReports
+
+#: What a launcher, or a program that ran one, raises when a rank has failed.
+_LAUNCH_ERRORS = ("ChildFailedError", "CalledProcessError")
 
 
 def take(outer: Member, client: ProbeClient, message: m.Message | None, rank_variables: Sequence[str]) -> Member | None:
     """Pass a message on to the inner rank that it is about, and return that rank."""
-    if isinstance(message, m.Hello) and (rank := _rank_of(client.pid, rank_variables)) is not None:
+    if isinstance(message, m.Hello):
+        client.nested = message.nested
+        rank = _rank_of(client.pid, rank_variables) if rank_variables else _nested_rank(outer, message)
         # Under a shell, one program may follow another.
-        if message.program and (rank not in outer.inner or outer.inner[rank].tree.status == 0):
+        if rank is not None and message.program and (rank not in outer.inner or outer.inner[rank].tree.status == 0):
             outer.inner[rank] = _new_rank(outer, rank, client.pid)
         client.inner_rank = rank
     inner = None if client.inner_rank is None else outer.inner.get(client.inner_rank)
+    if client.nested and not rank_variables and outer.inner_launch != (client.nested.launch, client.nested.attempt):
+        return None
     if inner and message:
         inner.reports.take(client, message)
     elif inner:
@@ -32,6 +40,9 @@ def take(outer: Member, client: ProbeClient, message: m.Message | None, rank_var
 
 
 def programs_of(outer: Member) -> list[procfs.ProcessInfo]:
+    """The ranks that get a stop signal in their launcher's place. torchrun would restart its own, so it has none."""
+    if outer.inner_launch:
+        return []
     clients = (each.reports.clients.get(each.tree.pid) for each in outer.inner.values())
     return [client.process for client in clients if client]
 
@@ -43,7 +54,40 @@ def note_signal(outer: Member, signum: int) -> None:
 
 def with_inner_ranks(members: Iterable[Member]) -> list[Member]:
     """With each launcher replaced by the ranks in it."""
-    return [each for member in members for each in member.inner.values() or [member]]
+    return [each for member in members for each in (member.inner.values() if _is_launching(member) else [member])]
+
+
+def may_explain(outer: Member) -> bool:
+    """Whether the unit's end may be due to a rank in it. A program can outlive a launch, and fail in its own way."""
+    raised, tree = outer.reports.script.raised, outer.tree
+    if not outer.inner_launch:
+        return True
+    if raised and raised.uncaught and raised.at < tree.signalled_at:
+        return tree.status != 0 and any(name in raised.traceback for name in _LAUNCH_ERRORS)
+    if tree.signalled_at < tree.exited_at:
+        return any(each.tree.exited_at > tree.signalled_at for each in outer.inner.values())
+    return tree.status != 0
+
+
+def _is_launching(member: Member) -> bool:
+    return any(each.tree.status is None or not member.inner_launch for each in member.inner.values())
+
+
+def _nested_rank(outer: Member, hello: m.Hello) -> int | None:
+    """Follows one launch at a time, and only where the unit is there to launch: not where it is a rank itself."""
+    nested, is_running = hello.nested, _is_launching(outer)
+    if nested is None:
+        if hello.program and not hello.again and not is_running:
+            outer.inner, outer.inner_launch = {}, None
+        return None
+    own_clients = (each for each in outer.reports.clients.values() if each.nested is None)
+    if outer.role.count > 1 or any(m.Fact.JOINED_GROUP in each.facts for each in own_clients):
+        return None
+    launch, followed = (nested.launch, nested.attempt), outer.inner_launch
+    is_restart = followed is not None and followed[0] == nested.launch and followed[1] < nested.attempt
+    if hello.program and launch != followed and (is_restart or not is_running):
+        outer.inner, outer.inner_launch = {}, launch
+    return nested.rank if launch == outer.inner_launch else None
 
 
 def _new_rank(outer: Member, rank: int, pid: int) -> Member:
@@ -52,6 +96,7 @@ def _new_rank(outer: Member, rank: int, pid: int) -> Member:
     # Its position is past those of the launchers, so that unit ids stay unique.
     inner = Member(UnitId(outer.role.name, outer.role.count + rank), outer.role, outer.attempt, rank, tree)
     inner.owner, inner.streams, inner.ready = outer.unit, outer.streams, True
+    inner.reports = ProbeReports(of_inner_rank=True)
     return inner
 
 
@@ -60,6 +105,10 @@ def _note_end(outer: Member, inner: Member) -> None:
     others_failed = any(each.tree.status or each.has_raised for each in outer.inner.values() if each is not inner)
     tree.exited_at = time.monotonic()
     tree.status = status_of_inner_rank(reports.script, reports.crashes.get(tree.pid))
+    sigterm_at = reports.script.sigterm_at
+    if outer.inner_launch and any(_failed_at(each) < sigterm_at < math.inf for each in outer.inner.values()):
+        # torchrun stops the rest when one has failed.
+        tree.signalled_at, tree.stop_signal = min(tree.signalled_at, sigterm_at), signal.SIGTERM
     if tree.status is None:
         tree.status = -signal.SIGKILL
         # The launcher kills the rest when one has failed.
@@ -67,7 +116,12 @@ def _note_end(outer: Member, inner: Member) -> None:
             inner.was_killed, tree.signalled_at = True, min(tree.signalled_at, tree.exited_at)
 
 
+def _failed_at(inner: Member) -> float:
+    script = inner.reports.script
+    raised_at = script.raised.at if script.raised else math.inf
+    return min(raised_at, script.leaving_at, inner.tree.exited_at) if inner.tree.status or script.raised else math.inf
+
+
 def _rank_of(pid: int, variables: Sequence[str]) -> int | None:
-    environ = dict(entry.partition(b"=")[::2] for entry in procfs.read(f"/proc/{pid}/environ").split(b"\0"))
-    values = (environ.get(name.encode(), b"") for name in variables)
-    return next((int(value) for value in values if value.isdigit()), None)
+    environ = procfs.environment(pid)
+    return next((int(environ[name]) for name in variables if environ.get(name, "").isdecimal()), None)

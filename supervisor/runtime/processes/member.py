@@ -51,6 +51,10 @@ class Member:
         #: If it is a launcher such as mpirun: the ranks in it. Their `owner` is this unit.
         self.inner: dict[int, Member] = {}
         self.owner = unit
+        #: If those are a torchrun's: its launch and its attempt. It stops and restarts them, and we only watch.
+        self.inner_launch: tuple[str, int] | None = None
+        #: The script that Python is to run, if it is a shell script.
+        self.shell_script: str | None = None
 
     @property
     def has_raised(self) -> bool:

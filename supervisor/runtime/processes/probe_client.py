@@ -5,7 +5,7 @@ import collections
 import os
 import socket
 
-from ...core.records.probe_messages import Counts, Fact
+from ...core.records.probe_messages import Counts, Fact, Nested
 from ...system import descendants
 from ...system.procfs import ProcessInfo
 from ...system.shortage import is_shortage
@@ -28,6 +28,8 @@ class ProbeClient:
         self.answers = False
         self.worker: int | None = None
         self.inner_rank: int | None = None
+        #: Set under a torchrun that runs inside the unit.
+        self.nested: Nested | None = None
         self.counts = Counts()
         self.facts: set[Fact] = set()
         self.knows_a_peer_left = False

@@ -16,7 +16,8 @@ _REMEMBERED_WORKERS = 256
 
 
 class ProbeReports:
-    def __init__(self) -> None:
+    def __init__(self, of_inner_rank: bool = False) -> None:
+        self._of_inner_rank = of_inner_rank
         self.clients: dict[int, ProbeClient] = {}
         #: The pids of its programs. Under a shell, one that has ended is dropped when the next begins.
         self.programs: list[int] = []
@@ -56,9 +57,9 @@ class ProbeReports:
         match message:
             case m.Hello():
                 client.is_program, client.answers = message.program, message.answers
-                if message.program and message.again and client.pid in self.programs:
+                if self._is_own(client) and message.again and client.pid in self.programs:
                     self.script.vanished = False
-                elif message.program:
+                elif self._is_own(client):
                     self.programs = [pid for pid in self.programs if pid in self.clients and pid != client.pid]
                     if not self.programs:
                         self.script, self.dead_thread = ScriptEnd(), None
@@ -73,19 +74,19 @@ class ProbeReports:
                     self._is_several_ranks |= sum(what in each.facts for each in self.clients.values()) > 1
                 elif what == Fact.CHECKPOINT_OVER:
                     client.facts.discard(Fact.CHECKPOINTING)
-                elif what in (Fact.SIGTERM_PENDING, Fact.HOLDING_SIGTERM, Fact.UNWINDING) and client.is_program:
+                elif what in (Fact.SIGTERM_PENDING, Fact.HOLDING_SIGTERM, Fact.UNWINDING) and self._is_own(client):
                     self.script.sigterm_at = min(self.script.sigterm_at, message.at)
-            case m.Raised() if client.is_program and not (self.script.raised and self.script.raised.uncaught):
+            case m.Raised() if self._is_own(client) and not (self.script.raised and self.script.raised.uncaught):
                 self.script.raised = Raised(message.message, message.traceback, message.at, message.uncaught)
-            case m.Handled() if client.is_program:
+            case m.Handled() if self._is_own(client):
                 self.script.handled = Raised(message.message, message.traceback, message.at, uncaught=False)
-            case m.StuckIn(message=text) if client.is_program:
+            case m.StuckIn(message=text) if self._is_own(client):
                 self.script.stuck_in = Raised(text, message.traceback, uncaught=False) if text else None
             case m.ThreadDied():
                 self.dead_thread = DeadThread(message.name, message.message, message.traceback)
             case m.Exiting() | m.Finalizing():
                 client.facts.add(Fact.EXITING if isinstance(message, m.Exiting) else Fact.FINALIZING)
-                if client.is_program:
+                if self._is_own(client):
                     self.script.is_exiting, self.script.exit_code = True, message.code
                     self.script.leaving_at = min(self.script.leaving_at, message.at)
             case m.Progress(counts=counts):
@@ -103,10 +104,14 @@ class ProbeReports:
                 client.worker = self.workers[client.pid] = index or 0
                 _trim(self.workers)
 
+    def _is_own(self, client: ProbeClient) -> bool:
+        """How the ranks of a nested torchrun end says nothing of the unit, since torchrun may restart them."""
+        return client.is_program and (self._of_inner_rank or client.nested is None)
+
     def disconnect(self, client: ProbeClient) -> None:
         if self.clients.get(client.pid) is client:
             del self.clients[client.pid]
-        self.script.vanished |= client.is_program and Fact.FINALIZING not in client.facts
+        self.script.vanished |= self._is_own(client) and Fact.FINALIZING not in client.facts
         if "Fatal Python error" in (dump := client.read_dump()):
             self.crashes[client.pid] = dump
             _trim(self.crashes)

@@ -11,9 +11,16 @@ from ...core.records.identity import UnitId
 from ...core.records.outcome import Ending
 from ...core.records.placement import Placement
 from ...frameworks.base import Framework
-from ...inside.channel import ADDRESS_VARIABLE, KEEP_STATE_VARIABLE, LOADER_VARIABLE, PROBE_VARIABLE, STORE_VARIABLE
+from ...inside.channel import (
+    ADDRESS_VARIABLE,
+    KEEP_STATE_VARIABLE,
+    LAUNCH_VARIABLE,
+    LOADER_VARIABLE,
+    PROBE_VARIABLE,
+    STORE_VARIABLE,
+)
 from ...inside.exec import EXEC_VARIABLE
-from ...inside.patching import BOOT_FOLDER
+from ...inside.patching import BOOT_FOLDER, BOOT_FOR_EMPTY
 from ...plan import placeholders
 from ...plan.commands import Hook
 from ...plan.model import Kind, Role
@@ -21,7 +28,7 @@ from ...system.ports import Port, is_taken
 from ...system.spawn import Launch
 from ..startup.layout import RankLayout
 from ..startup.run import Run
-from ..warm.eligibility import ARGUMENTS
+from ..warm.eligibility import ARGUMENTS, names_python
 from .store_port import StorePort
 
 
@@ -136,7 +143,7 @@ class Launcher:
                 env[LOADER_VARIABLE] = run.plan.settings.loader_start
             if run.plan.settings.keep_state and role.kind is Kind.RANK:
                 env[KEEP_STATE_VARIABLE] = "1"
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT_FOLDER, env.get("PYTHONPATH")]))
+            env["PYTHONPATH"] = _with_probe(env.get("PYTHONPATH"), role.command[0])
         if (first := self.layout.placement.sites[0]).serves_store and self.layout.in_world(role):
             ports = [self.master_port, *filter(None, [run.plan.meeting.endpoint_port])]
             env[STORE_VARIABLE] = " ".join(map(str, [first.address, *ports]))
@@ -216,6 +223,12 @@ class Launcher:
         return lambda template: placeholders.expand(template, value_of)
 
 
+def _with_probe(path: str | None, program: str) -> str:
+    if path:
+        return os.pathsep.join([BOOT_FOLDER, path])
+    return BOOT_FOLDER if names_python(program) else BOOT_FOR_EMPTY
+
+
 _ABOUT_ONE_PROCESS = (
     "RANKWARDEN_ROLE",
     "RANKWARDEN_INDEX",
@@ -226,4 +239,5 @@ _ABOUT_ONE_PROCESS = (
     KEEP_STATE_VARIABLE,
     STORE_VARIABLE,
     EXEC_VARIABLE,
+    LAUNCH_VARIABLE,
 )

@@ -33,6 +33,7 @@ from .error_file import recorded_exception
 from .launching import AttemptPlacement, Launcher
 from .starting import UnitStarter
 from .store_server import StoreServer
+from .wrapper_hints import WrapperHints
 
 #: Helpers such as multiprocessing's resource tracker exit within this after their rank, and are not reported.
 _REPORT_AFTER = 1.0
@@ -77,7 +78,8 @@ class UnitManager:
         self._launcher = launcher
         self._post = post
         self._present: set[UnitId] = set()
-        self._unit_starter = UnitStarter(processes, journal, router, starter, probes.hangs, launcher, post)
+        self._hints = WrapperHints(journal, run.plan.settings.probe)
+        self._unit_starter = UnitStarter(processes, journal, router, starter, probes.hangs, launcher, self._hints, post)
         self._evidence_reads = BoundedWait(_EVIDENCE_WAIT)
 
     def begin_attempt(self, attempt: int, agreed: AttemptPlacement | None) -> str | None:
@@ -155,7 +157,7 @@ class UnitManager:
             if process.pid in outer.pool_workers:
                 descendants.send(outer.pool_workers[process.pid][1], signal.SIGKILL)
         elif client := outer.reports.clients.get(process.pid):
-            member = outer if process.inner_rank is None else outer.inner[process.inner_rank]
+            member = outer if process.inner_rank is None else outer.inner.get(process.inner_rank, outer)
             member.reports.script.was_ended = True
             member.was_killed |= reason is ev.KillReason.PEER_IS_DEAD
             self._journal.record(_KILL_RECORDS[reason](member.identity))
@@ -226,6 +228,8 @@ class UnitManager:
 
     def _report_exit(self, member: Member, status: int) -> None:
         member.stop_checking()
+        if status:
+            self._hints.on_failure(member)
         self._journal.record(j.ProcessExited(member.identity, status=status, step=member.reports.step))
         self._probes.on_exit(member)
         self._post(ev.Exited(member.unit, status))

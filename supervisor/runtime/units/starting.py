@@ -25,6 +25,7 @@ from ..processes.retrying import retrying
 from ..warm.eligibility import Cold, PythonCommand
 from ..warm.starter import Starter
 from .launching import Launcher
+from .wrapper_hints import WrapperHints, is_shell_script
 
 #: A rank needs its error file's folder only if it fails, so it does not wait long for the disk that holds it.
 _FOLDER_WAIT = 1.0
@@ -39,6 +40,7 @@ class UnitStarter:
         starter: Starter,
         hangs: HangWatch,
         launcher: Launcher,
+        hints: WrapperHints,
         post: Callable[[ev.Event], None],
     ) -> None:
         self._processes = processes
@@ -47,6 +49,7 @@ class UnitStarter:
         self._starter = starter
         self._hangs = hangs
         self._launcher = launcher
+        self._hints = hints
         self._post = post
         self._lookups, self._folders = Batch(), BoundedWait(_FOLDER_WAIT)
         self._warm_ups: list[asyncio.Task[None]] = []
@@ -105,7 +108,8 @@ class UnitStarter:
     def _look_up(self, member: Member, launch: Launch, script: str | None) -> PythonCommand | Cold:
         """On a thread: all that the start needs from the user's file systems."""
         if script is not None and not script.startswith("-") and os.path.isdir(launch.cwd or "."):
-            _require_script(os.path.join(launch.cwd or "", script))
+            _require_script(path := os.path.join(launch.cwd or "", script))
+            member.shell_script = script if is_shell_script(path) else None
         if member.readiness:
             member.readiness.note_old_file()
         return self._starter.command_of(launch)
@@ -135,6 +139,7 @@ class UnitStarter:
 
     def _on_start(self, member: Member) -> None:
         self._hangs.on_start(member)
+        self._hints.on_start(member)
         for stream in member.streams:
             stream.start_reading()
             if member.role.kind is Kind.RANK:

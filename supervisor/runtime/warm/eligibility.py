@@ -28,9 +28,13 @@ class PythonCommand(Struct, frozen=True):
     module: str | None = None
 
 
+def names_python(program: str) -> bool:
+    return re.fullmatch(r"python[0-9.]*t?", os.path.basename(program)) is not None
+
+
 def python_command(launch: Launch) -> PythonCommand:
     program, *words = launch.argv
-    if not re.fullmatch(r"python[0-9.]*t?", os.path.basename(program)):
+    if not names_python(program):
         raise Cold("the command is not Python", quiet=True)
     folders = [launch.cwd or ""] if "/" in program else os.get_exec_path(launch.env)
     found = next(filter(_is_program, (os.path.join(folder, program) for folder in folders)), None)

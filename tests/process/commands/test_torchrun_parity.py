@@ -31,7 +31,7 @@ def observe(lab, launcher, words, env):
 def without_documented_differences(seen, fixed_port):
     """Each rule here is a row of the table in docs/torchrun.md."""
     env = {name: value for name, value in seen["env"].items() if not name.startswith("RANKWARDEN_")}
-    env["PYTHONPATH"] = re.sub(r"^[^:]*/inside/boot:?", "", env.get("PYTHONPATH", ""))
+    env["PYTHONPATH"] = re.sub(r"^[^:]*/inside/boot(/\.)?:?", "", env.get("PYTHONPATH", ""))
     env["TORCHELASTIC_ERROR_FILE"] = env["TORCHELASTIC_ERROR_FILE"].partition("/attempt_")[2]
     env["TORCHELASTIC_RUN_ID"] = re.sub(UUID, "<uuid>", env["TORCHELASTIC_RUN_ID"])
     if not fixed_port:

@@ -180,3 +180,12 @@ def test_a_line_that_run_refuses_is_left_to_torchrun(lab):
     job = start(lab, f"torchrun --max-restarts={2**64} job.py").wait()
     assert job.status == 0 and "left to its own launcher" in job.stderr
     assert [each[0] for each in noted(lab)] == [None]
+
+
+def test_a_launcher_that_a_rank_starts_is_part_of_that_rank(lab):
+    lab.script(
+        NOTES_ITS_JOB + "\nif not sys.argv[1:]:\n    subprocess.run(['torchrun', 'job.py', 'inner'], check=True)"
+    )
+    job = start(lab, "torchrun job.py").wait()
+    assert (job.status, [each[0] for each in noted(lab)]) == (0, [str(job.run_dir)] * 2)
+    assert job.stderr.count("rankwarden: starting") == 1
