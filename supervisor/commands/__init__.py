@@ -16,7 +16,7 @@ _COMMANDS = {
     "check": "jobfiles",
     "ls": "viewing",
     "status": "viewing",
-    "logs": "viewing",
+    "logs": "logs",
     "stacks": "viewing",
     "report": "report",
     "wait": "control",
