@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from harness import ROOT
 from rankwarden.commands import viewing
+from rankwarden.commands.logs import logs
 from rankwarden.report import journal_search
 from rankwarden.report.journal_reader import read_journal
 from rankwarden.report.latest_state import latest_state
@@ -47,8 +48,8 @@ def add_job(folder, attempts, with_logs=()):
     folder.mkdir(parents=True)
     (folder / "events.jsonl").write_text("".join(journal_of(attempts, id=folder.name, name=folder.name[:-2])))
     for attempt in with_logs:
-        (logs := folder / f"logs/trainer/attempt_{attempt}/0").mkdir(parents=True)
-        (logs / "stdout.log").write_text(f"attempt {attempt}\n")
+        (place := folder / f"logs/trainer/attempt_{attempt}/0").mkdir(parents=True)
+        (place / "stdout.log").write_text(f"attempt {attempt}\n")
     return folder
 
 
@@ -79,19 +80,19 @@ def test_the_two_ends_of_a_journal_give_the_same_status_as_all_of_it(tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("command", "words"), [(viewing.ls, []), (viewing.ls, ["--json"]), (viewing.status, []), (viewing.logs, [])]
+    ("command", "words"), [(viewing.ls, []), (viewing.ls, ["--json"]), (viewing.status, []), (logs, [])]
 )
 def test_a_command_reads_little_of_a_long_journal(jobs, command, words):
     journal = add_job(jobs / "old-1", OLD, with_logs=[0, OLD - 1]) / "events.jsonl"
     assert bytes_read_by(lambda: output_of(command, *words)) < journal.stat().st_size / 8
-    assert str(OLD - (command is viewing.logs)) in output_of(command, *words)
+    assert str(OLD - (command is logs)) in output_of(command, *words)
 
 
 def test_logs_finds_every_attempt_that_was_kept(jobs):
     kept = [0, 1, 77, 79, *range(290, 300)]
     add_job(jobs / "old-1", 300, with_logs=kept)
-    assert output_of(viewing.logs, "--rank=0") == "".join(f"attempt {each}\n" for each in kept)
-    assert output_of(viewing.logs, "--rank=0", "--attempt=77") == "attempt 77\n"
+    assert output_of(logs, "--rank=0") == "".join(f"attempt {each}\n" for each in kept)
+    assert output_of(logs, "--rank=0", "--attempt=77") == "attempt 77\n"
 
 
 def calls_while_following(folder, monkeypatch, seconds=2):
