@@ -334,6 +334,9 @@ class Leader:
     def _is_between_rounds(self) -> bool:
         board = self._board
         is_settled = board.halt is Halt.CHANGE or (board.halt is Halt.FAILURE and board.decided_round == board.round)
+        # Until it has gone, a node that is to be replaced may be writing its kept state, or sending it to its partners.
+        if any(each and each.node.is_replaceable and each.node.id in board.dismissed for each in self._round_reports()):
+            return False
         return board.round == 0 or (is_settled and self._is_cleared() and self._is_past(self._not_before))
 
     def _form_round(self) -> None:
@@ -348,7 +351,8 @@ class Leader:
         chosen = roster.choose(candidates, board.sites, terms.most)
         if len(chosen) < terms.fewest:
             self._since.pop("enough", None)
-            if self._has_lasted("too few", timeout := terms.rejoin_timeout if board.round else terms.join_timeout):
+            has_run = board.round or any(each.past for each in chosen)
+            if self._has_lasted("too few", timeout := terms.rejoin_timeout if has_run else terms.join_timeout):
                 board.ending = failed(Verdict(too_few_nodes(board, chosen, terms.fewest, timeout, self._own.host)))
             return
         self._since.pop("too few", None)

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import wait_for
+from harness import orderly, role, wait_for
 from nodes import Nodes, finish_alike
 from rankwarden.system.ports import Port
 
@@ -90,3 +90,18 @@ def test_a_node_that_waits_for_the_store_can_be_stopped_or_gives_up(lab, static)
     second.await_event("store_awaited")
     evict(second)
     assert third.wait().culprit["cause"] == "node_lost" and "no store at" in third.culprit["message"]
+
+
+def test_a_node_with_two_stages_of_sinks_leaves_and_the_last_to_be_stopped_runs_on_finish(lab):
+    roles = orderly("db", kind="sink"), orderly("logger", kind="sink", after=["db"]), role("trainer", SCRIPT)
+    hook = ["sh", "-c", "echo finished >>notes"]
+    (port := Port()).release()
+    flags = *WAIT, "--nnodes=2", f"--master-port={port.number}", lab.job_file(*roles, on_finish=hook)
+    first, second = (lab.start(f"--node-rank={node}", *flags, command="up") for node in (0, 1))
+    second.run_dir /= "node-1"
+    lab.await_marks("up0.0", "up0.1")
+    evict(first)
+    second.await_event("store_awaited")
+    assert lab.notes[-2:] == ["stop logger", "stop db"]
+    evict(second)
+    assert lab.notes[-3:] == ["stop logger", "stop db", "finished"]

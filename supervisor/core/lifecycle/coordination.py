@@ -25,6 +25,7 @@ class Coordination:
         self.own_stop: Stop | None = None
         self.wants_restart = False
         self._plan = plan
+        self._last_sink_stage = sum(not stage[0].in_group for stage in plan.stages) - 1
         self._stopper = stopper
         self._turn = turn
 
@@ -52,7 +53,9 @@ class Coordination:
     def may_stop(self, stage: int) -> bool:
         if not self.has_leader or self.is_cut_off or stage == len(self._plan.stages) - 1:
             return True
-        is_ordered = not self.is_in_round or (self.orders.halt is not None and stage >= self.orders.may_stop)
+        # The nodes that stay keep their sinks, so one that leaves waits only for their groups to be gone.
+        waits_for = max(stage, self._last_sink_stage) if self.orders.dismissed else stage
+        is_ordered = not self.is_in_round or (self.orders.halt is not None and waits_for >= self.orders.may_stop)
         return is_ordered or self._is_overdue(stage + 1)
 
     def has_enough_evidence(self, failure: Failure) -> bool:

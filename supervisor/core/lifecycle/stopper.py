@@ -66,8 +66,7 @@ class Stopper:
             self._forget(unit)
         elif unit.phase is not Phase.KILLED:
             self._turn.do(act.Kill(unit.id))
-            left = max(self._gone_by - self._turn.now, _LEAST_KILL_TIMEOUT)
-            self._units.move(unit, Phase.KILLED, self._turn.now + min(self._plan.settings.kill_timeout, left))
+            self._units.move(unit, Phase.KILLED, self._turn.now + self._kill_timeout)
 
     def kill_process(self, unit: Unit, process: ProcessId, reason: KillReason) -> None:
         is_being_stopped = unit.phase in (Phase.STOPPING, Phase.KILLED)
@@ -122,9 +121,13 @@ class Stopper:
 
     def _shorten(self) -> None:
         for unit in self._units.of(self._plan.roles):
-            soon = self._turn.now + self._grace(unit.role)
-            if unit.phase is Phase.STOPPING and unit.deadline is not None and unit.deadline > soon:
-                self._units.move(unit, Phase.STOPPING, soon)
+            soon = self._turn.now + (self._kill_timeout if unit.phase is Phase.KILLED else self._grace(unit.role))
+            if unit.phase in (Phase.STOPPING, Phase.KILLED) and unit.deadline is not None and unit.deadline > soon:
+                self._units.move(unit, unit.phase, soon)
+
+    @property
+    def _kill_timeout(self) -> float:
+        return min(self._plan.settings.kill_timeout, max(self._gone_by - self._turn.now, _LEAST_KILL_TIMEOUT))
 
     def _grace(self, role: Role) -> float:
         left = max(0.0, self.limit_of(role) - self._turn.now)

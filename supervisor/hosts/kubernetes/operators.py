@@ -50,7 +50,7 @@ def place(settings: Settings, environ: Mapping[str, str]) -> Settings:
 
 
 def warnings(settings: Settings, environ: Mapping[str, str]) -> list[str]:
-    if settings.nnodes is None and not settings.standalone and not _is_under_a_launcher(environ):
+    if settings.nnodes in (None, (1, 1)) and not settings.standalone and not _is_under_a_launcher(environ):
         with contextlib.suppress(PlanError):
             if (pods := _pods(environ)) and pods.nodes[1] > 1:
                 return [

@@ -43,7 +43,7 @@ class BoardLogger:
         if self._timer:
             self._timer.cancel()
         is_between_rounds = not board.round or board.halt is Halt.CHANGE or board.decided_round == board.round
-        if is_between_rounds and not board.ending:
+        if is_between_rounds and not (board.ending or own_id in board.dismissed):
             self._timer = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._report_waiting, board)
 
     def on_overheard(self, board: Board) -> None:

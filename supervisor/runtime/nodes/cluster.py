@@ -81,8 +81,9 @@ class Cluster:
         self._unanswered: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self._stranded = False
-        #: Of the nodes that were left waiting when the store's node went.
-        self._is_first_to_stay = False
+        #: The members that were left waiting when the store's node went, and this node's id among them.
+        self._stayers: list[str] = []
+        self._stayed_as = ""
         self._fence: float | None = None
         peers.post, peers.hold = self._ask, self._hold
 
@@ -106,7 +107,9 @@ class Cluster:
         """Exactly one node should run `on_finish`."""
         node, board = self._node, self._board
         if node is None or board is None:
-            return self._is_first_to_stay and self._lifecycle.position.stop is None
+            # If this node is stopped, any other goes on waiting.
+            is_over = self._lifecycle.position.stop is None or len(self._stayers) == 1
+            return is_over and self._stayers[:1] == [self._stayed_as]
         if board.ending is None:
             return self._membership.store_has_gone and node.index == 1
         return board.finish_hook_node == node.id
@@ -207,8 +210,9 @@ class Cluster:
     def on_store_left(self) -> None:
         assert self._node and self._node.board
         board = self._node.board
-        staying = [site.id for site in board.sites if site.id not in (*board.lost, *board.dismissed)]
-        self._is_first_to_stay = staying[:1] == [self._node.id] if board.round else self._is_first_to_stay
+        if board.round:
+            self._stayers = [site.id for site in board.sites if site.id not in (*board.lost, *board.dismissed)]
+            self._stayed_as = self._node.id
         self._reporter.remember(board)
         self._node.forget_job()
         self._board, self._peers.others = None, ()

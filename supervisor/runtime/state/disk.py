@@ -73,9 +73,13 @@ class Disk:
     async def remove_older(self, written: Collection[Key], resumed: Key | None) -> None:
         """Only what is older than a step that is known to be whole. On disks of their own, nodes cannot see that."""
         listed = await asyncio.to_thread(self.folder.holdings)
-        whole = [each.key for each in listed if each.key in written and len(each.ranks) == each.world]
-        if newest := max([*whole, *filter(None, [resumed])], default=None):
-            await asyncio.to_thread(self.folder.remove, lambda key: key.lineage == newest.lineage and key < newest)
+        whole = {each.key for each in listed if len(each.ranks) == each.world}
+        if newest := max([*whole.intersection(written), *filter(None, [resumed])], default=None):
+            # `resumed` may have been whole only in memory, and a node that leaves writes only its own part.
+            spared = max((key for key in whole if key.lineage == newest.lineage), default=None)
+            await asyncio.to_thread(
+                self.folder.remove, lambda key: key.lineage == newest.lineage and key < newest and key != spared
+            )
 
     async def remove_lineage(self, lineage: int) -> None:
         await asyncio.to_thread(self.folder.remove, lambda key: key.lineage == lineage)

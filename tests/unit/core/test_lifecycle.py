@@ -139,6 +139,15 @@ def test_a_hosts_deadline_leaves_time_for_the_later_stages():
     assert core.deadline == 200
 
 
+def test_a_stop_deadline_ends_the_wait_for_a_process_that_was_killed_before_it():
+    core = Lifecycle(make_plan("job", Settings(), [Role(name="r", command=("x",), grace=1)]))
+    feed(core, 0, ev.Begin(), ev.AttemptOpened(), ev.BecameReady(RANKS[0]), ev.RestartRequested())
+    assert feed(core, 1, ev.TimePassed()) == [act.Kill(RANKS[0])]
+    feed(core, 2, ev.HostDeadline(10, gone_by=11), ev.StopRequested(signal.SIGTERM))
+    assert core.deadline == 11
+    assert feed(core, 11, ev.TimePassed())[-1].ending.outcome is Outcome.STOPPED
+
+
 @pytest.mark.parametrize(("life", "restarts"), [(59, 5), (60, 20)])
 def test_a_rank_is_restarted_alone_five_times_unless_it_lives_long(life, restarts):
     role = Role(name="r", command=("x",), grace=1800, on_failure=OnFailure.RESTART_SELF)

@@ -65,6 +65,12 @@ def test_variables_that_do_not_say_enough_are_an_error_and_not_a_job_of_one(word
         placed(words)
 
 
+def test_one_node_draws_the_warning_even_if_a_script_has_spelt_it_out():
+    assert operators.warnings(Settings(nnodes=(1, 1)), environment(VOLCANO))
+    assert not operators.warnings(Settings(nnodes=(1, 1), standalone=True), environment(VOLCANO))
+    assert not operators.warnings(Settings(nnodes=(3, 3)), environment(VOLCANO))
+
+
 def test_a_ranks_own_variables_are_no_reason_to_warn():
     assert operators.warnings(Settings(), environment(VOLCANO))
     assert not operators.warnings(Settings(), environment(f"{VOLCANO} {LWS} LOCAL_RANK=0"))
