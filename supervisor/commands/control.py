@@ -38,7 +38,8 @@ def wait(job: str | None, timeout: str | None) -> None:
         why = f": {culprit_line(result['culprit'], found.header.roles)}" if result["culprit"] else ""
         ending = f"{found.header.id} {result['outcome']} (exit {result['exit_code']}){why}"
         click.echo(plain(f"rankwarden: {ending}"), err=True)
-    sys.exit(result["exit_code"])
+    # Earlier releases did not write this key.
+    sys.exit(result.get("fatal_status") or result["exit_code"])
 
 
 @click.command()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import linecache
 import marshal
@@ -31,6 +32,8 @@ class Call:
             named = named.func
         self.name = str(getattr(named, "__name__", type(named).__name__)).strip("<>")
         self.module = str(getattr(named, "__module__", None))
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise LaunchError(f"{self.name} is a generator function, so a call would run none of its code")
         #: Heavy libraries that a rank will import before any of the user's code runs.
         self.leading_imports: list[str] = []
         self._pending: tuple[object, ...] = function, tuple(args)
@@ -41,6 +44,8 @@ class Call:
         pickler, pending, self._pending = _CallPickler(file), self._pending, ()
         try:
             with _by_value_unless_importable(self.module):
+                # First, since a module that the function needs may parse them as it is imported.
+                pickler.dump(sys.argv)
                 pickler.dump(pending)
                 self._classes = list(pickler.classes)
                 pickler.dump((self._classes, dict(pickler.names), dict(pickler.sources)))

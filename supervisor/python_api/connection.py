@@ -114,5 +114,7 @@ class Connection:
         # The attendant has removed it, unless it was killed.
         if folder := self.heard.get("started", {}).get("call_folder"):
             shutil.rmtree(folder, ignore_errors=True)
+        # It refers to the job, and that cycle would keep the job's values until the next garbage collection.
+        del self._on_end
         self.is_over.set()
         self.has_answered.set()

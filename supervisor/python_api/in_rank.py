@@ -56,6 +56,10 @@ def load(main: dict[str, Any]) -> tuple[Callable[..., object], Sequence[object],
     try:
         with open(os.path.join(os.environ[FOLDER_VARIABLE], CALL_FILE), "rb") as file:
             unpickler = pickle.Unpickler(file)
+            argv = unpickler.load()
+            # A spawned worker has been given the rank's.
+            if main["__name__"] == "__main__":
+                sys.argv[:] = argv
             function, args = unpickler.load()
             classes, names, sources = unpickler.load()
     finally:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -91,11 +92,7 @@ class Job:
     def wait(self, timeout: Duration | None = None) -> Result:
         """Return the result once the job is gone. After a TimeoutError or an interrupt, the job goes on."""
         self._require_owner()
-        try:
-            seconds = None if timeout is None else duration(plain(timeout))
-        except PlanError as error:
-            raise ValueError(f"timeout: {error}") from None
-        if not self._connection.is_over.wait(seconds):
+        if not self._connection.is_over.wait(seconds := _seconds_of(timeout)):
             raise TimeoutError(f"{self.id} is still running after {seconds:g} s")
         with self._lock:
             if self._result is None:
@@ -168,6 +165,16 @@ class Job:
             if isinstance(value, LostValue):
                 print(f"rankwarden: warning: {value}", file=sys.stderr)
         return values
+
+
+def _seconds_of(timeout: Duration | None) -> float | None:
+    """The time left to a deadline may be negative, or infinite."""
+    if (value := plain(timeout)) in (None, math.inf):
+        return None
+    try:
+        return duration(0 if isinstance(value, int | float) and value < 0 else value)
+    except PlanError as error:
+        raise ValueError(f"timeout: {error}") from None
 
 
 @atexit.register

@@ -165,7 +165,7 @@ def plain(value: object) -> object:
             return float(value)
         case Mapping():
             return {str(plain(key)): plain(item) for key, item in value.items()}
-        case list() | tuple() | set() | frozenset() | range():
+        case Collection():
             return [plain(item) for item in value]
     return value
 

@@ -96,6 +96,7 @@ class Result:
     version: int
     outcome: Outcome
     exit_code: int
+    fatal_status: int | None
     attempts: int
     culprit: Culprit | None
     victims: list[Process]

@@ -36,18 +36,22 @@ def start(target: object, args: object, options: Mapping[str, object], in_foregr
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}; for one argument, write (x,)")
     environ = environment_with(options.get("env"))
     flags = flags_of({name: value for name, value in options.items() if name != "env"}, environ)
+    path = [entry for entry in sys.path if type(entry) is str]
     with open(scratch_file(), "w+b") as described, open(scratch_file(), "w+b") as pickled:
         if callable(target):
             _refuse_script_options(flags)
             call = Call(target, args)
             call.write(pickled)
             environ[FUNCTION_VARIABLE] = f"{call.module}.{call.name}"
+            if (added := environ.get("PYTHONPATH")) and added != os.environ.get("PYTHONPATH"):
+                # A rank takes this path in place of the one that its Python has made.
+                path[:0] = map(os.path.abspath, added.split(os.pathsep))
             # `run` reads `$$` in a script's name as `$`.
             request = Request(_ENTRY.replace("$", "$$"), [], _flags_for(call, flags), True, in_foreground)
         else:
             script, *arguments = _command_of(target, args)
             call, request = None, Request(script, arguments, flags, False, in_foreground)
-        marshal.dump([entry for entry in sys.path if type(entry) is str], described)
+        marshal.dump(path, described)
         marshal.dump(tuple(request), described)
         described.seek(0)
         pickled.seek(0)

@@ -48,7 +48,7 @@ def bare_result(outcome: str, exit_code: int, verdict: Entry | None) -> dict[str
         "culprit": verdict["culprit"] if verdict else None,
         "victims": verdict["victims"] if verdict else [],
         **{key: [] for key in ("cut_short", "history", "left_early", "leftovers", "stuck")},
-        **dict.fromkeys(("kept_state", "id", "name", "started", "finished")),
+        **dict.fromkeys(("fatal_status", "kept_state", "id", "name", "started", "finished")),
     }
 
 
@@ -82,6 +82,7 @@ class JobRecord:
         self.kept_state: Entry | None = None
         self.outcome: str | None = None
         self.exit_code: int | None = None
+        self.fatal_status: int | None = None
         self.verdict: Entry | None = None
 
     @classmethod
@@ -135,8 +136,8 @@ class JobRecord:
                     self.cut_short += left
             case j.ProcessStuck(process, processes):
                 self.stuck += self._listed(process, processes)
-            case j.JobFinished(outcome, exit_code, ending_verdict):
-                self.outcome, self.exit_code = outcome, exit_code
+            case j.JobFinished(outcome, exit_code, ending_verdict, fatal_status):
+                self.outcome, self.exit_code, self.fatal_status = outcome, exit_code, fatal_status
                 self.verdict = msgspec.to_builtins(ending_verdict)
 
     def result(self) -> dict[str, object]:
@@ -145,6 +146,7 @@ class JobRecord:
             "version": RESULT_VERSION,
             "outcome": self.outcome,
             "exit_code": self.exit_code,
+            "fatal_status": self.fatal_status,
             "attempts": self.attempts,
             "culprit": self.verdict["culprit"] if self.verdict else None,
             "victims": self.verdict["victims"] if self.verdict else [],

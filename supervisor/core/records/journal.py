@@ -46,6 +46,8 @@ class JobFinished(Record, tag="job_finished"):
     outcome: str
     exit_code: int
     verdict: Verdict | None
+    #: What rankwarden exits with in place of `exit_code`, if that is a fatal one.
+    fatal_status: int | None = None
 
 
 class Note(Record, tag="note"):

@@ -32,7 +32,9 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
             journal.record(j.RanksLeftEarly(leavers))
     with guarded():
         await parts.last_write.finish(ending, job.stop_waiting)
-    await _write_result(run, journal, ending)
+    is_fatal = ending.outcome is Outcome.FAILED and ending.exit_code in settings.fatal_exit_codes
+    fatal_status = settings.fatal_status if is_fatal else None
+    await _write_result(run, journal, ending, fatal_status)
     if ending.outcome is not Outcome.COMPLETED:
         with guarded():
             link.send(summary=short_summary(journal.job))
@@ -49,9 +51,7 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
                 launch = parts.launcher.launch_of_hook(hook, ending, parts.lifecycle.attempt)
                 await run_finish_hook(launch, hook.timeout, parts.processes, parts.router, journal, job.interrupted)
     journal.show_last_screen()
-    status = ExitStatus(ending.exit_code, ending.die_by)
-    if ending.outcome is Outcome.FAILED and ending.exit_code in settings.fatal_exit_codes:
-        status = status._replace(exit_code=settings.fatal_status or ending.exit_code)
+    status = ExitStatus(fatal_status or ending.exit_code, ending.die_by)
     with guarded():
         status = run.host.finish(ending, status)
     link.send(ending=status._asdict())
@@ -61,14 +61,15 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
     await journal.flush()
 
 
-async def _write_result(run: Run, journal: Journal, ending: Ending) -> None:
+async def _write_result(run: Run, journal: Journal, ending: Ending, fatal_status: int | None) -> None:
     await journal.flush()
-    journal.record(j.JobFinished(outcome=ending.outcome.value, exit_code=ending.exit_code, verdict=ending.verdict))
+    journal.record(j.JobFinished(ending.outcome.value, ending.exit_code, ending.verdict, fatal_status))
     # The outcome comes straight from the core, so an error in the fold loses only the details.
     bare = bare_result(ending.outcome.value, ending.exit_code, msgspec.to_builtins(ending.verdict))
     result = bare | {"id": run.job_id, "name": run.plan.name}
     with guarded():
         result = journal.job.result() | {key: bare[key] for key in ("outcome", "exit_code", "culprit", "victims")}
+    result["fatal_status"] = fatal_status
 
     def write(_: bytes) -> None:
         try:

@@ -37,6 +37,16 @@ def test_it_outlasts_a_timeout_and_ctrl_c_and_then_gives_the_status_of_a_detache
     assert lab.rankwarden("wait", "--timeout=0").returncode == 7
 
 
+def test_it_exits_with_the_fatal_status_as_the_launching_command_does(lab):
+    flags = "--fatal-exit-codes", 7, "--fatal-status", 78
+    for code, status in [(3, 3), (7, 78)]:
+        job = lab.run(*flags, lab.script(f"sys.exit({code})"))
+        done = lab.rankwarden("wait", job.run_dir)
+        assert (job.status, done.returncode, job.result["exit_code"]) == (status, status, code)
+    (job.run_dir / "result.json").unlink()
+    assert lab.rankwarden("wait", job.run_dir).returncode == 78
+
+
 def test_it_gives_the_status_of_its_own_job_when_a_later_one_has_the_folder(lab):
     first = lab.start(lab.script(JOB), 0)
     lab.await_marks("up")

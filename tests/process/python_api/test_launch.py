@@ -1,5 +1,6 @@
 """What `rankwarden.launch` runs, and what it gives back. The functions are local, so that ranks import no test."""
 
+import gc
 import importlib.util
 import json
 import os
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -22,18 +24,22 @@ from harness import Job, descendants
 def test_a_closure_gives_each_ranks_value_with_the_callers_path_folder_and_streams(here, monkeypatch, capsys):
     here.file("library/mine.py", "FACTOR = 10")
     monkeypatch.syspath_prepend(here / "library")
+    here.file("extra/other.py", "")
+    monkeypatch.setattr(sys, "argv", ["sweep.py", "--lr", "3"])
     offset, large = 5, os.urandom(20 * 2**20)
 
     def scale(data):
         import mine
+        import other  # noqa: F401
 
         rank = int(os.environ["RANK"])
         print(f"out {rank} \u00e9")
         print(f"err {rank}", file=sys.stderr)
-        return rank * mine.FACTOR + offset, os.getcwd(), os.environ["EXTRA"], sys.argv[1:], data[rank:]
+        return rank * mine.FACTOR + offset, os.getcwd(), os.environ["EXTRA"], sys.argv, data[rank:]
 
-    result = rankwarden.launch(scale, (large,), nproc_per_node=2, run_dir=here / "run", env={"EXTRA": 3})
-    assert [each[:4] for each in result.values] == [(5, str(here.folder), "3", []), (15, str(here.folder), "3", [])]
+    env = {"EXTRA": 3, "PYTHONPATH": here / "extra"}
+    result = rankwarden.launch(scale, (large,), nproc_per_node=2, run_dir=here / "run", env=env)
+    assert [each[:4] for each in result.values] == [(value, str(here.folder), "3", sys.argv) for value in (5, 15)]
     assert [each[4] == large[rank:] for rank, each in enumerate(result.values)] == [True, True]
     assert dict(result) == json.loads((result.run_dir / "result.json").read_text())
     assert (result.outcome, result["exit_code"], result.culprit, result.name) == ("completed", 0, None, "scale")
@@ -64,6 +70,30 @@ def test_a_failed_job_is_returned_with_its_culprit_and_no_value_of_an_earlier_at
     assert (result.outcome, result.exit_code, result.values) == ("failed", 1, [None, None])
     assert (result.culprit.rank, result["culprit"]["message"]) == (1, "ValueError: bad batch")
     assert 'raise ValueError("bad batch")' in result.culprit.traceback and "bad batch" in repr(result)
+
+
+def test_a_value_of_an_earlier_attempt_is_dropped_when_the_last_one_never_reaches_the_function(here):
+    def train():
+        if os.environ["RANK"] == "0":
+            return "stale"
+        folder = Path(os.environ["RANKWARDEN_CALL"])
+        while not any(b"stale" in each.read_bytes() for each in folder.glob("value-*")):
+            time.sleep(0.01)
+        (folder / "path").unlink()
+        sys.exit(1)
+
+    result = rankwarden.launch(train, nproc_per_node=2, max_restarts=1)
+    assert (result.attempts, result.values) == (2, [None, None]) and "FileNotFoundError" in result.culprit.message
+
+
+def test_the_values_are_freed_with_the_result(here):
+    # A sweep may make too few objects for the collector to run, however large its tensors are.
+    gc.disable()
+    try:
+        value = weakref.ref(rankwarden.launch(set).values[0])
+        assert value() is None
+    finally:
+        gc.enable()
 
 
 def test_a_value_that_cannot_come_back_costs_neither_the_job_nor_the_other_values(here, capsys):

@@ -1,5 +1,6 @@
 """`rankwarden.start`, and what becomes of a job when its caller is interrupted or dies."""
 
+import math
 import os
 import signal
 import stat
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -46,12 +48,13 @@ def test_a_job_is_shown_waited_for_and_stopped_and_keeps_its_pickles_private(her
         assert job.status().id == job.id and job.status()["name"] == "mine"
         wait_for(lambda: [each.step for each in job.status().processes] == [7])
         assert job.status().state == "running" and job.id in here.rankwarden("ls").stdout
-        with pytest.raises(TimeoutError, match="still running"):
-            job.wait("10ms")
+        for timeout in ("10ms", -0.5, timedelta(seconds=-1)):
+            with pytest.raises(TimeoutError, match="still running"):
+                job.wait(timeout)
         (folder,) = here.folder.glob("tmp/rankwarden-call-*")
         assert {stat.S_IMODE(each.stat().st_mode) & 0o077 for each in (folder, *folder.iterdir())} == {0}
     assert not descendants()
-    result = job.wait()
+    result = job.wait(math.inf)
     assert (result.outcome, result.exit_code, result.values) == ("stopped", 143, ["saved"])
     assert job.stop() is result and job.status().state == "stopped"
     assert rankwarden.start(time.sleep, (1000,), run_dir=job.run_dir).stop().outcome == "stopped"
@@ -115,6 +118,7 @@ def test_a_killed_caller_leaves_nothing(here, send):
     send((process := caller(here, "rankwarden.launch(rank, (False,))")).pid, signal.SIGKILL)
     process.wait()
     wait_for(lambda: not descendants())
+    assert (here / "asked").exists() == (send is os.kill)
 
 
 def test_a_fork_of_the_caller_neither_stops_the_job_nor_keeps_it_alive(here):
