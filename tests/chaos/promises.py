@@ -1,5 +1,6 @@
 """What must hold after a chaos run, judged from the workers' own notes and the files that the job left."""
 
+import math
 from collections import Counter
 
 from rankwarden.report.journal_reader import read_journal
@@ -52,8 +53,11 @@ def check_state(subject, done):
     if has_a_reason or any(subject.events(node, "state_refused", "state_not_kept") for node in subject.jobs):
         return
     ranks = scenario.nodes * scenario.roles[0][2]
+    # No copy is begun once a rank has failed, so only the commits before that count.
+    commits, limits = enumerate(subject.ledger("committed")), subject.commits_before_failure
+    sound = [each for place, each in commits if place < limits.get(each["attempt"], math.inf)]
     for attempt, step in steps.items():
-        before = [each for each in subject.ledger("committed") if each["attempt"] < attempt]
+        before = [each for each in sound if each["attempt"] < attempt]
         first_copies = Counter(each["attempt"] for each in before if each["step"] == scenario.state["state_interval"])
         assert step or ranks not in first_copies.values(), f"attempt {attempt} has lost the kept state"
 

@@ -17,6 +17,8 @@ class Subject:
         self.jobs = {}
         #: The pids of the workers that were made to fail.
         self.hit = set()
+        #: For each attempt that was made to fail, how many commits the ledger had by then.
+        self.commits_before_failure = {}
         self.env = os.environ | {"XDG_STATE_HOME": f"{folder}/state", "XDG_CACHE_HOME": f"{folder}/cache"}
         folder.mkdir()
         (folder / "job.toml").write_text(scenario.job_file(folder))

@@ -115,6 +115,8 @@ class Trial:
         target = [psutil.Process(pid)]
         if fault in FAILURES:
             self.subject.hit.add(pid)
+            if worker["kind"] != "sink":
+                self.subject.commits_before_failure.setdefault(worker["attempt"], len(self.subject.ledger("committed")))
         if fault.startswith("freeze"):
             send(target, signal.SIGSTOP)
             time.sleep(pick / 2000)
