@@ -7,6 +7,7 @@ import sys
 import click
 
 from ..plan.errors import PlanError, UserError
+from .help_sections import COMMANDS, write_sections
 
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
 _COMMANDS = {
@@ -41,11 +42,21 @@ class _Commands(click.Group):
         command.name = cmd_name
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        commands = filter(None, (self.get_command(ctx, name) for name in _COMMANDS))
+        rows = {
+            name: (name, command.get_short_help_str(200)) for name, command in zip(_COMMANDS, commands, strict=True)
+        }
+        write_sections(formatter, COMMANDS, rows)
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="rankwarden")
 def cli() -> None:
-    """Supervise a multi-worker job. Type `rankwarden run` where you typed `torchrun`."""
+    """Supervise a multi-worker job. Type `rankwarden run` where you typed `torchrun`.
+
+    Where a command takes a JOB, that is a name, an id or a run folder. Leave it out if only one job is running.
+    """
 
 
 def _require_working_folder() -> None:

@@ -56,7 +56,10 @@ def stop(job: str | None) -> None:
 @click.command()
 @job_argument(running_only=True)
 def restart(job: str | None) -> None:
-    """Stop the group in order and start it again. Sinks stay up, and no restart is used."""
+    """Stop a job's ranks in order and start them again.
+
+    This does not count against --max-restarts. Roles of kind "sink" stay up.
+    """
     client.ask(find(job, to_control=True), "restart")
 
 

@@ -19,7 +19,7 @@ from ..runtime.exec.keeper import Command
 from ..runtime.exec.outer import run_command
 from ..system import linux
 from ..system.spawn import Launch
-from .options import JobCommand
+from .options import SLURM_ONLY, JobCommand
 from .starting import count_devices
 
 _REFUSED = {
@@ -29,10 +29,13 @@ _REFUSED = {
 _OWN_SETTINGS = ("grace", "kill_timeout", "signals_to_handle", "log_format")
 
 
-@click.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
+@click.command(cls=JobCommand, unlisted=[*_REFUSED, *SLURM_ONLY], context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def exec(command: tuple[str, ...], **flags: object) -> None:
-    """Run COMMAND, and serve each torchrun and `accelerate launch` under it.
+    """Run a command, and take over each torchrun or `accelerate launch` in it.
+
+    \b
+        rankwarden exec --max-restarts 3 -- bash train.sh
 
     Each launch runs as `rankwarden run` would run its line, with these options in place of the line's own.
     The exit status is the command's.

@@ -15,16 +15,16 @@ from ..plan.model import Plan
 from ..plan.settings import read_flags
 from ..runtime.startup import availability
 from ..runtime.startup.layout import RankLayout
-from .options import JobCommand
+from .options import SCRIPT_ONLY, SLURM_ONLY, JobCommand
 from .starting import count_devices, own_command, start, with_nodes
 
 job_file = click.argument("job_file", metavar="JOB.toml", type=click.Path(readable=False))
 
 
-@click.command(cls=JobCommand)
+@click.command(cls=JobCommand, unlisted=[*SCRIPT_ONLY, *SLURM_ONLY])
 @job_file
 def up(job_file: str, **flags: object) -> None:
-    """Run the roles of a job file, starting and stopping them in order.
+    """Run a job file: several programs, started and stopped in order.
 
     Options override the file.
     """

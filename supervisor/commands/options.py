@@ -1,6 +1,6 @@
 """The options of `run` and `up`. They are generated from `Settings`, and accept every spelling that torchrun does."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import click
@@ -8,13 +8,19 @@ import click
 from ..plan.keys import Key, flag_of, keys_of
 from ..plan.settings import Settings
 from ..plan.values import SWITCH
+from .help_sections import OPTIONS, write_sections
+
+SCRIPT_ONLY = [name for name, key in keys_of(Settings).items() if key.script_only]
+SLURM_ONLY = ["warning_signal", "max_requeues"]
 
 
 class JobCommand(click.Command):
     """Passes each setting to its callback as typed, or as None. `plan.settings.read_flags` parses them."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, unlisted: Collection[str] = (), **kwargs: Any) -> None:
+        """`unlisted` settings are left out of the help. They are still parsed, so that an error can say why."""
         super().__init__(*args, **kwargs)
+        self._unlisted = unlisted
         self._keys = {flag_of(name): key for name, key in keys_of(Settings).items()}
         self.params += [_option(flag, key) for flag, key in self._keys.items()]
 
@@ -22,14 +28,15 @@ class JobCommand(click.Command):
         return super().parse_args(ctx, list(self._normalized(ctx, iter(args))))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Options": [], "torchrun's options": []}
-        for param in self.get_params(ctx):
-            key = self._keys.get(flag_of(param.name or ""))
-            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
-                sections["torchrun's options" if key and key.torchrun else "Options"].append(record)
-        for title, records in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
+        rows = {
+            max(param.opts, key=len).removeprefix("--").replace("-", "_"): param.get_help_record(ctx)
+            for param in self.get_params(ctx)
+            if isinstance(param, click.Option)
+        }
+        listed = {name: row for name, row in rows.items() if row and name not in self._unlisted}
+        write_sections(formatter, OPTIONS, listed)
+        formatter.write_paragraph()
+        formatter.write_text("A TIME is a number of seconds, or text such as 500ms, 2min or 1h30m.")
 
     def _normalized(self, ctx: click.Context, words: Iterator[str]) -> Iterator[str]:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]

@@ -9,15 +9,18 @@ import click
 from ..plan.build import plan_script
 from ..plan.model import Plan
 from ..plan.settings import Settings, read_flags
-from .options import JobCommand
+from .options import SLURM_ONLY, JobCommand
 from .starting import count_devices, start, with_nodes
 
 
-@click.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
+@click.command(cls=JobCommand, unlisted=SLURM_ONLY, context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG...]")
 def run(script: str, arguments: tuple[str, ...], **flags: object) -> None:
-    """Run SCRIPT once for each rank, on torchrun's command line.
+    """Run a script once for each rank. It takes torchrun's command line.
+
+    \b
+        rankwarden run --nproc-per-node 8 --max-restarts 3 train.py --lr 3e-4
 
     Everything after SCRIPT is passed to it. torchrun's options may be shortened, spelt with
     underscores, or set by their PET_ variables.

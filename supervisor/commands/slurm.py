@@ -19,7 +19,7 @@ from ..plan.settings import Settings, read_flags
 from ..system import linux, shortage
 from ..system.ports import Port
 from .jobfiles import job_file
-from .options import JobCommand
+from .options import SCRIPT_ONLY, JobCommand
 from .run import plan_of
 from .starting import count_devices, own_command, start, with_nodes
 
@@ -41,13 +41,13 @@ class _ForwardingCommand(JobCommand):
 
 @click.group()
 def slurm() -> None:
-    """In a Slurm allocation: run one supervisor on each node.
+    """Run a job on every node of a Slurm allocation.
 
     The early warning of sbatch --signal stops the job in order, and requeues it.
     """
 
 
-@slurm.command(cls=_ForwardingCommand, context_settings={"allow_interspersed_args": False})
+@slurm.command(cls=_ForwardingCommand, unlisted=["detach"], context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG...]")
 @srun_args
@@ -67,7 +67,7 @@ def run(
     _launch(plan, words, srun_args)
 
 
-@slurm.command(cls=_ForwardingCommand)
+@slurm.command(cls=_ForwardingCommand, unlisted=["detach", *SCRIPT_ONLY])
 @job_file
 @srun_args
 @click.pass_obj

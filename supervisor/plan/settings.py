@@ -29,65 +29,99 @@ class Settings(Struct, frozen=True, kw_only=True):
     name: Annotated[str | None, Key(v.TEXT, "The job's name. Default: the script's or file's stem.")] = None
     run_dir: Annotated[
         str | None,
-        Key(v.FOLDER, "Folder for result.json, events.jsonl and the logs. Default: a new state folder."),
+        Key(v.FOLDER, "Folder for the logs and the result. Default: a new one in ~/.local/state/rankwarden."),
     ] = None
-    detach: Annotated[bool, Key(v.SWITCH, "Return once the job is ready, and print its id.", flag_only=True)] = False
-    grace: Annotated[float, Key(v.DURATION, "From stop signal to SIGKILL, for each stage. Default: 30s.")] = 30.0
+    detach: Annotated[
+        bool,
+        Key(v.SWITCH, "Run in the background: print the job's id once it has started, and return.", flag_only=True),
+    ] = False
+    grace: Annotated[
+        float, Key(v.DURATION, "Time to save and exit after a stop signal, before SIGKILL. Default: 30s.")
+    ] = 30.0
     stop_deadline: Annotated[
-        float | None, Key(v.POSITIVE_DURATION, "The longest that a whole stop may take. Default: the host's, if known.")
+        float | None,
+        Key(v.POSITIVE_DURATION, "The longest that a whole stop may take. Default: what Slurm or Kubernetes allows."),
     ] = None
     kill_timeout: Annotated[
-        float, Key(v.POSITIVE_DURATION, "After SIGKILL, when a process counts as stuck. Default: 30s.")
+        float,
+        Key(v.POSITIVE_DURATION, "Give up on a process that is still there this long after SIGKILL. Default: 30s."),
     ] = 30.0
     fatal_exit_codes: Annotated[
-        tuple[int, ...], Key(v.list_of(v.integer_in(1, 255, "CODE")), "Exit codes that are never retried.")
+        tuple[int, ...], Key(v.list_of(v.integer_in(1, 255, "CODE")), "Never restart after these exit codes.")
     ] = ()
     fatal_status: Annotated[
-        int | None, Key(v.integer_in(1, 255, "CODE"), "Exit with this in place of a fatal exit code.")
+        int | None, Key(v.integer_in(1, 255, "CODE"), "Exit with this code after a fatal exit code.")
     ] = None
     on_finish: Annotated[Hook | None, Key(HOOK, "A command to run when the job is over.")] = None
-    preflight: Annotated[Preflight | None, Key(PREFLIGHT, "Checks before each attempt, such as shm=8G,gpus=8.")] = None
+    preflight: Annotated[
+        Preflight | None, Key(PREFLIGHT, "Check each node before every start, such as shm=8G,gpus=8.")
+    ] = None
     max_backoff: Annotated[float, Key(v.DURATION, "The longest wait before a restart. Default: 10s.")] = 10.0
     hang_timeout: Annotated[
-        float | None, Key(v.POSITIVE_DURATION, "Fail a group that has made progress and then makes none for this long.")
+        float | None,
+        Key(v.POSITIVE_DURATION, "Count it as a failure if training stands still for this long. Default: only warn."),
     ] = None
     start_timeout: Annotated[
-        float | None, Key(v.POSITIVE_DURATION, "Fail an attempt that shows no progress this long after its start.")
+        float | None,
+        Key(
+            v.POSITIVE_DURATION, "Count it as a failure if training has not begun after this long. Default: only warn."
+        ),
     ] = None
     hang_warning: Annotated[
-        float, Key(v.DURATION, "Never warn of stillness sooner than this; 0 for no warning. Default: 20s.")
+        float, Key(v.DURATION, "Wait at least this long before warning of a hang; 0 for no warning. Default: 20s.")
     ] = 20.0
     exit_timeout: Annotated[
         float | None, Key(v.POSITIVE_DURATION, "Kill a rank that is still there this long after its script has ended.")
     ] = None
     keep_state: Annotated[
-        bool, Key(v.SWITCH, "Keep the state of Transformers' or Lightning's Trainer in memory, and resume from it.")
+        bool,
+        Key(
+            v.SWITCH,
+            "After a failure, resume a Transformers or Lightning Trainer from memory, at the step it had reached.",
+        ),
     ] = False
     #: None for `auto`, and 0 for `off`.
     state_interval: Annotated[
-        int | None, Key(v.INTERVAL, "Steps between copies of kept state. Default: auto, which costs under 2%.")
+        int | None,
+        Key(v.INTERVAL, "Steps between copies of the training state. Default: auto, which costs under 2% of the time."),
     ] = None
-    state_copies: Annotated[int, Key(v.integer_in(1, 8), "Nodes that hold each rank's kept state. Default: 1.")] = 1
+    state_copies: Annotated[
+        int,
+        Key(
+            v.integer_in(1, 8),
+            "Nodes that hold each rank's training state. With 2, it survives a lost node. Default: 1.",
+        ),
+    ] = 1
     state_dir: Annotated[
-        str | None, Key(v.FOLDER, "Write kept state here when the job is stopped or fails, and resume from it.")
+        str | None, Key(v.FOLDER, "Write the training state here when the job is stopped or fails, and resume from it.")
     ] = None
-    probe: Annotated[bool, Key(v.SWITCH, "Load the probe into the job's Python processes. Default: on.")] = True
+    probe: Annotated[
+        bool, Key(v.SWITCH, "Load a small module into each rank, to find hangs and protect checkpoints. Default: on.")
+    ] = True
     start: Annotated[
-        str, Key(v.one_of("auto", "warm", "cold"), "Fork Python ranks from a template that has the libraries loaded.")
+        str,
+        Key(
+            v.one_of("auto", "warm", "cold"),
+            "warm imports the libraries once for all ranks; cold, in each. Default: auto, warm where it is safe.",
+        ),
     ] = "auto"
-    preload: Annotated[tuple[str, ...], Key(v.list_of(v.MODULE), "More modules for the template to import.")] = ()
+    preload: Annotated[tuple[str, ...], Key(v.list_of(v.MODULE), "More modules to import once for all ranks.")] = ()
     loader_start: Annotated[
-        str, Key(v.one_of("script", "pool", "spawn", "forkserver"), "How DataLoader workers start. Default: script.")
+        str,
+        Key(
+            v.one_of("script", "pool", "spawn", "forkserver"),
+            "How DataLoader workers start; pool has rankwarden start them. Default: as the script says.",
+        ),
     ] = "script"
     ranks_store: Annotated[
-        str, Key(v.one_of("launcher", "rank0"), "Who listens at MASTER_PORT. Default: launcher.")
+        str, Key(v.one_of("launcher", "rank0"), "Who serves torch's TCPStore at MASTER_PORT. Default: launcher.")
     ] = "launcher"
     keep_shm: Annotated[
-        tuple[str, ...], Key(v.list_of(v.TEXT), "Patterns of names in /dev/shm that are never reclaimed.")
+        tuple[str, ...], Key(v.list_of(v.TEXT), "Never remove names in /dev/shm that match these patterns.")
     ] = ()
-    framework: Annotated[str, Key(v.one_of(*FRAMEWORKS), "Whose variables the processes get. Default: torch.")] = (
-        "torch"
-    )
+    framework: Annotated[
+        str, Key(v.one_of(*FRAMEWORKS), "The framework whose environment variables are set. Default: torch.")
+    ] = "torch"
     label: Annotated[
         bool | None, Key(v.SWITCH, "Prefix lines with role and rank. Default: on a terminal, and for `up`.")
     ] = None
@@ -97,7 +131,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     log_max_size: Annotated[int, Key(v.SIZE, "Rotate a log file at this size. Default: 64M.")] = 64 * 2**20
     log_backups: Annotated[int, Key(v.integer_in(0, 1000), "Rotated files to keep for each stream. Default: 3.")] = 3
     log_attempts: Annotated[
-        int, Key(v.integer_in(1, 10**9), "Keep the logs of the first attempt and of this many latest. Default: 100.")
+        int,
+        Key(v.integer_in(1, 10**9), "Keep the logs of the first start and of this many latest restarts. Default: 100."),
     ] = 100
     metrics_port: Annotated[
         tuple[str, int] | None,
@@ -109,16 +144,22 @@ class Settings(Struct, frozen=True, kw_only=True):
         float, Key(v.POSITIVE_DURATION, "A node that is silent for this long is lost. Default: 15s.")
     ] = 15.0
     on_node_stop: Annotated[
-        str, Key(v.one_of("stop", "wait"), "SIGTERM to one node stops the job, or the rest wait for its replacement.")
+        str,
+        Key(
+            v.one_of("stop", "wait"),
+            "After SIGTERM to one node: stop the job, or wait for a replacement. Default: stop.",
+        ),
     ] = "stop"
     warning_signal: Annotated[
-        int, Key(v.SIGNAL, "Under `rankwarden slurm`: the early warning that --signal sends. Default: USR1.")
+        int, Key(v.SIGNAL, "The signal that sbatch --signal sends before the time limit. Default: USR1.")
     ] = int(signal.SIGUSR1)
-    max_requeues: Annotated[
-        int, Key(v.INTEGER, "Under `rankwarden slurm`: requeues after that warning. Default: 100.")
-    ] = 100
-    nproc_per_node: Annotated[int | str | None, _torchrun(v.COUNT, "Ranks on this node. Default: 1.")] = None
-    max_restarts: Annotated[int, _torchrun(v.LARGE_INTEGER, "Restarts of the group after a failure. Default: 0.")] = 0
+    max_requeues: Annotated[int, Key(v.INTEGER, "Requeue the Slurm job at most this many times. Default: 100.")] = 100
+    nproc_per_node: Annotated[
+        int | str | None, _torchrun(v.COUNT, "Ranks on this node; gpu gives one for each GPU. Default: 1.")
+    ] = None
+    max_restarts: Annotated[
+        int, _torchrun(v.LARGE_INTEGER, "After a failure, restart all ranks, up to this many times. Default: 0.")
+    ] = 0
     shutdown_timeout: Annotated[None, Key(v.DURATION, "The same as --grace.", torchrun=True, alias_of="grace")] = None
     signals_to_handle: Annotated[
         tuple[str, ...],
@@ -130,17 +171,20 @@ class Settings(Struct, frozen=True, kw_only=True):
     role: Annotated[str, _torchrun(v.TEXT, "The ranks' role name. Default: default.", None, True)] = "default"
     log_dir: Annotated[str | None, _torchrun(v.FOLDER, "Also keep logs here, in torchrun's layout.")] = None
     redirects: Annotated[
-        v.StreamChoice, _torchrun(v.STREAMS, "Streams for files alone: 1 stdout, 2 stderr, or 0:1,1:3.", "-r")
+        v.StreamChoice,
+        _torchrun(v.STREAMS, "Send output to files alone: 1 stdout, 2 stderr, 3 both, or by rank as 0:1,1:3.", "-r"),
     ] = v.StreamChoice()
-    tee: Annotated[v.StreamChoice, _torchrun(v.STREAMS, "Streams for both file and console.", "-t")] = v.StreamChoice()
+    tee: Annotated[v.StreamChoice, _torchrun(v.STREAMS, "As --redirects, but also to the console.", "-t")] = (
+        v.StreamChoice()
+    )
     local_ranks_filter: Annotated[
         tuple[int, ...], _torchrun(v.list_of(v.SIGNED_INTEGER), "Show only these local ranks on the console.")
     ] = ()
     duplicate_stdout_filters: Annotated[
-        tuple[str, ...], _torchrun(v.SUBSTRINGS, "Copy matching teed lines to filtered_stdout.log.")
+        tuple[str, ...], _torchrun(v.SUBSTRINGS, "With --tee, copy matching lines to filtered_stdout.log.")
     ] = ()
     duplicate_stderr_filters: Annotated[
-        tuple[str, ...], _torchrun(v.SUBSTRINGS, "Copy matching teed lines to filtered_stderr.log.")
+        tuple[str, ...], _torchrun(v.SUBSTRINGS, "With --tee, copy matching lines to filtered_stderr.log.")
     ] = ()
     numa_binding: Annotated[
         str | None,
@@ -152,15 +196,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     node_rank: Annotated[int | None, _torchrun(v.INTEGER, "This node's place among the nodes, from 0.")] = None
     standalone: Annotated[bool, _torchrun(v.SWITCH, "One node, a free port and a random run id.")] = False
-    master_addr: Annotated[str | None, _torchrun(v.ADDRESS, "The first node, for the static back end.")] = None
+    master_addr: Annotated[str | None, _torchrun(v.ADDRESS, "The first node's address, for --rdzv-backend static.")] = (
+        None
+    )
     master_port: Annotated[
         int | None, _torchrun(v.integer_in(0, 65535, "PORT"), "Where the nodes meet; on one node, MASTER_PORT.")
     ] = None
     local_addr: Annotated[str | None, _torchrun(v.ADDRESS, "The address that this node advertises.")] = None
     rdzv_backend: Annotated[str, _torchrun(v.WORD, "static, c10d, etcd or etcd-v2. Default: static.")] = "static"
     rdzv_endpoint: Annotated[tuple[str, int | None] | None, _torchrun(v.ENDPOINT, "Where nodes meet.")] = None
-    rdzv_id: Annotated[str | None, _torchrun(v.TEXT, "TORCHELASTIC_RUN_ID.")] = None
-    rdzv_conf: Annotated[Mapping[str, str], _torchrun(v.PAIRS, "Rendezvous settings.")] = {}
+    rdzv_id: Annotated[str | None, _torchrun(v.TEXT, "The job's id among the nodes, and TORCHELASTIC_RUN_ID.")] = None
+    rdzv_conf: Annotated[Mapping[str, str], _torchrun(v.PAIRS, "How nodes meet, such as join_timeout=600.")] = {}
     event_log_handler: Annotated[str, _torchrun(v.WORD, "`console` is the same as --log-format json.")] = "null"
     monitor_interval: Annotated[float | None, _torchrun(v.DURATION, "No effect: nothing is polled.")] = None
     start_method: Annotated[
