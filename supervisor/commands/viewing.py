@@ -11,14 +11,15 @@ from rich.console import Console
 from rich.live import Live
 
 from ..core.records.stacks import Snapshot
-from ..report import source_code
+from ..report import job_table, source_code
 from ..report.stacks import fold, show
-from ..report.status import jobs_table, status_view
+from ..report.status import status_view
 from ..report.wording import plain
 from ..runs.known_jobs import ControlError, Listing, find
 from ..runtime.control import client
 from ..runtime.control.native_stacks import find_py_spy, with_native_frames
 from ..runtime.control.usage import Meter
+from ..system.linux import host_name
 from .job_argument import job_argument
 
 _RECENT = 20
@@ -47,8 +48,13 @@ def ls(everything: bool, as_json: bool) -> None:
     statuses = [client.listed_status(job, in_detail=as_json) for job in running + ended]
     if as_json:
         click.echo(json.dumps(statuses, indent=2))
+        return
+    screen = console()
+    if sys.stdout.isatty():
+        lines = job_table.for_a_terminal(statuses, screen.width, host_name())
     else:
-        console().print(jobs_table(statuses))
+        lines = job_table.for_a_pipe(statuses)
+    screen.print(*lines, sep="\n", soft_wrap=True)
 
 
 @click.command()

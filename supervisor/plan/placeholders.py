@@ -51,6 +51,11 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
+def shown(template: str) -> str:
+    """For people: the placeholders stay, and `$$` is `$`."""
+    return expand(template, lambda name: f"${{{name}}}")
+
+
 def from_torchrun(argument: str) -> str:
     """The template for an argument under torchrun's rules, which expand only `local_rank`."""
     # No argument can hold a NUL, so it is safe as a marker.

@@ -69,6 +69,19 @@ class ProcessStatus(Process):
     straggler: bool
 
 
+class OpenWarning(Fields):
+    kind: str
+    message: str
+    since: float | None
+
+
+class Role(Fields):
+    name: str
+    kind: str
+    count: int
+    command: list[str]
+
+
 class Status(Fields):
     """What `rankwarden status --json` prints."""
 
@@ -87,6 +100,12 @@ class Status(Fields):
     nodes: list[str]
     kept_state: KeptStateTotals | None
     last_failure: str | None
+    last_failure_time: float | None
+    stalled_since: float | None
+    warnings: list[OpenWarning]
+    step: int | None
+    command: str | None
+    roles: list[Role]
     processes: list[ProcessStatus]
 
 
@@ -146,6 +165,8 @@ _CLASS_BY_KEY: dict[str, type[Fields]] = {
     "history": Failure,
     "kept_state": KeptStateTotals,
     "processes": ProcessStatus,
+    "roles": Role,
+    "warnings": OpenWarning,
     **dict.fromkeys(("victims", "cut_short", "left_early", "leftovers", "stuck"), Process),
 }
 

@@ -9,15 +9,17 @@ from ..core.records.journal_format import ProcessRecord, Record
 from ..plan.model import Kind
 from .journal_reader import read_journal
 from .journal_search import mark_of, newest_first
+from .open_warnings import RELEVANT
 from .record import JOB_STATES, JobRecord
 
-#: This many last records are always read. Only a few can follow JobFinished.
+#: This many last records are always read.
 _LAST_RECORDS = 30
 _HEAD_RECORDS = 1000
+_STATE_RECORDS: tuple[type[Record], ...] = (*JOB_STATES, j.JobFinished)
 
 
 def latest_state(journal: Path, in_detail: bool = True) -> JobRecord:
-    """Its `status()` equals that of the whole journal. Without detail, ports, processes and failures may be stale."""
+    """Its `status()` equals that of the whole journal. Without detail, warnings and processes may be stale."""
     records = read_journal(journal)
     header = next(records, None)
     if not isinstance(header, j.JobStarted):
@@ -43,14 +45,14 @@ class _Missing:
         self._seen = 0
         self._first_sinks = {(each.process["role"], each.process["index"], each.process["pid"]) for each in sinks}
         self._units = {role["name"]: set(range(role["count"])) for role in header.roles} if in_detail else {}
-        kinds: list[type[Record]] = [j.AttemptStarted]
+        kinds: list[type[Record]] = [j.AttemptStarted, j.AttemptFailed]
         kinds += [j.NodesAgreed] * bool(header.cluster)
-        kinds += [j.AttemptFailed] * in_detail
         #: By what it is needed for: a text that the lines about it hold.
         self.marks: dict[object, bytes] = {
             "any": b"",
             **{kind: mark_of(kind) for kind in kinds},
-            **{("state", kind): mark_of(kind) for kind in JOB_STATES},
+            **{("state", kind): mark_of(kind) for kind in _STATE_RECORDS},
+            **{("warning", kind): mark_of(kind) for kind in RELEVANT if in_detail},
             **{("role", name): json.dumps(name).encode() for name in self._units},
         }
 
@@ -62,8 +64,11 @@ class _Missing:
         if isinstance(record, j.NodesAgreed) and not self._in_detail:
             self.marks.pop(j.AttemptStarted, None)
         if _settles_the_state(record):
-            for kind in JOB_STATES:
+            for kind in _STATE_RECORDS:
                 self.marks.pop(("state", kind), None)
+        if isinstance(record, j.AttemptStarted | j.JobFinished):
+            for kind in RELEVANT:
+                self.marks.pop(("warning", kind), None)
         if isinstance(record, ProcessRecord) and self._is_oldest_needed(record):
             role = record.process["role"]
             self._units.get(role, set()).discard(record.process["index"])

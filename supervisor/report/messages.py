@@ -109,6 +109,8 @@ def _text(record: Record, job: JobRecord) -> str | None:
             elif record.reason:
                 lines.append(record.reason)
             return "\n".join(filter(None, [*lines, show(record.stacks[:8], job.roles, innermost=4)]))
+        case j.GroupMoved():
+            return f"the group is making progress again, after {span(record.seconds)}"
         case j.ProcessCannotUnwind():
             return f"{name} has no SIGTERM handler and is blocked in native code, so it was killed"
         case j.ProcessReleased():
@@ -149,6 +151,8 @@ def _text(record: Record, job: JobRecord) -> str | None:
             return f"{worker} {record.how}; it was replaced, and no sample is lost"
         case j.OnFinishFailed():
             return f"on_finish did not succeed: {record.reason}"
+        case j.OnEventFailed(again=False):
+            return f"on_event did not succeed for `{record.about}`: {record.reason}"
         case j.InternalError():
             return f"internal error, {record.error}; details are in {job.run_dir}/events.jsonl"
     return None

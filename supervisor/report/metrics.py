@@ -15,7 +15,8 @@ from ..core.records.journal_format import Record
 from ..core.records.outcome import Cause, Outcome
 from .wording import Entry
 
-_STATES = ("waiting", "spare", "starting", "running", "stopping", "restarting", *(each.value for each in Outcome))
+_STATES = ["waiting", "spare", "starting", "running", "stalled", "stopping", "restarting"]
+_STATES += [each.value for each in Outcome]
 _RECOVERY_ENDS: dict[type[Record], str] = {j.GroupReady: "ready", j.GroupProgressed: "first_step"}
 _BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 

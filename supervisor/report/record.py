@@ -8,9 +8,11 @@ import msgspec
 
 from ..core.records import journal as j
 from ..core.records.journal_format import ListedProcess, ListedRole, ProcessName, ProcessRecord, Record
+from ..plan import placeholders
 from ..plan.model import Kind
 from . import kept_state
-from .wording import Entry, culprit_line
+from .open_warnings import OpenWarnings
+from .wording import Entry, command_line, culprit_line, main_role
 
 RESULT_VERSION = 1
 #: `result.json` lists the first failure and the latest ones, this many in all. The journal has the rest.
@@ -52,6 +54,11 @@ def bare_result(outcome: str, exit_code: int, verdict: Entry | None) -> dict[str
     }
 
 
+def furthest_step(processes: Iterable[Entry]) -> int | None:
+    steps = (each["step"] for each in processes if each["kind"] == Kind.RANK.value and each["step"] is not None)
+    return max(steps, default=None)
+
+
 class JobRecord:
     def __init__(self) -> None:
         self.id = self.name = self.host = self.run_dir = ""
@@ -72,6 +79,9 @@ class JobRecord:
         self.attempts = 0
         self.processes_started = 0
         self.history: list[Entry] = []
+        self.failed_at: float | None = None
+        self.warnings = OpenWarnings()
+        self._last_step: int | None = None
         self.stop: j.StopRequested | None = None
         self.refusal: str | None = None
         self.cut_short: list[Entry] = []
@@ -98,8 +108,8 @@ class JobRecord:
         self.started = self.started or record.time
         if self.outcome is None:
             self.updated = record.time
-            if not (self.state == "restarting" and isinstance(record, j.StageStopping)):
-                self.state = JOB_STATES.get(type(record), self.state)
+            self.state = self._state_after(record)
+            self.warnings.apply(record, self.roles)
         if isinstance(record, ProcessRecord) and type(record) in _PROCESS_STATES:
             self._follow_process(record)
         self.kept_state = kept_state.folded(self.kept_state, record)
@@ -120,7 +130,7 @@ class JobRecord:
             case j.AttemptFailed(attempt, verdict, refusal):
                 failure = {"attempt": attempt, "culprit": verdict.culprit, "victims": verdict.victims}
                 self.history.append(msgspec.to_builtins(failure))
-                self.refusal = refusal or None
+                self.refusal, self.failed_at = refusal or None, record.time
                 if len(self.history) > _HISTORY:
                     del self.history[1]
             case j.RanksLeftEarly(ranks):
@@ -139,6 +149,26 @@ class JobRecord:
             case j.JobFinished(outcome, exit_code, ending_verdict, fatal_status):
                 self.outcome, self.exit_code, self.fatal_status = outcome, exit_code, fatal_status
                 self.verdict = msgspec.to_builtins(ending_verdict)
+                self._last_step = None if record.step is msgspec.UNSET else record.step
+
+    def _state_after(self, record: Record) -> str:
+        match record:
+            case j.StageStopping() if self.state == "restarting":
+                return self.state
+            case j.FailureNoticed(will_restart=True):
+                return "restarting"
+            case j.AttemptFailed() if record.refusal is not None:
+                return "stopping"
+        return JOB_STATES.get(type(record), self.state)
+
+    @property
+    def shown_state(self) -> str:
+        return "stalled" if self.warnings.since(j.GroupStill) else self.state
+
+    @property
+    def step(self) -> int | None:
+        """The journal has a process's step only once that has exited."""
+        return furthest_step(self.processes.values()) if self._last_step is None else self._last_step
 
     def result(self) -> dict[str, object]:
         """The contents of `result.json`."""
@@ -164,14 +194,26 @@ class JobRecord:
 
     def status(self, running: bool = True) -> dict[str, Any]:
         """What `status --json` prints, less what only a running supervisor knows."""
+        lost = {"state": "gone"} if self.outcome is not None or not running else {}
+        processes = [
+            each | (lost if each["state"] in ("starting", "running", "stopping") else {})
+            for each in sorted(self.processes.values(), key=self._start_order)
+        ]
+        return self.overview(running) | {"processes": processes}
+
+    def overview(self, running: bool = True) -> dict[str, Any]:
+        """The status, without its processes."""
         over = self.outcome is not None or not running
-        lost = {"state": "gone"} if over else {}
+        roles = [{**role, "command": list(map(placeholders.shown, role["command"]))} for role in self.roles]
+        culprit, failed_at = self.history[-1]["culprit"] if self.history else None, self.failed_at
+        if self.has_unlisted_failure and self.verdict:
+            culprit, failed_at = self.verdict["culprit"], self.updated
         return {
             "id": self.id,
             "name": self.name,
             "host": self.host,
             "run_dir": self.run_dir,
-            "state": self.outcome or ("crashed" if over else self.state),
+            "state": self.outcome or ("crashed" if over else self.shown_state),
             "outcome": self.outcome,
             "exit_code": self.exit_code,
             "attempts": self.attempts,
@@ -182,12 +224,23 @@ class JobRecord:
             "node": self.node,
             "nodes": self.nodes,
             "kept_state": self.kept_state,
-            "last_failure": culprit_line(self.history[-1]["culprit"], self.roles) if self.history else None,
-            "processes": [
-                each | (lost if each["state"] in ("starting", "running", "stopping") else {})
-                for each in sorted(self.processes.values(), key=self._start_order)
-            ],
+            "last_failure": culprit_line(culprit, self.roles) if culprit else None,
+            "last_failure_time": failed_at,
+            "stalled_since": None if over else self.warnings.since(j.GroupStill),
+            "warnings": [] if over else self.warnings.for_status(),
+            "step": self.step,
+            "command": command_line(role["command"]) if (role := main_role(roles)) else None,
+            "roles": roles,
         }
+
+    @property
+    def has_unlisted_failure(self) -> bool:
+        """It has ended by a failure that was no attempt's, such as the loss of its supervisor or of the store."""
+        if self.verdict is None:
+            return False
+        # Between nodes, a long message may have been cut.
+        beginning = self.verdict["culprit"]["message"][:80]
+        return not (self.history and self.history[-1]["culprit"]["message"].startswith(beginning))
 
     def _start_order(self, process: Entry) -> tuple[int, int, int]:
         names, kinds = [role["name"] for role in self.roles], [kind.value for kind in Kind]

@@ -1,50 +1,40 @@
-"""Jobs and their processes as tables."""
+"""What `status` prints."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ..core.records.journal import GroupStill
+from ..core.records.journal_format import event_of
 from . import kept_state
-from .wording import Entry, plain, plural, span
+from .wording import Entry, command_line, one_line, plural, span
 
-_STYLES = {"running": "green", "completed": "green", "failed": "red", "crashed": "red", "stuck": "red"}
-
-
-def jobs_table(statuses: Iterable[Entry]) -> RenderableType:
-    grid = table("ID", "NAME", "STATE", "ATTEMPTS", "STARTED", "TIME", "HOST")
-    for status in statuses:
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(status["started"]))
-        cells = (
-            status["id"],
-            status["name"],
-            status["state"],
-            status["attempts"],
-            started,
-            _age(status),
-            status["host"],
-        )
-        grid.add_row(*map(cell, cells))
-    return grid
+_STYLES = {
+    **dict.fromkeys(("running", "completed"), "green"),
+    **dict.fromkeys(("stalled", "restarting"), "yellow"),
+    **dict.fromkeys(("failed", "crashed", "stuck"), "red"),
+}
+_LONGEST_COMMAND = 2000
 
 
 def status_view(status: Entry) -> RenderableType:
     exit_code = f" (exit {status['exit_code']})" if status["exit_code"] else ""
+    stall = f" for {_time_since(status['stalled_since'])}" if status["stalled_since"] else ""
+    step = "" if status["step"] is None else f" at step {status['step']}"
+    age = f"{'up' if status['finished'] is None else 'ran'} {age_of(status)}"
     heading = Text.assemble(
         cell(f"{status['id']}: "),
         cell(status["state"]),
-        cell(f"{exit_code}, {_age(status)}, {plural(status['attempts'], 'attempt')}, on {status['host']}"),
+        cell(f"{exit_code}{stall}{step}, {age}, {plural(status['attempts'], 'attempt')}, on {status['host']}"),
     )
-    notes = [f"port {name}: {number}" for name, number in status["ports"].items()]
-    if status["last_failure"]:
-        notes.append(f"last failure: {status['last_failure']}")
+    notes = [*_commands(status["roles"]), *(f"port {name}: {number}" for name, number in status["ports"].items())]
+    notes += [*_last_failure(status), *map(_warning, status["warnings"])]
     if kept := status.get("kept_state"):
         notes.append(kept_state.line(kept, status["finished"] is None, status["outcome"] == "completed"))
     hosts = status.get("nodes", [])
-    if status.get("silent_nodes"):
-        notes.append(f"no answer from {plural(status['silent_nodes'], 'node')}")
     grid = table("ROLE", "RANK", "PID", "STATE", "STEP", "CPU", "MEMORY", *["NODE"] * bool(hosts))
     for process in status["processes"]:
         state = process["state"] + (f" ({process['status']})" if process["status"] else "")
@@ -60,6 +50,35 @@ def status_view(status: Entry) -> RenderableType:
             name = "  " * depth + "\u2514 " + child["command"][:50]
             grid.add_row(*map(cell, (name, None, child["pid"], child["state"], None, *_usage(child))))
     return Group(heading, *map(cell, notes), grid, cell(f"logs: {status['run_dir']}"))
+
+
+def remarks_on(status: Entry) -> list[str]:
+    """What `ls` says beside the state, the most pressing first."""
+    stalls = [each for each in status["warnings"] if each["kind"] == event_of(GroupStill)]
+    return [
+        *(f"stalled for {_time_since(each['since'])}: {each['message']}" for each in stalls),
+        *(_warning(each) for each in status["warnings"] if each not in stalls),
+        *_last_failure(status),
+    ]
+
+
+def _last_failure(status: Entry) -> Iterator[str]:
+    if failure := status["last_failure"]:
+        when = status["last_failure_time"]
+        yield f"last failure{f', {_time_since(when)} ago' if when else ''}: {failure}"
+
+
+def _warning(warning: Entry) -> str:
+    where = f" on node {warning['node']}" if "node" in warning else ""
+    since = f", for {_time_since(warning['since'])}" if warning["since"] else ""
+    return f"warning{where}{since}: {warning['message']}"
+
+
+def _commands(roles: Sequence[Entry]) -> Iterator[str]:
+    for role in roles:
+        line = command_line(role["command"])
+        cut = " ..." * (len(line) > _LONGEST_COMMAND)
+        yield f"command{' of ' + role['name'] if len(roles) > 1 else ''}: {line[:_LONGEST_COMMAND]}{cut}"
 
 
 def _with_depth(process: Entry) -> Iterator[tuple[int, Entry]]:
@@ -84,12 +103,16 @@ def table(*headings: str) -> Table:
 
 def cell(value: object) -> Text:
     """As Text, so that brackets in a name are not taken for rich's markup."""
-    text = "" if value is None else plain(str(value)).replace("\n", " ")
-    return Text(text.encode(errors="replace").decode(), style=_STYLES.get(text, ""))
+    text = "" if value is None else one_line(str(value))
+    return Text(text, style=_STYLES.get(text, ""))
 
 
-def _age(status: Entry) -> str:
+def age_of(status: Entry) -> str:
     return span(max(0, (status["finished"] or time.time()) - status["started"]))
+
+
+def _time_since(moment: float) -> str:
+    return span(max(0, time.time() - moment))
 
 
 def _usage(process: Entry) -> tuple[str, str]:

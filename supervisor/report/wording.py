@@ -1,6 +1,8 @@
 """How processes, times and the job's own text appear in messages."""
 
+import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,29 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def plain(text: str) -> str:
     """Text from the job, made unable to move the cursor or restyle the terminal."""
     return _CONTROLS.sub("", _ESCAPES.sub("", text))
+
+
+def one_line(text: str) -> str:
+    return re.sub("[\n\t\u2028\u2029]", " ", plain(text)).encode(errors="replace").decode()
+
+
+def command_line(words: Iterable[str]) -> str:
+    """As bash would read it, on one line and with no control character."""
+    return " ".join(shlex.quote(word) if word.isprintable() else _escaped(word) for word in words)
+
+
+def _escaped(word: str) -> str:
+    def spelt(character: str) -> str:
+        named = {"\n": "\\n", "\t": "\\t", "'": "\\'", "\\": "\\\\"}
+        if character in named or character.isprintable():
+            return named.get(character, character)
+        return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+
+    return f"$'{''.join(map(spelt, word))}'"
+
+
+def main_role(roles: Sequence[Entry]) -> Entry | None:
+    return next((role for role in roles if role["kind"] == "rank"), None)
 
 
 def plural(count: int, noun: str) -> str:

@@ -5,7 +5,7 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from ..core.lifecycle.machine import Lifecycle
@@ -176,7 +176,8 @@ class Job:
             if refusal:
                 return ev.AttemptRefused(Verdict(Culprit(host=host_name(), cause=Cause.PREFLIGHT, message=refusal)))
             if parts.lifecycle.state is State.OPENING:
-                parts.journal.record(j.AttemptStarted(attempt, dict(parts.launcher.ports)))
+                warnings = parts.journal.job.warnings.lasting() or UNSET
+                parts.journal.record(j.AttemptStarted(attempt, dict(parts.launcher.ports), warnings))
             return ev.AttemptOpened()
 
         refusal = parts.units.begin_attempt(attempt, parts.cluster.agreed if parts.cluster else None)

@@ -172,7 +172,7 @@ def _start_host(parts: Parts, link: Link, receiver: SignalReceiver) -> None:
         on_signal=receiver.on_signal,
         output_of=output_of,
         send_to_guardian=lambda text: link.send(relay=text),
-        status=lambda: f"{journal.job.state}, {plural(journal.job.attempts, 'attempt')}",
+        status=lambda: f"{journal.job.shown_state}, {plural(journal.job.attempts, 'attempt')}",
     )
     run.host.start(services)
     journal.listeners.append(run.host.on_record)

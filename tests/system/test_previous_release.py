@@ -276,6 +276,7 @@ def fields(value, path=""):
 #: The journal may gain keys. List each one here, so that none is added by accident.
 ADDED_FIELDS = {f"{event}.verdict.warm_start_differed: bool" for event in ("attempt_failed", "job_finished")}
 ADDED_FIELDS |= {"job_finished.fatal_status: NoneType"}
+ADDED_FIELDS |= {"failure_noticed.will_restart: bool", "job_finished.step: int", "attempt_started.warnings: list"}
 
 
 def test_journal_entries_keep_their_keys_types_and_levels(lab, old):

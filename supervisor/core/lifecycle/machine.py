@@ -271,7 +271,8 @@ class Lifecycle:
     def _on_group_failure(self, unit: Unit, code: int | None, timed_out: bool) -> None:
         if self._failure is None:
             self._failure = Failure(unit.id, self._turn.now, timed_out, may_be_a_stop=code in _STOP_SIGNAL_CODES)
-            self._turn.announce(j.FailureNoticed(UNNAMED, self.attempt), unit.id)
+            is_final = unit.role.on_failure is OnFailure.STOP_JOB or code in self._plan.settings.fatal_exit_codes
+            self._turn.announce(j.FailureNoticed(UNNAMED, self.attempt, self.may_restart and not is_final), unit.id)
             self._turn.do(act.Examine(unit.id))
             self._fire(Trigger.UNIT_FAILED)
             self._wake_at = self._turn.now + STOP_RACE_WINDOW if self._failure.may_be_a_stop else None
@@ -352,7 +353,7 @@ class Lifecycle:
         has_halted = (orders.halt or not coordination.is_in_round) and self._fire(Trigger.ROUND_ENDED)
         if has_halted and orders.halt is Halt.FAILURE:
             self._failure = Failure(None, self._turn.now)
-            self._turn.announce(j.FailureNoticed(None, self.attempt))
+            self._turn.announce(j.FailureNoticed(None, self.attempt, self.may_restart))
             self._turn.do(act.Examine(None))
         if orders.ending:
             self._end(orders.ending)

@@ -15,6 +15,7 @@ from .journal_format import (
     Level,
     ListedProcess,
     ListedRole,
+    OpenWarning,
     ProcessName,
     ProcessRecord,
     Record,
@@ -48,6 +49,8 @@ class JobFinished(Record, tag="job_finished"):
     verdict: Verdict | None
     #: What rankwarden exits with in place of `exit_code`, if that is a fatal one.
     fatal_status: int | None = None
+    #: The furthest that a rank of this node had got in the last attempt.
+    step: int | UnsetType = UNSET
 
 
 class Note(Record, tag="note"):
@@ -103,6 +106,19 @@ class OnFinishFailed(Record, tag="on_finish_failed"):
     reason: str
 
 
+class OnEventFailed(Record, tag="on_event_failed"):
+    level = "warning"
+    #: The event that it was run for.
+    about: str
+    reason: str
+    #: The run before this one failed too.
+    again: bool
+
+
+class OnEventWorks(Record, tag="on_event_works"):
+    """Its first success after a failure."""
+
+
 class MetricsServed(Record, tag="metrics_served"):
     address: str
     port: int
@@ -146,6 +162,8 @@ class LogsUnwritable(Record, tag="logs_unwritable"):
 class AttemptStarted(Record, tag="attempt_started"):
     attempt: int
     ports: dict[str, int]
+    #: Those from earlier that still hold. Left out if there are none.
+    warnings: list[OpenWarning] | UnsetType = UNSET
 
 
 class GroupReady(Record, tag="group_ready"):
@@ -172,6 +190,13 @@ class GroupHung(GroupStill, tag="group_hung"):
     level = "error"
 
 
+class GroupMoved(Record, tag="group_moved"):
+    """Its first progress after GroupStill."""
+
+    #: How long it had been still.
+    seconds: float
+
+
 class RanksLeftEarly(Record, tag="ranks_left_early"):
     """The job has completed, but these ranks exited before a collective that others had begun."""
 
@@ -182,6 +207,8 @@ class FailureNoticed(Record, tag="failure_noticed"):
     #: None if it was on another node.
     process: ProcessName | None
     attempt: int
+    #: As far as can be told before the failure is judged.
+    will_restart: bool | UnsetType = UNSET
 
 
 class StageStopping(Record, tag="stage_stopping"):

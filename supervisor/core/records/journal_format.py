@@ -32,6 +32,19 @@ class ListedRole(TypedDict):
     command: tuple[str, ...]
 
 
+class OpenWarning(TypedDict):
+    """A warning that still holds."""
+
+    #: The `event` of the record that opened it.
+    kind: str
+    #: The process, node or stream, in words.
+    about: str | None
+    message: str
+    since: float
+    #: It holds across restarts.
+    lasts: bool
+
+
 class StackOwner(TypedDict):
     role: str
     rank: int

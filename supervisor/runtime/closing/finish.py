@@ -34,7 +34,7 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
         await parts.last_write.finish(ending, job.stop_waiting)
     is_fatal = ending.outcome is Outcome.FAILED and ending.exit_code in settings.fatal_exit_codes
     fatal_status = settings.fatal_status if is_fatal else None
-    await _write_result(run, journal, ending, fatal_status)
+    await _write_result(run, journal, ending, fatal_status, parts.units.step)
     if ending.outcome is not Outcome.COMPLETED:
         with guarded():
             link.send(summary=short_summary(journal.job))
@@ -61,9 +61,10 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
     await journal.flush()
 
 
-async def _write_result(run: Run, journal: Journal, ending: Ending, fatal_status: int | None) -> None:
+async def _write_result(run: Run, journal: Journal, ending: Ending, fatal_status: int | None, step: int | None) -> None:
     await journal.flush()
-    journal.record(j.JobFinished(ending.outcome.value, ending.exit_code, ending.verdict, fatal_status))
+    last_step = msgspec.UNSET if step is None else step
+    journal.record(j.JobFinished(ending.outcome.value, ending.exit_code, ending.verdict, fatal_status, last_step))
     # The outcome comes straight from the core, so an error in the fold loses only the details.
     bare = bare_result(ending.outcome.value, ending.exit_code, msgspec.to_builtins(ending.verdict))
     result = bare | {"id": run.job_id, "name": run.plan.name}

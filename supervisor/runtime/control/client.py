@@ -11,6 +11,8 @@ from typing import Any
 import psutil
 
 from ...report.latest_state import latest_state
+from ...report.open_warnings import listed
+from ...report.record import furthest_step
 from ...runs.direct_line import connect_directly
 from ...runs.known_jobs import ControlError, KnownJob
 from ...system.linux import host_name
@@ -18,7 +20,11 @@ from ...system.peers import peer_of, short_address
 from .server import fallback_address
 
 _TIMEOUT = 30.0
-_STATUS_TIMEOUT = 6.0
+_STATUS_TIMEOUT, _OVERVIEW_TIMEOUT = 6.0, 2.0
+
+
+class _NoAnswer(ControlError):
+    pass
 
 
 def ask(job: KnownJob, command: str, timeout: float = _TIMEOUT, **arguments: object) -> dict[str, Any]:
@@ -49,31 +55,43 @@ def stop_and_wait(job: KnownJob) -> None:
 
 def status_of(job: KnownJob) -> dict[str, Any]:
     """From the supervisor if it answers, and otherwise from the journal."""
-    if job.is_running():
-        with contextlib.suppress(ControlError):
-            return ask(job, "status", timeout=_STATUS_TIMEOUT) | {"live": True}
-    return _recorded_status(job)
+    try:
+        live: dict[str, Any] = ask(job, "status", timeout=_STATUS_TIMEOUT) | {"live": True}
+    except ControlError as error:
+        return _recorded_status(job, error)
+    # A supervisor of an earlier release gives fewer keys.
+    return live if "warnings" in live else _recorded_status(job) | live | {"step": furthest_step(live["processes"])}
 
 
 def listed_status(job: KnownJob, in_detail: bool) -> dict[str, Any]:
-    """From the journal if it can be read, since a supervisor has to ask the other nodes."""
-    return _recorded_status(job, in_detail) if job.is_from_journal else status_of(job)
+    """The other nodes are not asked. Without detail, the processes may be missing or stale."""
+    if not job.is_from_journal:
+        return status_of(job)
+    try:
+        overview = ask(job, "describe", timeout=_OVERVIEW_TIMEOUT).get("overview")
+    except ControlError as error:
+        return _recorded_status(job, error, in_detail)
+    return (_recorded_status(job) if in_detail or not overview else {}) | (overview or {})
 
 
-def _recorded_status(job: KnownJob, in_detail: bool = True) -> dict[str, Any]:
-    """Without detail, only the columns of `ls` are right."""
-    return job.read(lambda: _read_status(job, in_detail))
+def _recorded_status(job: KnownJob, error: ControlError | None = None, in_detail: bool = True) -> dict[str, Any]:
+    """`error` is why the supervisor has not given it."""
+    status = job.read(lambda: _read_status(job, in_detail))
+    if isinstance(error, _NoAnswer) and status["finished"] is None:
+        text = f"the supervisor (pid {job.header.supervisor_pid}) does not answer; this is from its journal"
+        status["warnings"].insert(0, listed("supervisor_silent", text))
+    return status
 
 
 def _read_status(job: KnownJob, in_detail: bool) -> dict[str, Any]:
     # Checked before the journal is read, so that a job that ends just now is not shown as crashed.
     running = job.is_running()
-    result = None if running else job.folder.read_result()
-    record = latest_state(job.folder.journal, in_detail) if in_detail or not result else job.header
+    record = latest_state(job.folder.journal, in_detail or running)
+    result = None if running or record.outcome else job.folder.read_result()
     status = record.status(running) | {"run_dir": str(job.folder.path), "live": False}
     if not job.is_from_journal:
         status |= {key: getattr(job.header, key) for key in ("id", "name", "host", "started", "supervisor_pid")}
-    if result and record.outcome is None:
+    if result:
         # The result has space reserved, so it is there even if a full disk lost the journal's end.
         status |= {key: result.get(key) for key in ("outcome", "exit_code", "attempts", "finished")}
         status["state"] = result["outcome"]
@@ -100,7 +118,7 @@ def _connected(job: KnownJob, timeout: float) -> Iterator[socket.socket]:
     except PermissionError:
         raise ControlError(f"{name} belongs to another user") from None
     except TimeoutError:
-        raise ControlError(f"the supervisor of {name} (pid {job.header.supervisor_pid}) does not answer") from None
+        raise _NoAnswer(f"the supervisor of {name} (pid {job.header.supervisor_pid}) does not answer") from None
     except (OSError, ValueError) as error:
         if job.header.host not in ("", host_name()):
             raise ControlError(f"{name} runs on {job.header.host}; give this command there") from None

@@ -11,6 +11,9 @@ from msgspec.structs import replace
 from ...core.lifecycle.table import State
 from ...core.records import events as ev
 from ...core.records.stacks import Snapshot
+from ...report.open_warnings import listed
+from ...report.record import furthest_step
+from ...report.wording import Entry, plural
 from ...runs.direct_line import DESCRIPTION
 from ..job import Job, Parts
 from ..startup.run import FORWARDED
@@ -27,7 +30,8 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
     async def status_for_a_peer(_: Mapping[str, Any]) -> object:
         found = {"live": True, "processes": parts.units.process_statuses()}
         await asyncio.to_thread(_add_usage, found)
-        return {"node": journal.job.node, "host": journal.job.host, "processes": found["processes"]}
+        overview = journal.job.overview()
+        return {"processes": found["processes"], **{key: overview[key] for key in ("node", "host", "warnings")}}
 
     async def stacks_for_a_peer(_: Mapping[str, Any]) -> object:
         return [replace(each, host=journal.job.host) for each in await own_stacks()]
@@ -43,7 +47,10 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
     )
 
     async def describe(_: Mapping[str, Any]) -> Mapping[str, object]:
-        return {key: getattr(journal.job, key) for key in DESCRIPTION}
+        return {**{key: getattr(journal.job, key) for key in DESCRIPTION}, "overview": overview()}
+
+    def overview() -> dict[str, Any]:
+        return journal.job.overview() | parts.state.status() | {"step": parts.units.step}
 
     async def status(_: Mapping[str, Any]) -> Mapping[str, object]:
         answers = [each for each in (await peers.ask("status")).values() if each]
@@ -51,8 +58,13 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
         for answer in answers:
             processes += [each | {"node": answer["node"], "host": answer["host"]} for each in answer["processes"]]
         processes.sort(key=lambda each: each["node"] or 0)
-        live = {"processes": processes, "silent_nodes": len(peers.others) - len(answers)}
-        return journal.job.status() | parts.state.status() | live
+        own, silent = overview(), len(peers.others) - len(answers)
+        return own | {
+            "processes": processes,
+            "step": furthest_step(processes),
+            "silent_nodes": silent,
+            "warnings": _warnings_of_all(own["warnings"], answers, silent),
+        }
 
     async def stacks(_: Mapping[str, Any]) -> Mapping[str, object]:
         own, answers = await asyncio.gather(own_stacks(), peers.ask("stacks"))
@@ -92,6 +104,15 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
         "signal": send_signal,
         "describe": describe,
     }
+
+
+def _warnings_of_all(own: list[Entry], answers: list[Entry], silent: int) -> list[Entry]:
+    """One that several nodes have is listed once."""
+    found = {each["message"]: each for each in own}
+    for answer in answers:
+        for each in answer.get("warnings", ()):
+            found.setdefault(each["message"], each | {"node": answer["node"]})
+    return [*found.values(), *[listed("nodes_silent", f"no answer from {plural(silent, 'node')}")] * (silent > 0)]
 
 
 def _add_usage(status: dict[str, Any]) -> None:

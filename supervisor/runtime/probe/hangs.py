@@ -28,6 +28,7 @@ from ..processes.member import Member
 from .inspector import Inspector
 from .rank_states import ranks_among
 from .sampling import Sampler
+from .stalls import StallTracker
 
 #: A timer this late means that we were suspended, and the job with us.
 _SUSPENDED_IF_LATE_BY = 2.0
@@ -61,6 +62,7 @@ class HangWatch:
         self._timer: asyncio.TimerHandle | None = None
         self._check: asyncio.Task[None] | None = None
         self._due = 0.0
+        self._stall = StallTracker(journal, peers)
         self.begin(Placement(()))
         self._closed = True
         # Nodes of earlier releases use this name.
@@ -114,6 +116,7 @@ class HangWatch:
         """A new program has a start-up of its own, and what is known about the last one no longer applies."""
         if self._closed:
             return
+        self._stall.end()
         self.close()
         self._forget_hang()
         has_framework = self.clock.has_framework
@@ -130,6 +133,7 @@ class HangWatch:
         self.clock.on_counts(time.monotonic(), before, after)
         if after.position != before.position and not self._closed:
             self._forget_hang()
+            self._stall.end()
         if self.clock.counted and not self._progressed:
             self._progressed = True
             self._journal.record(j.GroupProgressed())
@@ -140,6 +144,7 @@ class HangWatch:
         if data and self.clock.may_be_starting:
             member.reports.lines += data.count(b"\n", 0, 4096) or data.count(b"\r", 0, 4096)
             self.clock.on_output(time.monotonic(), member.reports.lines)
+            self._stall.end()
             self._set_timer()
 
     def on_framework(self) -> None:
@@ -156,6 +161,7 @@ class HangWatch:
 
     def close(self) -> None:
         self._closed = True
+        self._stall.forget()
         for pending in (self._timer, self._check):
             if pending:
                 pending.cancel()
@@ -267,6 +273,7 @@ class HangWatch:
         self._journal.record(from_fields(j.GroupHung if news["to_fail"] else j.GroupStill, news["entry"]))
         self.clock.note_warning()
         if not news["to_fail"]:
+            self._stall.begin(news["entry"]["seconds"], self._placement.node)
             return
         self.clock.reset(time.monotonic())
         states = self._sampler.rank_states

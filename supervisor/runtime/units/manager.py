@@ -188,6 +188,12 @@ class UnitManager:
             for stream in member.streams:
                 stream.follow_screen_size()
 
+    @property
+    def step(self) -> int | None:
+        """The furthest that a rank of this node has got, in the latest attempt that started it."""
+        steps = (member.reports.step for member in self.members.values() if member.role.kind is Kind.RANK)
+        return max((step for step in steps if step is not None), default=None)
+
     def process_statuses(self) -> list[dict[str, Any]]:
         """This node's processes as `status` lists them: from the journal, with what only the supervisor knows."""
         present = [self.members[unit] for unit in self._present if self.members[unit].tree.pid]

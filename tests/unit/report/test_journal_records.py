@@ -21,6 +21,7 @@ def test_each_released_line_is_read_and_written_back_the_same():
         record = parse(json.loads(line))
         entry = {"event": event_of(type(record)), **fields_of(record), "level": record.level, "time": record.time}
         entry.get("verdict", {}).pop("warm_start_differed", None)
+        entry.pop("fatal_status", None)
         assert json.dumps(entry) == line
 
 

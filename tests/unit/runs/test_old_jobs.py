@@ -76,7 +76,8 @@ def test_the_two_ends_of_a_journal_give_the_same_status_as_all_of_it(tmp_path, m
         whole = JobRecord.of(read_journal(path)).status()
         assert latest_state(path).status() == whole, count
         brief = latest_state(path, in_detail=False).status()
-        assert all(brief[key] == whole[key] for key in ("id", "state", "attempts", "started", "finished")), count
+        keys = ("id", "state", "attempts", "started", "finished", "last_failure", "last_failure_time")
+        assert all(brief[key] == whole[key] for key in keys), count
 
 
 @pytest.mark.parametrize(
