@@ -28,6 +28,8 @@ def etcd_server(folder, host="127.0.0.1", prefix=(), scheme="http", flags=()):
         f"--initial-cluster=default={peer_url}",
         "--heartbeat-interval=20",
         "--election-timeout=200",
+        # On a busy disk an fsync can take seconds, and the nodes would rightly take that for an outage.
+        "--unsafe-no-fsync",
         *flags,
     ]
     with open(f"{folder}/etcd.log", "wb") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
