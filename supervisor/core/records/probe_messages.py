@@ -24,8 +24,14 @@ class Counts(Struct, frozen=True, kw_only=True):
     groups: tuple[GroupCount, ...] = ()
     joining: int | None = None
     expects_steps: bool = False
-    #: As the script gave it to `heartbeat`.
+    #: As a trainer or kept state has it, or as the script gave it to `heartbeat`.
     step: int | None = None
+    #: The steps that were done before this process began, where one of those knows.
+    start_step: int | None = None
+
+    @property
+    def script_step(self) -> int | None:
+        return self.step if self.step is not None else self.steps or self.heartbeats or None
 
     @property
     def position(self) -> tuple[int, int, int]:
