@@ -5,6 +5,7 @@ import time
 
 import click
 
+from ..report.health import read_health
 from ..report.journal_reader import read_journal
 from ..report.page import page
 from ..report.terminal_report import account
@@ -22,9 +23,9 @@ def report(job: str | None, as_json: bool, html: str | None) -> None:
     """Show what happened to a job, and where the time went."""
     found = find(job)
     running = found.is_running()
-    timeline = Timeline(
-        [read_journal(node.folder.journal) for node in nodes_of(found)], time.time() if running else None
-    )
+    folders = [node.folder for node in nodes_of(found)]
+    health = [read_health(folder.health) for folder in folders]
+    timeline = Timeline([read_journal(folder.journal) for folder in folders], time.time() if running else None, health)
     if html:
         text = page(timeline.as_json(running))
         try:

@@ -29,6 +29,8 @@ on_tick: list[Callable[[], None]] = []
 on_start: list[Callable[[], None]] = []
 running = False
 thread_id = 0
+#: How far this node's clock is ahead of the first node's, whose ticks all nodes keep to.
+_offset = 0.0
 _busy = allocate_lock()
 _tasks: list[Callable[[], None]] = []
 _wakeup_pipe: tuple[Descriptor, ...] = ()
@@ -89,6 +91,14 @@ def forget_after_fork() -> None:
     running, thread_id, _busy, _wakeup_pipe = False, 0, allocate_lock(), ()
 
 
+def _tick_at(offset: str) -> None:
+    global _offset
+    _offset = float(offset)
+
+
+orders["tick_at"] = _tick_at
+
+
 def _has_wakeup_pipe() -> bool:
     """If the script has closed the pipe, a task waits for the next tick."""
     return all(end.status() for end in _wakeup_pipe)
@@ -106,7 +116,7 @@ def _listen() -> None:
         for source in (wakeup, connection):
             if source is not None:
                 sources.register(source, POLLIN)
-        ready = dict(sources.poll(1 + 1000 * (TICK - monotonic() % TICK)))
+        ready = dict(sources.poll(1 + 1000 * (TICK - (monotonic() - _offset) % TICK)))
         with _busy:
             has_orders = connection not in ready or take_orders()
             if wakeup in ready and _has_wakeup_pipe():

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle")
+_FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _GRPC_THREADS = (b"event_engine", b"grpc_global_tim", b"lifeguard")
 #: Module and function. Every save of that module calls one of these.
 _SAVE_FUNCTIONS = (
@@ -79,10 +80,13 @@ def install() -> None:
     imports.after_import("torch.distributed.distributed_c10d", _lazy("groups", "ProcessGroups"))
     imports.after_import("torch.distributed.launcher.api", _lazy("nested", "mark_launches"))
     imports.after_import("torch.cuda.graphs", _lazy("torch_hooks", "watch_graphs"))
+    imports.after_import("transformers.trainer_callback", _lazy("trainer_steps", "follow_transformers"))
+    for module in _FIT_LOOPS:
+        imports.after_import(module, _lazy("trainer_steps", "follow_lightning"))
     if os.environ.get(channel.KEEP_STATE_VARIABLE):
         imports.after_import("transformers.trainer", _lazy("state.transformers_trainer", "keep_state"))
-        for package in ("lightning.pytorch", "pytorch_lightning"):
-            imports.after_import(f"{package}.loops.fit_loop", _lazy("state.lightning_trainer", "keep_state"))
+        for module in _FIT_LOOPS:
+            imports.after_import(module, _lazy("state.lightning_trainer", "keep_state"))
     imports.after_import("torch.distributed.rpc.api", _lazy("torch_hooks", "RpcAgent"))
 
 

@@ -60,6 +60,20 @@ class KeptStateTotals(Fields):
     path: str | None
 
 
+class Health(Fields):
+    """A rank's latest sample. None is unknown."""
+
+    time: float
+    attempt: int
+    step: int | None
+    memory: int | None
+    cpu: float | None
+    rate: float | None
+    waited: float | None
+    gpu: float | None
+    gpu_memory: int | None
+
+
 class ProcessStatus(Process):
     pid: int | None
     attempt: int | None
@@ -67,6 +81,7 @@ class ProcessStatus(Process):
     status: str | None
     step: int | None
     straggler: bool
+    health: Health | None
 
 
 class OpenWarning(Fields):
@@ -162,6 +177,7 @@ class Result:
 
 _CLASS_BY_KEY: dict[str, type[Fields]] = {
     "culprit": Culprit,
+    "health": Health,
     "history": Failure,
     "kept_state": KeptStateTotals,
     "processes": ProcessStatus,

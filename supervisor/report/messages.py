@@ -111,6 +111,8 @@ def _text(record: Record, job: JobRecord) -> str | None:
             return "\n".join(filter(None, [*lines, show(record.stacks[:8], job.roles, innermost=4)]))
         case j.GroupMoved():
             return f"the group is making progress again, after {span(record.seconds)}"
+        case j.Straggler() | j.StragglerRecovered():
+            return record.message
         case j.ProcessCannotUnwind():
             return f"{name} has no SIGTERM handler and is blocked in native code, so it was killed"
         case j.ProcessReleased():

@@ -253,7 +253,13 @@ class JobRecord:
         if isinstance(record, j.ProcessStarted | j.ProcessNotStarted):
             kind, attempt = (record.kind, record.attempt) if isinstance(record, j.ProcessStarted) else (None, None)
             identity = {"role": name["role"], "kind": kind, **name, "attempt": attempt}
-            self.processes[key] = identity | {"status": None, "step": None, "straggler": False, "children": []}
+            self.processes[key] = identity | {
+                "status": None,
+                "step": None,
+                "straggler": False,
+                "health": None,
+                "children": [],
+            }
         # On a full disk, the line about its start may be missing.
         if process := self.processes.get(key):
             status, step = (record.status, record.step) if isinstance(record, j.ProcessExited) else (None, None)

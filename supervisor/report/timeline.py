@@ -6,10 +6,13 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..core.records import journal as j
+from ..core.records.health import NodeHealth
 from ..core.records.journal_format import ProcessRecord, Record
 from ..core.records.state_journal import StateResumed
+from .health import health_json
 from .record import JobRecord
 
 REPORT_VERSION = 1
@@ -64,20 +67,38 @@ class Attempt(Struct, kw_only=True):
     #: The kept step that it resumed from, and how many steps that lost.
     resumed_step: int | None = None
     steps_lost: int | None = None
+    #: The steps that were done before it began, where the script tells, and the furthest that a rank got.
+    start_step: int | None = None
+    last_step: int | None = None
     #: Of the restart that followed it.
     recovery: Recovery | None = None
 
+    def reach(self, *steps: int | None) -> None:
+        self.last_step = max((each for each in (self.last_step, *steps) if each is not None), default=None)
+
 
 class Timeline:
-    def __init__(self, journals: Sequence[Iterable[Record]], now: float | None = None) -> None:
-        """The first journal is that of the node that was asked about. Give `now` if the job is running."""
+    def __init__(
+        self,
+        journals: Sequence[Iterable[Record]],
+        now: float | None = None,
+        health: Sequence[Iterable[NodeHealth]] = (),
+    ) -> None:
+        """The first journal is that of the node that was asked about. Give `now` if the job is running.
+
+        `health` is by node, as the journals are.
+        """
         self.job = JobRecord()
         self.lives: list[Life] = []
         self._attempts: dict[int, Attempt] = {}
         self._agreed_at: dict[int, float] = {}
+        #: The samples of all nodes, on the first one's clock, in seconds since 1970.
+        self.health: list[NodeHealth] = []
         for number, journal in enumerate(journals):
             records = list(journal) if number else journal
-            self._fold(records, self._offset_of(records) if number else None)
+            offset = self._offset_of(records) if number else None
+            self._fold(records, offset)
+            self._add_health(health[number] if health else (), 0 if offset is None else offset + self.job.started)
         self.attempts = [self._attempts[number] for number in sorted(self._attempts)]
         until = now if now and self.job.outcome is None else self.job.updated
         self.duration = max([until - self.job.started, *(life.exited or 0 for life in self.lives)])
@@ -114,7 +135,16 @@ class Timeline:
             "roles": [{"name": role["name"], "kind": role["kind"]} for role in self.job.roles],
             "attempts": msgspec.to_builtins(self.attempts),
             "processes": msgspec.to_builtins(self.lives),
+            "health": health_json(self.health),
         }
+
+    def _add_health(self, lines: Iterable[NodeHealth], shift: float) -> None:
+        latest = self._attempts.get(max(self._attempts, default=0))
+        for line in lines:
+            self.health.append(replace(line, time=round(line.time + shift, 3)))
+            # An attempt that still runs, or whose supervisor was killed, has no exits to give its last step.
+            if latest and line.attempt == latest.number:
+                latest.reach(*(each.step for samples in line.samples.values() for each in samples))
 
     def _offset_of(self, records: Iterable[Record]) -> float:
         """From that node's clock to the job's. All nodes learn of a round within milliseconds of each other."""
@@ -146,6 +176,7 @@ class Timeline:
                         setattr(life, _MOMENTS[type(record)], at)
                         if isinstance(record, j.ProcessExited):
                             life.status = record.status
+                            self._attempts[life.attempt].reach(record.step if life.kind == "rank" else None)
                     case j.AttemptFailed(number, verdict):
                         self._attempts[number].culprit = msgspec.to_builtins(verdict.culprit)
                     case _:
@@ -178,6 +209,9 @@ def _follow(attempt: Attempt, record: Record, at: float) -> None:
             attempt.ready = max(attempt.ready or 0, at)
         case StateResumed(step, lost):
             attempt.resumed_step, attempt.steps_lost = step, lost
+            attempt.start_step = step
+        case j.StartStepLearnt(step=step) if attempt.start_step is None:
+            attempt.start_step = step
         case j.GroupProgressed():
             attempt.first_step = _earliest(attempt.first_step, at)
         case j.GroupHung() | j.NodeLost():

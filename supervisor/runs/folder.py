@@ -52,6 +52,8 @@ class RunFolder:
         self.path = path
         self.journal = path / "events.jsonl"
         self.result = path / "result.json"
+        self.health = path / "rank_health.jsonl"
+        self.health_draft = path / ".rank_health.jsonl.draft"
         self.logs = path / "logs"
         self.lock = path / ".rankwarden.lock"
         self.socket = path / ".control.sock"
@@ -92,7 +94,7 @@ class RunFolder:
         """Lock the folder for the life of this process and its forks, and move an earlier run aside."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock()
-        earlier = [path for path in (self.journal, self.result) if path.exists()]
+        earlier = [path for path in (self.journal, self.result, self.health) if path.exists()]
         if self.journal in earlier:
             # The job may keep files of its own under logs/, such as the checkpoint that it will resume from.
             earlier += self._our_logs()

@@ -79,7 +79,8 @@ def _remove(entry: Path, may_be_running: bool = True) -> None:
             entry.unlink()
         elif folder.lock.exists():
             _remove_logs(folder.logs, folder.logs)
-            for path in (folder.journal, folder.socket, folder.draft, folder.result, folder.lock):
+            health = folder.health, folder.health_draft
+            for path in (*health, folder.journal, folder.socket, folder.draft, folder.result, folder.lock):
                 path.unlink(missing_ok=True)
             entry.rmdir()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
@@ -24,6 +25,8 @@ class Peers:
         self.post: Callable[[int, str, Details], None] = lambda number, what, details: None
         #: For `should_stop`: called with the most calls that a rank of this node has made.
         self.hold: Callable[[int], None] = lambda calls: None
+        #: By node id: when its latest answer came.
+        self.heard_at: dict[str, float] = {}
         self._numbers = itertools.count(1)
         self._open: dict[int, tuple[dict[str, Any], asyncio.Event]] = {}
 
@@ -49,6 +52,6 @@ class Peers:
     def take(self, sender: str, number: int, content: object) -> None:
         if number in self._open and sender in self.others:
             answers, all_in = self._open[number]
-            answers[sender] = content
+            answers[sender], self.heard_at[sender] = content, time.monotonic()
             if len(answers) >= len(self.others):
                 all_in.set()

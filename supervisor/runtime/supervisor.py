@@ -29,6 +29,7 @@ from .control.signals import SignalReceiver
 from .diagnosis.collector import EvidenceCollector
 from .errors import guarded, record_loop_errors
 from .event_queue import EventQueue
+from .health.watch import HealthWatch
 from .job import Job, Parts
 from .journal import Journal
 from .link import Link
@@ -115,6 +116,7 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
     launcher = Launcher(run, framework, probes.server.address)
     units = UnitManager(run, framework, members, processes, journal, router, starter, probes, launcher, events.post)
     collector = EvidenceCollector(framework, members, probes, launcher, units.store)
+    HealthWatch(run, members, journal, peers, lambda: launcher.layout.placement).start()
     cluster = None
     if plan.rendezvous:
         # Imported here, so that a job on one node starts sooner.

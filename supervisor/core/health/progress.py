@@ -1,14 +1,9 @@
-"""When a group has been still for too long, and which rank keeps the others waiting."""
+"""When a group has been still for too long."""
 
-import bisect
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 from ..records.probe_messages import Counts
-
-Key = TypeVar("Key")
 
 #: Start-up has collectives and output of its own, and the first step may compile for an hour. So the
 #: clock starts with a step or a heartbeat, or else with more of the others than start-up explains.
@@ -149,26 +144,3 @@ class ProgressClock:
             self._gaps.append(now - self.since)
             self._longest_gap = max(self._longest_gap, now - self.since)
         self.since, self._warned = now, False
-
-
-def straggler(histories: Mapping[Key, Sequence[tuple[int, tuple[int, int, int]]]]) -> Key | None:
-    """The rank that is persistently behind, from each rank's positions at the same ticks of one clock.
-
-    Ranks that meet in collectives finish their steps together. But one that waits has begun the
-    next collective, and the one that it waits for has not.
-    """
-    if len(histories) < 2 or not all(histories.values()):
-        return None
-    ticks = range(max(each[0][0] for each in histories.values()), max(each[-1][0] for each in histories.values()))[
-        -240:
-    ]
-    behind = dict.fromkeys(histories, 0)
-    for tick in ticks:
-        at = {
-            key: each[bisect.bisect(each, tick, key=lambda entry: entry[0]) - 1][1] for key, each in histories.items()
-        }
-        last, next_to_last = sorted(at, key=at.__getitem__)[:2]
-        behind[last] += at[last] < at[next_to_last]
-    worst, second = sorted(behind, key=behind.__getitem__, reverse=True)[:2]
-    persistent = len(ticks) >= 12 and behind[worst] >= max(0.35 * len(ticks), 4 * behind[second])
-    return worst if persistent else None

@@ -197,6 +197,34 @@ class GroupMoved(Record, tag="group_moved"):
     seconds: float
 
 
+class Straggler(Record, tag="straggler"):
+    """It stands until StragglerRecovered, or the end of the attempt. The rank may be on another node."""
+
+    level = "warning"
+    role: str
+    rank: int
+    node: int
+    host: str
+    message: str
+    #: The share of a usual step for which it is late.
+    share: float
+
+
+class StragglerRecovered(Record, tag="straggler_recovered"):
+    role: str
+    rank: int
+    node: int
+    host: str
+    message: str
+
+
+class StartStepLearnt(Record, tag="start_step"):
+    """The steps that were done before the attempt began. The last that it reached is in ProcessExited."""
+
+    attempt: int
+    step: int
+
+
 class RanksLeftEarly(Record, tag="ranks_left_early"):
     """The job has completed, but these ranks exited before a collective that others had begun."""
 

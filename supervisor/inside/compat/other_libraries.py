@@ -17,6 +17,8 @@ SAVE_FRAMES = {
 TRAINER_LOOP = "_inner_training_loop"
 #: In Lightning's `loops.fit_loop`: the classes whose `run` is all of training, and whose `advance` is one batch.
 FIT_LOOP, EPOCH_LOOP = "_FitLoop", "_TrainingEpochLoop"
+#: The methods of FIT_LOOP that run first, once a checkpoint has been loaded, and last.
+FIT_LOOP_BEGINS, FIT_LOOP_ENDS = "on_run_start", "on_run_end"
 GRPC_NATIVE_MODULE = "grpc._cython.cygrpc"
 
 

@@ -48,6 +48,10 @@ class Member:
         #: Its stacks and counts when a failure or a hang was examined.
         self.rank_state: RankState | None = None
         self.was_killed = False
+        #: Its latest sample as `status` gives it, and what the latest comparison of the ranks found.
+        self.health: dict[str, object] | None = None
+        self.waited: float | None = None
+        self.is_straggler = False
         #: If it is a launcher such as mpirun: the ranks in it. Their `owner` is this unit.
         self.inner: dict[int, Member] = {}
         self.owner = unit
@@ -78,7 +82,13 @@ class Member:
                 child.update(command=f"DataLoader worker {client.worker}", loader_worker=client.worker)
             elif client and client.is_program and client.inner_rank is not None:
                 child.update(command=f"rank {client.inner_rank}", rank=client.inner_rank)
-        return {"children": children, "step": self.reports.step}
+                if inner := self.inner.get(client.inner_rank):
+                    child.update(inner._progress())
+        return {"children": children, **self._progress()}
+
+    def _progress(self) -> dict[str, object]:
+        health = self.health if self.tree.status is None and not self.inner else None
+        return {"step": self.reports.step, "straggler": self.is_straggler, "health": health}
 
     def stop_checking(self) -> None:
         if self.readiness:

@@ -1,15 +1,14 @@
 """What the Python processes of one member have reported."""
 
 import math
-from collections import deque
 
 from msgspec.structs import replace
 
 from ...core.diagnosis.exits import ScriptEnd
+from ...core.health.history import History
 from ...core.records import probe_messages as m
 from ...core.records.evidence import DeadThread, Raised, Tally
 from ...core.records.probe_messages import Counts, Fact
-from ...inside.listener import TICK
 from .probe_client import ProbeClient
 
 _REMEMBERED_WORKERS = 256
@@ -24,7 +23,7 @@ class ProbeReports:
         #: The process that last reported progress.
         self.trainer: int | None = None
         self.counts = Counts()
-        self.history: deque[tuple[int, tuple[int, int, int]]] = deque(maxlen=300)
+        self.history = History()
         self.lines = 0
         #: Its DataLoader workers by pid, dead ones too.
         self.workers: dict[int, int] = {}
@@ -38,8 +37,12 @@ class ProbeReports:
 
     @property
     def step(self) -> int | None:
-        counts = self.counts
-        return counts.step if counts.step is not None else counts.steps or counts.heartbeats or None
+        return self.counts.script_step
+
+    @property
+    def can_be_compared(self) -> bool:
+        """Whether its counts say how it stands against other ranks."""
+        return not (self._is_several_ranks or self.script.is_exiting or self.script.left_after is not None)
 
     @property
     def tally(self) -> Tally:
@@ -93,8 +96,7 @@ class ProbeReports:
                 client.counts = counts
                 if any(counts.position) or counts.groups or counts.joining is not None or client.pid == self.trainer:
                     self.trainer, self.counts = client.pid, counts
-                if any(counts.position):
-                    self.history.append((int(message.at / TICK), counts.position))
+                    self.history.add(message.at, counts)
             case m.LeftGroup():
                 self.script.left_after, self.script.leaving_at = (
                     message.collectives,

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.diagnosis.traces import crash_stack
-from ...core.health.progress import straggler
 from ...core.records import events as ev
 from ...core.records import journal as j
 from ...core.records.identity import ProcessId, UnitId
@@ -198,11 +197,7 @@ class UnitManager:
         """This node's processes as `status` lists them: from the journal, with what only the supervisor knows."""
         present = [self.members[unit] for unit in self._present if self.members[unit].tree.pid]
         trees = self._processes.processes_in(*(member.tree for member in present))
-        slow = straggler({each.unit: list(each.reports.history) for each in present if each.role.kind is Kind.RANK})
-        live = {
-            member.unit: member.details(tree) | {"straggler": member.unit == slow}
-            for member, tree in zip(present, trees, strict=True)
-        }
+        live = {member.unit: member.details(tree) for member, tree in zip(present, trees, strict=True)}
         recorded = self._journal.job.status()["processes"]
         return [each | live.get(UnitId(each["role"], each["index"]), {}) for each in recorded]
 

@@ -14,7 +14,12 @@ def test_reuse_moves_the_earlier_run_aside_and_leaves_other_files(lab):
     assert job.log(0).read_text() == "three\n"
     for number, word in ((1, "one"), (2, "two")):
         earlier = lab / f"mine/previous/{number}"
-        assert sorted(path.name for path in earlier.iterdir()) == ["events.jsonl", "logs", "result.json"]
+        assert sorted(path.name for path in earlier.iterdir()) == [
+            "events.jsonl",
+            "logs",
+            "rank_health.jsonl",
+            "result.json",
+        ]
         assert (earlier / "logs/default/attempt_0/0/stdout.log").read_text() == f"{word}\n"
     assert (lab / "mine/model.pt").read_text() == "weights"
 

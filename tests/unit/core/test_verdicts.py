@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from rankwarden.core.diagnosis.blame import judge
 from rankwarden.core.diagnosis.holdout import find_holdout
-from rankwarden.core.health.progress import straggler
 from rankwarden.core.records.evidence import Complaint, Evidence, Raised, RankState
 from rankwarden.core.records.identity import UnitId
 from rankwarden.core.records.outcome import Cause
@@ -68,13 +67,3 @@ def test_two_ranks_that_both_differ_are_not_guessed_between():
     rank_states = [RankState(unit=UnitId("r", number), in_collective=number > 1) for number in range(4)]
     assert find_holdout(rank_states) is None
     assert find_holdout(rank_states[1:]).rank.unit == UnitId("r", 1)
-
-
-def test_a_straggler_is_behind_persistently_and_alone():
-    def history(is_behind):
-        return [(tick, (2 * tick - is_behind(tick), 0, 0)) for tick in range(40)]
-
-    level = history(lambda tick: 0)
-    assert straggler({"a": level, "b": history(lambda tick: tick % 2), "c": level}) == "b"
-    assert straggler({"a": level, "b": history(lambda tick: tick % 10 == 0)}) is None
-    assert straggler({"a": history(lambda tick: 1 - tick % 2), "b": history(lambda tick: tick % 2)}) is None

@@ -1,0 +1,1 @@
+"""Samples each rank's pace and use of the machine, and looks for stragglers."""
