@@ -18,6 +18,17 @@ from .wording import Entry
 _STATES = ["waiting", "spare", "starting", "running", "stalled", "stopping", "restarting"]
 _STATES += [each.value for each in Outcome]
 _RECOVERY_ENDS: dict[type[Record], str] = {j.GroupReady: "ready", j.GroupProgressed: "first_step"}
+#: For each rank: the metric, the key of its figure, what to divide that by, and its meaning.
+_OF_A_RANK = (
+    ("step", "step", 1, "Its step."),
+    ("steps_per_second", "rate", 1, "Its step rate."),
+    ("waiting_ratio", "waited", 1, "The share of the time for which other ranks kept it waiting."),
+    ("straggler", "straggler", 1, "1 while it is a straggler."),
+    ("memory_bytes", "memory", 1, "Its memory with its descendants', counting shared pages once."),
+    ("cpu_cores", "cpu", 100, "The cores that it and its descendants keep busy."),
+    ("gpu_busy_ratio", "gpu", 100, "The share of the time for which its GPUs are busy."),
+    ("gpu_memory_bytes", "gpu_memory", 1, "Its memory on GPUs."),
+)
 _BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
 
@@ -84,6 +95,7 @@ class Metrics(Collector):
             ).items():
                 families[name].add_metric([_label(role)], value)
         yield from families.values()
+        yield from _of_ranks(status["processes"])
 
     def _measure(self, role: str, rows: list[Entry], before: dict[psutil.Process, float]) -> dict[str, float]:
         launched = [row for row in rows if row["status"] is None and row["pid"]]
@@ -96,6 +108,18 @@ class Metrics(Collector):
                 count, memory = count + 1, memory + process.memory_info().rss
         steps = [row["step"] for row in rows if row["step"] is not None]
         return {"count": count, "memory": memory, "cpu": self._cpu[role]} | ({"steps": min(steps)} if steps else {})
+
+
+def _of_ranks(processes: Sequence[Entry]) -> Iterator[Metric]:
+    """From each rank's latest sample. The ranks inside a launcher are among its children."""
+    rows = [(process["role"], each) for process in processes for each in (process, *process["children"])]
+    ranks = {(_label(role), str(each["rank"])): {**each["health"], **each} for role, each in rows if each.get("health")}
+    for name, key, unit, meaning in _OF_A_RANK:
+        family = GaugeMetricFamily(f"rankwarden_rank_{name}", meaning, labels=["role", "rank"])
+        for labels, figures in ranks.items():
+            if figures[key] is not None:
+                family.add_metric(labels, figures[key] / unit)
+        yield family
 
 
 def _label(text: str) -> str:

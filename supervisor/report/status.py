@@ -10,6 +10,7 @@ from rich.text import Text
 from ..core.records.journal import GroupStill
 from ..core.records.journal_format import event_of
 from . import kept_state
+from .health_wording import GPU, PACE, Column, figures, known, percent, size
 from .wording import Entry, command_line, one_line, plural, span
 
 _STYLES = {
@@ -18,6 +19,8 @@ _STYLES = {
     **dict.fromkeys(("failed", "crashed", "stuck"), "red"),
 }
 _LONGEST_COMMAND = 2000
+_OWN_USE: Sequence[Column] = (("CPU", "cpu_percent", percent), ("MEMORY", "memory_bytes", size))
+_WITH_CHILDREN: Column = ("IN ALL", "memory", size)
 
 
 def status_view(status: Entry) -> RenderableType:
@@ -34,22 +37,31 @@ def status_view(status: Entry) -> RenderableType:
     notes += [*_last_failure(status), *map(_warning, status["warnings"])]
     if kept := status.get("kept_state"):
         notes.append(kept_state.line(kept, status["finished"] is None, status["outcome"] == "completed"))
-    hosts = status.get("nodes", [])
-    grid = table("ROLE", "RANK", "PID", "STATE", "STEP", "CPU", "MEMORY", *["NODE"] * bool(hosts))
+    return Group(heading, *map(cell, notes), _process_table(status), cell(f"logs: {status['run_dir']}"))
+
+
+def _process_table(status: Entry) -> Table:
+    rows: list[tuple[Sequence[object], Entry, str | None]] = []
     for process in status["processes"]:
-        state = process["state"] + (f" ({process['status']})" if process["status"] else "")
-        state += ", straggler" * process["straggler"]
-        node = [f"{process.get('node', status['node'])} {process.get('host', status['host'])}"] if hosts else []
-        grid.add_row(
-            *map(
-                cell,
-                (process["role"], process["rank"], process["pid"], state, process["step"], *_usage(process), *node),
-            )
-        )
+        place = f"{process.get('node', status['node'])} {process.get('host', status['host'])}"
+        rows.append(((process["role"], process["rank"]), process, place))
         for depth, child in _with_depth(process):
-            name = "  " * depth + "\u2514 " + child["command"][:50]
-            grid.add_row(*map(cell, (name, None, child["pid"], child["state"], None, *_usage(child))))
-    return Group(heading, *map(cell, notes), grid, cell(f"logs: {status['run_dir']}"))
+            rows.append((("  " * depth + "\u2514 " + child["command"][:50], None), child, None))
+    all_figures = [_figures_of(process) for _, process, _ in rows]
+    columns = [*known(PACE, all_figures), *_OWN_USE, *known([_WITH_CHILDREN, *GPU], all_figures)]
+    has_nodes = bool(status.get("nodes"))
+    grid = table("ROLE", "RANK", "PID", "STATE", "STEP", *(each[0] for each in columns), *["NODE"] * has_nodes)
+    for (names, process, node), own in zip(rows, all_figures, strict=True):
+        state = process["state"] + (f" ({process['status']})" if process.get("status") else "")
+        state += ", straggler" * process.get("straggler", False)
+        cells = *names, process["pid"], state, process.get("step"), *figures(columns, own), *[node] * has_nodes
+        grid.add_row(*map(cell, cells))
+    return grid
+
+
+def _figures_of(process: Entry) -> Entry:
+    health = process.get("health") or {}
+    return {**health, **process, "memory": health.get("memory") if process.get("children") else None}
 
 
 def remarks_on(status: Entry) -> list[str]:
@@ -113,9 +125,3 @@ def age_of(status: Entry) -> str:
 
 def _time_since(moment: float) -> str:
     return span(max(0, time.time() - moment))
-
-
-def _usage(process: Entry) -> tuple[str, str]:
-    if process.get("memory_bytes") is None:
-        return "", ""
-    return f"{process['cpu_percent']:.0f}%", f"{process['memory_bytes'] / 2**20:,.0f} MiB"

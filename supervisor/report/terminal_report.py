@@ -5,6 +5,7 @@ from statistics import median
 from rich.console import Group, RenderableType
 
 from . import kept_state
+from .health_table import health_section
 from .status import cell, table
 from .summary import evidence_lines
 from .timeline import Attempt, Life, Timeline
@@ -40,7 +41,7 @@ def account(timeline: Timeline, running: bool) -> RenderableType:
     if len(recoveries := [each.recovery for each in attempts if each.recovery]) > 1:
         known = ([seconds for each in recoveries if (seconds := getattr(each, part)) is not None] for part in _PARTS)
         grid.add_row(*map(cell, ("median", "", "", *(_brief(median(each)) if each else "" for each in known))))
-    return Group(*map(cell, lines), "", grid, *map(cell, _stop_order(timeline)))
+    return Group(*map(cell, lines), "", grid, *health_section(timeline), *map(cell, _stop_order(timeline)))
 
 
 def _row(attempt: Attempt, timeline: Timeline) -> list[object]:

@@ -41,6 +41,19 @@ class Life(Struct, kw_only=True):
     killed: float | None = None
     exited: float | None = None
     status: int | None = None
+    #: At its exit.
+    step: int | None = None
+
+
+class Straggling(Struct, kw_only=True):
+    role: str
+    rank: int
+    host: str
+    attempt: int
+    message: str
+    found: float
+    #: None if it did not catch up in that attempt.
+    recovered: float | None = None
 
 
 class Recovery(Struct):
@@ -90,6 +103,7 @@ class Timeline:
         """
         self.job = JobRecord()
         self.lives: list[Life] = []
+        self.stragglers: list[Straggling] = []
         self._attempts: dict[int, Attempt] = {}
         self._agreed_at: dict[int, float] = {}
         #: The samples of all nodes, on the first one's clock, in seconds since 1970.
@@ -136,6 +150,7 @@ class Timeline:
             "attempts": msgspec.to_builtins(self.attempts),
             "processes": msgspec.to_builtins(self.lives),
             "health": health_json(self.health),
+            "stragglers": msgspec.to_builtins(self.stragglers),
         }
 
     def _add_health(self, lines: Iterable[NodeHealth], shift: float) -> None:
@@ -175,12 +190,24 @@ class Timeline:
                         life = alive[name["role"], name["index"]]
                         setattr(life, _MOMENTS[type(record)], at)
                         if isinstance(record, j.ProcessExited):
-                            life.status = record.status
+                            life.status, life.step = record.status, record.step
                             self._attempts[life.attempt].reach(record.step if life.kind == "rank" else None)
                     case j.AttemptFailed(number, verdict):
                         self._attempts[number].culprit = msgspec.to_builtins(verdict.culprit)
+                    # Every node records these.
+                    case j.Straggler() | j.StragglerRecovered() if offset is None:
+                        self._follow_straggler(record, attempt.number, at)
                     case _:
                         _follow(attempt, record, at)
+
+    def _follow_straggler(self, record: j.Straggler | j.StragglerRecovered, attempt: int, at: float) -> None:
+        role, rank, host, message = record.role, record.rank, record.host, record.message
+        if isinstance(record, j.Straggler):
+            self.stragglers.append(
+                Straggling(role=role, rank=rank, host=host, attempt=attempt, message=message, found=at)
+            )
+        else:
+            next(each for each in reversed(self.stragglers) if (each.role, each.rank) == (role, rank)).recovered = at
 
     def _work_out_restarts(self) -> None:
         for life in self.lives:

@@ -35,20 +35,23 @@ def _merged(lines: Sequence[NodeHealth]) -> NodeHealth:
         for role, samples in line.samples.items():
             for sample in samples:
                 by_role[role][sample.rank].append((line.seconds, sample))
-    merged = {role: [_merged_sample(each) for each in ranks.values()] for role, ranks in by_role.items()}
+    merged = {
+        role: [replace(each[-1][1], **summed_up(each)) for each in ranks.values()] for role, ranks in by_role.items()
+    }
     return replace(lines[-1], seconds=round(sum(each.seconds for each in lines), 2), samples=merged)
 
 
-def _merged_sample(samples: Sequence[tuple[float, Sample]]) -> Sample:
-    """The last step, the most memory, and the mean of the rest."""
-    merged = {name: mean_of(samples, name) for name in ("cpu", "rate", "waited", "gpu")}
-    for name in ("memory", "gpu_memory"):
-        merged[name] = max((value for _, each in samples if (value := getattr(each, name)) is not None), default=None)
-    return replace(samples[-1][1], **merged)
+def summed_up(samples: Sequence[tuple[float, Sample]]) -> dict[str, float | None]:
+    """The most memory, and the means of the other figures. Each sample comes with the seconds that it stands for."""
+    means = {name: _mean(samples, name) for name in ("cpu", "rate", "waited", "gpu")}
+    return means | {name: _most(samples, name) for name in ("memory", "gpu_memory")}
 
 
-def mean_of(samples: Sequence[tuple[float, Sample]], name: str) -> float | None:
-    """Each sample comes with the seconds that it stands for."""
+def _most(samples: Sequence[tuple[float, Sample]], name: str) -> float | None:
+    return max((value for _, each in samples if (value := getattr(each, name)) is not None), default=None)
+
+
+def _mean(samples: Sequence[tuple[float, Sample]], name: str) -> float | None:
     known = [(seconds, value) for seconds, each in samples if (value := getattr(each, name)) is not None]
     total = sum(seconds for seconds, _ in known)
     return brief(sum(seconds * value for seconds, value in known) / total) if total else None
