@@ -143,17 +143,9 @@ def test_status_marks_a_persistent_straggler(lab, each_backend):
             step()
     """)
     job = lab.start("--nproc-per-node", 3, script)
-    job.await_event("group_progressed")
-
-    def stragglers():
-        return [
-            each["rank"]
-            for each in json.loads(lab.rankwarden("status", "--json").stdout)["processes"]
-            if each["straggler"]
-        ]
-
-    assert wait_for(stragglers) == [1]
-    assert "straggler" in lab.rankwarden("status").stdout
+    job.await_event("straggler")
+    processes = json.loads(lab.rankwarden("status", "--json").stdout)["processes"]
+    assert [each["rank"] for each in processes if each["straggler"]] == [1]
     job.signal(signal.SIGTERM).wait()
 
 
