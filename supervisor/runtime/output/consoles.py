@@ -56,6 +56,8 @@ class Consoles:
 
     async def flush(self) -> None:
         for console in self._distinct:
+            if isinstance(console, Screen):
+                console.show_held_lines()
             if not await console.target.writer.flush():
                 console.target.writer.give_up()
 

@@ -7,7 +7,7 @@ from ...runs.labels import LONGEST_LINE, labelled
 from .console_writer import ConsoleWriter
 
 _TIMEOUT = 0.1
-_PROMPT_ENDS = (b": ", b"? ", b"> ", b") ", b"] ")
+PROMPT_ENDS = (b": ", b"? ", b"> ", b") ", b"] ")
 
 
 class LineConsole:
@@ -22,7 +22,7 @@ class LineConsole:
         self.target.put(b"\n" + text if self.open_line else text)
         self.open_line = None
 
-    def attach(self, label: bytes) -> "LineChannel":
+    def attach(self, label: bytes, source: object) -> "LineChannel":
         self.channels += 1
         return LineChannel(self, label)
 
@@ -59,7 +59,7 @@ class LineChannel:
         """Show an unfinished line if it is a progress bar or a prompt, or no other stream could interrupt it."""
         self._timer = None
         held = self._held
-        prompt = held.endswith(b"(Pdb) ") or (self._console.interactive and held.endswith(_PROMPT_ENDS))
+        prompt = held.endswith(b"(Pdb) ") or (self._console.interactive and held.endswith(PROMPT_ENDS))
         if prompt or b"\r" in held[:-1] or self._console.channels == 1:
             self._release()
 

@@ -3,8 +3,11 @@
 import asyncio
 import re
 
+from ...runs.folding import Folding, Lines
+from ...runs.labels import Source, drawn, relabelled
 from ...system import terminal
 from .console_writer import ConsoleWriter
+from .lines import PROMPT_ENDS
 from .rows import CURSOR_UP, Rows, width
 
 _REDRAW_DELAY = 0.03
@@ -13,8 +16,6 @@ _WRAP_OFF, _WRAP_ON = b"\x1b[?7l", b"\x1b[?7h"
 # A read can end inside an escape sequence or a UTF-8 character. That part is held back, or our next write would corrupt
 # it.
 _CUT_OFF = re.compile(rb"(\x1b(\[[0-9]{0,3})?|[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
-# Where the label is drawn again: after a carriage return and any erase-line sequences that follow it.
-_LINE_START = re.compile(rb"\r(?:\x1b\[2K)*(?!\n)")
 _LONGEST_DRAWN = 8192
 
 
@@ -26,12 +27,21 @@ class Screen:
         self._lines_drawn = 0
         self._at_cursor: ScreenChannel | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._folding = Folding()
+        self._folding_timer: asyncio.TimerHandle | None = None
+        #: One of our own messages is among the held lines, so they must not be dropped.
+        self._holds_a_message = False
 
     def say(self, text: bytes) -> None:
-        self.target.put(self._redrawn(text))
+        self._holds_a_message = True
+        self._print(self._folding.add(Lines(b"", text), None, self._loop.time()))
 
-    def attach(self, label: bytes) -> "ScreenChannel":
-        return ScreenChannel(self, label)
+    def attach(self, label: bytes, source: Source | None) -> "ScreenChannel":
+        return ScreenChannel(self, label, source)
+
+    def show_held_lines(self) -> None:
+        self._print(self._folding.flush(self._loop.time()))
 
     def show(self, channel: "ScreenChannel", data: bytes) -> bytes:
         """Draw a channel's output, and return the lines that it has finished."""
@@ -43,7 +53,8 @@ class Screen:
         if in_place and not newline:
             self.target.offer(_WRAP_OFF + channel.relabelled(data) + _WRAP_ON)
             return self.scroll(channel, rows.feed(data), changed=False)
-        if in_place and self._lines_drawn == 1 and channel.fits(rows.rows[0] + end_of_row):
+        is_alone = self._lines_drawn == 1 and self._folding.due is None
+        if in_place and is_alone and channel.fits(rows.rows[0] + end_of_row):
             self.target.offer(channel.relabelled(end_of_row + newline))
             finished, data = rows.feed(end_of_row + newline), rest
             self._lines_drawn, self._at_cursor = 0, None
@@ -58,16 +69,34 @@ class Screen:
             self._live[channel] = None
         else:
             self._live.pop(channel, None)
+        shown = []
         if finished:
-            lines = finished.removesuffix(b"\n").split(b"\n")
-            self.target.offer(self._redrawn(b"".join(channel.drawn(line + b"\n") for line in lines)))
-        elif changed:
+            lines = Lines(channel.label, finished.removesuffix(b"\n") + b"\n")
+            self._print(shown := self._folding.add(lines, channel.source, self._loop.time()))
+        if changed and not shown:
             if self._at_cursor is channel:
                 self._at_cursor = None
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_REDRAW_DELAY, self._redraw)
+            self._timer = self._timer or self._loop.call_later(_REDRAW_DELAY, self._redraw)
         return finished
 
+    def _print(self, shown: list[Lines]) -> None:
+        if shown:
+            write = self.target.put if self._holds_a_message else self.target.offer
+            self._holds_a_message = False
+            write(self._redrawn(b"".join(drawn(each.label, each.text) for each in shown)))
+        if self._folding_timer:
+            self._folding_timer.cancel()
+        due = self._folding.due
+        self._folding_timer = None if due is None else self._loop.call_at(due, self._on_folding_due, due)
+
+    def _on_folding_due(self, due: float) -> None:
+        self._print(self._folding.tick(max(due, self._loop.time())))
+
     def _redraw(self) -> None:
+        # What a prompt asks about comes before it, and a later redraw would erase what has been typed.
+        at_a_prompt = any(not each.is_bar and each.rows.rows[-1].endswith(PROMPT_ENDS) for each in self._live)
+        if at_a_prompt and not self._folding.awaits_a_line:
+            self.show_held_lines()
         self.target.offer(self._redrawn(b""))
 
     def _redrawn(self, finished: bytes) -> bytes:
@@ -87,10 +116,12 @@ class Screen:
 class ScreenChannel:
     """Connects one stream to the screen. Its log gets the final text of each row, not every progress bar update."""
 
-    def __init__(self, screen: Screen, label: bytes) -> None:
+    def __init__(self, screen: Screen, label: bytes, source: Source | None) -> None:
         self.rows = Rows()
+        self.label = label
+        #: None if no other process could print the same.
+        self.source = source
         self._screen = screen
-        self._label = label
         self._cut_off = b""
 
     @property
@@ -108,10 +139,10 @@ class ScreenChannel:
         return self._screen.scroll(self, finished + self.rows.finish())
 
     def fits(self, row: bytes) -> bool:
-        return width(self._label) + width(row) < self._screen.size.columns
+        return width(self.label) + width(row) < self._screen.size.columns
 
     def drawn(self, row: bytes) -> bytes:
-        return self._label + self.relabelled(row)
+        return self.label + self.relabelled(row)
 
     def relabelled(self, text: bytes) -> bytes:
-        return _LINE_START.sub(lambda start: start[0] + self._label, text) if self._label else text
+        return relabelled(self.label, text)

@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 
+from ...runs.labels import Source
 from ...system import terminal
 from ..errors import guarded
 from .lines import LineChannel, LineConsole
@@ -23,7 +24,12 @@ class Stream:
     """Owns both ends of the pipe or pseudo-terminal."""
 
     def __init__(
-        self, logs: Sequence[LogFile], disk: Writer, console: LineConsole | Screen | None, label: bytes
+        self,
+        logs: Sequence[LogFile],
+        disk: Writer,
+        console: LineConsole | Screen | None,
+        label: bytes,
+        source: Source | None = None,
     ) -> None:
         #: Each is called with every chunk, as it was written.
         self.listeners: list[Callable[[bytes], None]] = []
@@ -38,7 +44,7 @@ class Stream:
         self._screen = console if isinstance(console, Screen) else None
         self._descriptor: int | None
         self._descriptor, self.process_end = self._open()
-        self._channel: LineChannel | ScreenChannel | None = console.attach(label) if console else None
+        self._channel: LineChannel | ScreenChannel | None = console.attach(label, source) if console else None
         os.set_blocking(self._descriptor, False)
         self.follow_screen_size()
 
