@@ -39,7 +39,8 @@ def file_name(text: str) -> str:
 
 def is_our_log(path_in_logs: Path) -> bool:
     place = r"[^/]+/attempt_[0-9]+/[0-9]+/|attempt_[0-9]+/filtered_|\.(on_finish|template)/"
-    return re.fullmatch(rf"({place})(std(out|err)\.log(\.[0-9]+)?|error\.json)", str(path_in_logs)) is not None
+    log = r"std(out|err)\.log(\.[0-9]+)?"
+    return re.fullmatch(rf"({place})({log}|\.{log}\.times|error\.json)", str(path_in_logs)) is not None
 
 
 def _is_our_result(path: Path) -> bool:

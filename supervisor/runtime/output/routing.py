@@ -9,7 +9,7 @@ from pathlib import Path
 from ...core.records.identity import UnitId
 from ...plan.model import Kind, Plan, Role
 from ...runs.folder import RunFolder
-from ...runs.labels import LONGEST_LINE
+from ...runs.labels import LONGEST_LINE, Source
 from .consoles import Consoles
 from .logfile import Disk, LogFile
 from .screen import Screen
@@ -61,7 +61,7 @@ class Router:
     def open(self, role: Role, unit: UnitId, attempt: int, rank: int, local_rank: int, descriptor: int) -> Stream:
         settings, name = self._settings, _NAMES[descriptor]
         own_log = self._folder.logs_of(unit, attempt) / f"{name}.log"
-        logs = [LogFile(self._disk, own_log, settings.log_max_size, settings.log_backups)]
+        logs = [LogFile(self._disk, own_log, settings.log_max_size, settings.log_backups, timed=True)]
         console = self._consoles.stdout if descriptor == 1 else self._consoles.stderr
         wants_label = isinstance(console, Screen) if settings.label is None else settings.label
         label = f"[{role.name}:{rank}] " if wants_label else ""
@@ -77,7 +77,8 @@ class Router:
             template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${role_name}${local_rank}]:"
             label = string.Template(template).safe_substitute(role_name=role.name, rank=rank, local_rank=local_rank)
 
-        stream = Stream(logs, self._disk.writer, console if shown else None, os.fsencode(label))
+        source = Source(role.name, rank, attempt, name, os.fsencode(label)) if role.count > 1 else None
+        stream = Stream(logs, self._disk.writer, console if shown else None, os.fsencode(label), source)
         for log in logs[1:]:
             log.put()
         if teed and shown and descriptor in self._filtered:

@@ -54,7 +54,7 @@ def test_our_messages_as_json(lab):
 
 def test_logs_rotate_between_lines_and_keep_the_newest(lab):
     job = lab.run("--log-max-size", "100K", "--log-backups", 2, lab.script(FLOOD), 1050)
-    files = sorted(job.log(0).parent.iterdir(), reverse=True)
+    files = sorted(job.log(0).parent.glob("stdout*"), reverse=True)
     assert [file.name for file in files] == ["stdout.log.2", "stdout.log.1", "stdout.log"]
     assert [file.stat().st_size for file in files] == [102400, 102400, 51200]
     assert job.stdout_bytes.endswith(b"".join(file.read_bytes() for file in files))

@@ -1,6 +1,7 @@
 """`rankwarden report` and `--metrics-port`."""
 
 import json
+import os
 import signal
 import socket
 import urllib.request
@@ -88,5 +89,6 @@ def test_only_the_first_and_the_latest_attempts_keep_their_logs(lab):
         sys.exit(1)
     """)
     job = lab.run("--max-restarts=6", "--max-backoff=0", "--log-attempts=2", script)
-    files = sorted(f"{path.parts[-3]}/{path.name}" for path in (job.run_dir / "logs/default").glob("*/0/*"))
+    files = sorted(f"{path.parts[-3]}/{path.name}" for path in (job.run_dir / "logs/default").glob("*/0/[!.]*"))
+    assert sorted(os.listdir(job.run_dir / "logs/default")) == [f"attempt_{each}" for each in (0, 2, 5, 6)]
     assert files == ["attempt_0/stdout.log", "attempt_2/mine", "attempt_5/stdout.log", "attempt_6/stdout.log"]
