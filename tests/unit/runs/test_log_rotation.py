@@ -5,7 +5,24 @@ import random
 
 import pytest
 
-from rankwarden.runs.logs import _Tail
+from rankwarden.runs.log_lines import LogLines
+from rankwarden.runs.log_part import OpenParts
+
+
+@pytest.fixture(params=["kept open", "closed between reads"])
+def reader(request):
+    def of(path):
+        lines = LogLines(path, None, open_parts := OpenParts())
+
+        def read(to_the_end):
+            text = b"".join(piece.text for piece in lines.untimed(to_the_end))
+            if request.param != "kept open":
+                open_parts.close()
+            return text
+
+        return read
+
+    return of
 
 
 def writing(path, files, backups):
@@ -30,16 +47,16 @@ def lines(files):
 
 
 @pytest.mark.parametrize("every", range(1, 12))
-def test_a_reader_that_looks_in_the_middle_of_a_rotation_misses_nothing(tmp_path, every):
-    tail, seen = _Tail(tmp_path / "log", b""), b""
+def test_a_reader_that_looks_in_the_middle_of_a_rotation_misses_nothing(tmp_path, reader, every):
+    read, seen = reader(tmp_path / "log"), b""
     for count, _ in enumerate(writing(tmp_path / "log", 12, backups=6), 1):
         if count % every == 0:
-            seen += b"".join(tail.read(to_the_end=False))
-    assert seen + b"".join(tail.read(to_the_end=True)) == lines(12)
+            seen += read(to_the_end=False)
+    assert seen + read(to_the_end=True) == lines(12)
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_nor_does_one_that_is_overtaken_while_it_looks(tmp_path, monkeypatch, seed):
+def test_nor_does_one_that_is_overtaken_while_it_looks(tmp_path, reader, monkeypatch, seed):
     chance, writer = random.Random(seed), writing(tmp_path / "log", 12, backups=12)
 
     def overtaken(call):
@@ -50,20 +67,20 @@ def test_nor_does_one_that_is_overtaken_while_it_looks(tmp_path, monkeypatch, se
 
         return late
 
-    tail, seen = _Tail(tmp_path / "log", b""), b""
+    read, seen = reader(tmp_path / "log"), b""
     with monkeypatch.context() as patch:
         for name in ("stat", "fstat", "listdir"):
             patch.setattr(os, name, overtaken(getattr(os, name)))
         for _ in writer:
-            seen += b"".join(tail.read(to_the_end=False))
-    assert seen + b"".join(tail.read(to_the_end=True)) == lines(12)
+            seen += read(to_the_end=False)
+    assert seen + read(to_the_end=True) == lines(12)
 
 
-def test_a_new_file_that_could_reuse_the_inode_is_read_from_its_start(tmp_path):
+def test_a_new_file_that_could_reuse_the_inode_is_read_from_its_start(tmp_path, reader):
     log = tmp_path / "log"
-    tail, seen = _Tail(log, b""), b""
+    read, seen = reader(log), b""
     for text in ("one\n", "two\n", "three\n"):
         log.unlink(missing_ok=True)
         log.write_text(text)
-        seen += b"".join(tail.read(to_the_end=text == "three\n"))
+        seen += read(to_the_end=text == "three\n")
     assert seen == b"one\ntwo\nthree\n"

@@ -18,7 +18,7 @@ from rankwarden.report.latest_state import latest_state
 from rankwarden.report.record import JobRecord
 from rankwarden.runs import pruning
 from rankwarden.runs.known_jobs import find
-from rankwarden.runs.logs import read_logs
+from rankwarden.runs.logs import Query, read_logs
 
 ENTRIES = [json.loads(line) for line in (ROOT / "tests/fixtures/v1/events.jsonl").read_text().splitlines()]
 OLD = 1500
@@ -110,7 +110,7 @@ def calls_while_following(folder, monkeypatch, seconds=2):
         fcntl.flock(lock, fcntl.LOCK_EX)
         patch.setattr(time, "sleep", sleep)
         try:
-            list(read_logs(find(str(folder)), None, None, None, follow=True))
+            list(read_logs(find(str(folder)), Query(follow=True)))
         finally:
             sys.setprofile(None)
     return len(calls)
