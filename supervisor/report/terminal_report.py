@@ -8,8 +8,9 @@ from . import kept_state
 from .health_table import health_section
 from .status import cell, table
 from .summary import evidence_lines
+from .time_spent import part_names
 from .timeline import Attempt, Life, Timeline
-from .wording import culprit_line, plural, several, span
+from .wording import Entry, culprit_line, plural, several, span
 
 _PARTS = ("noticing", "stopping", "starting", "first_step")
 #: Of a long list of attempts, these many are shown from each end.
@@ -18,13 +19,15 @@ _SHOWN = 10
 
 def account(timeline: Timeline, running: bool) -> RenderableType:
     job, attempts = timeline.job, timeline.attempts
-    status = job.status(running)
+    report = timeline.overview(running)
     exit_code = f" (exit {job.exit_code})" if job.exit_code else ""
-    doing = "training" if timeline.counts_steps else "running (no steps were seen)"
     took = f"{span(timeline.duration)} and {plural(len(attempts), 'attempt')}"
     lines = [
-        f"{job.id}: {status['state']}{exit_code} after {took}",
-        f"{timeline.training_share:.0%} of that time was spent {doing}",
+        f"{job.id}: {report['state']}{exit_code} after {took}",
+        f"time: {_split_of_time(report)}",
+        f"healthy? {report['summary']}",
+        # The culprit and the table below tell of the failures.
+        *(f"  {each['text']}" for each in report["findings"] if each["kind"] != "failures"),
     ]
     if job.kept_state:
         lines.append(kept_state.line(job.kept_state, running, job.outcome == "completed"))
@@ -42,6 +45,12 @@ def account(timeline: Timeline, running: bool) -> RenderableType:
         known = ([seconds for each in recoveries if (seconds := getattr(each, part)) is not None] for part in _PARTS)
         grid.add_row(*map(cell, ("median", "", "", *(_brief(median(each)) if each else "" for each in known))))
     return Group(*map(cell, lines), "", grid, *health_section(timeline), *map(cell, _stop_order(timeline)))
+
+
+def _split_of_time(report: Entry) -> str:
+    shares = {part: seconds / (report["duration"] or 1) for part, seconds in report["time"].items()}
+    shown = (part for part, share in shares.items() if share >= 0.005 or part == "training")
+    return ", ".join(f"{shares[part]:.0%} {part_names(report)[part]}" for part in shown)
 
 
 def _row(attempt: Attempt, timeline: Timeline) -> list[object]:

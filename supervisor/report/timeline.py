@@ -12,8 +12,11 @@ from ..core.records import journal as j
 from ..core.records.health import NodeHealth
 from ..core.records.journal_format import ProcessRecord, Record
 from ..core.records.state_journal import StateResumed
+from .condition import condition
 from .health import health_json
 from .record import JobRecord
+from .setbacks import Setbacks, count_lost_steps
+from .time_spent import time_spent
 
 REPORT_VERSION = 1
 _MOMENTS: dict[type[Record], str] = {
@@ -106,6 +109,7 @@ class Timeline:
         self.stragglers: list[Straggling] = []
         self._attempts: dict[int, Attempt] = {}
         self._agreed_at: dict[int, float] = {}
+        self._setbacks = Setbacks()
         #: The samples of all nodes, on the first one's clock, in seconds since 1970.
         self.health: list[NodeHealth] = []
         for number, journal in enumerate(journals):
@@ -115,43 +119,31 @@ class Timeline:
             self._add_health(health[number] if health else (), 0 if offset is None else offset + self.job.started)
         self.attempts = [self._attempts[number] for number in sorted(self._attempts)]
         until = now if now and self.job.outcome is None else self.job.updated
+        # The journal of a job that crashed may have been quiet for days.
+        until = max([until, *(line.time for line in self.health if self.job.outcome is None)])
         self.duration = max([until - self.job.started, *(life.exited or 0 for life in self.lives)])
         self._work_out_restarts()
 
-    @property
-    def counts_steps(self) -> bool:
-        return any(attempt.first_step is not None for attempt in self.attempts)
-
-    @property
-    def training(self) -> float:
-        """Seconds from each attempt's first step to its failure or its end. With no steps seen, from being ready."""
-        total = 0.0
-        for attempt in self.attempts:
-            began = attempt.first_step if self.counts_steps else attempt.ready
-            until = next(at for at in (attempt.failed, attempt.halted, attempt.ended, self.duration) if at is not None)
-            total += 0 if began is None else max(0.0, until - began)
-        return total
-
-    @property
-    def training_share(self) -> float:
-        return self.training / self.duration if self.duration else 0.0
-
     def as_json(self, running: bool) -> dict[str, Any]:
-        status, result = self.job.status(running), self.job.result()
-        return {
+        return self.overview(running) | {"processes": msgspec.to_builtins(self.lives)}
+
+    def overview(self, running: bool) -> dict[str, Any]:
+        """The report, without its processes."""
+        status, result = self.job.overview(running), self.job.result()
+        report = {
             "version": REPORT_VERSION,
             **{key: status[key] for key in ("id", "name", "state", "outcome", "exit_code", "started", "nodes")},
             **{key: result[key] for key in ("culprit", "victims", "kept_state")},
             "duration": self.duration,
-            "training": self.training,
-            "training_share": self.training_share,
-            "counts_steps": self.counts_steps,
+            "counts_steps": any(attempt.first_step is not None for attempt in self.attempts),
             "roles": [{"name": role["name"], "kind": role["kind"]} for role in self.job.roles],
             "attempts": msgspec.to_builtins(self.attempts),
-            "processes": msgspec.to_builtins(self.lives),
             "health": health_json(self.health),
             "stragglers": msgspec.to_builtins(self.stragglers),
         }
+        report["steps_lost"] = count_lost_steps(report)
+        report |= time_spent(report, self._setbacks.stalls(report))
+        return report | condition(report, self._setbacks.stragglers(report), status["warnings"])
 
     def _add_health(self, lines: Iterable[NodeHealth], shift: float) -> None:
         latest = self._attempts.get(max(self._attempts, default=0))
@@ -199,6 +191,7 @@ class Timeline:
                         self._follow_straggler(record, attempt.number, at)
                     case _:
                         _follow(attempt, record, at)
+                        self._setbacks.note(record, at, attempt.number)
 
     def _follow_straggler(self, record: j.Straggler | j.StragglerRecovered, attempt: int, at: float) -> None:
         role, rank, host, message = record.role, record.rank, record.host, record.message
@@ -217,6 +210,11 @@ class Timeline:
                 attempt.ended = max(attempt.ended or 0, life.exited)
             if attempt.culprit and (life.pid, life.role) == (attempt.culprit["pid"], attempt.culprit["role"]):
                 attempt.failed = _earliest(attempt.failed, life.raised, life.exited, attempt.halted)
+        if self.attempts and self.job.outcome is None:
+            last = self.attempts[-1]
+            if any(life.attempt == last.number and life.kind == "rank" and life.exited is None for life in self.lives):
+                # One process may exit while the rest go on.
+                last.ended = None
         for attempt, following in zip(self.attempts, self.attempts[1:], strict=False):
             halted = following.started if attempt.halted is None else attempt.halted
             ended = min(max(halted, attempt.ended or 0), following.started)
