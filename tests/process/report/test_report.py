@@ -47,6 +47,22 @@ def test_the_report_accounts_for_a_restart_and_shows_the_stop_order(lab):
     assert [line.split()[0] for line in text.partition("in order:\n")[2].splitlines()] == ["trainer", "sink"]
 
 
+def test_the_report_counts_the_steps_since_a_scripts_own_checkpoint_as_lost(lab):
+    script = lab.script("""
+        import rankwarden
+        for step in range(21, 41) if ATTEMPT else range(1, 28):
+            rankwarden.heartbeat(step)
+        while (HERE / "run/events.jsonl").read_text().count("group_progressed") <= ATTEMPT:
+            time.sleep(0.01)
+        sys.exit(0 if ATTEMPT else 3)
+    """)
+    lab.run("--max-restarts=1", script, run_dir=lab / "run")
+    report = json.loads(lab.rankwarden("report", "--json").stdout)
+    assert (report["steps_lost"], report["condition"]) == (7, "doubtful") and report["time"]["repeated"] > 0
+    assert abs(sum(report["time"].values()) - report["duration"]) < 0.001
+    assert f"healthy? {report['summary']}" in lab.rankwarden("report").stdout
+
+
 def test_a_page_that_cannot_be_written_is_an_error_of_one_line(lab):
     lab.run(lab.script(""))
     refused = lab.rankwarden("report", "--html", "nowhere/page.html")

@@ -1,0 +1,100 @@
+"""What the report says of a job's health."""
+
+import math
+import random
+
+import pytest
+
+from made_up_job import MIB, MadeUpJob
+from rankwarden.core.records import journal as j
+
+TIMES = range(5, 1000, 5)
+
+
+def sampled(ranks=4, **measures):
+    return MadeUpJob(ranks).attempt(0, 1000).finish(1000).sample(TIMES, **measures)
+
+
+def texts(report):
+    return [each["text"] for each in report["findings"]]
+
+
+@pytest.mark.parametrize(
+    "mib",
+    [
+        lambda at: 1000 + random.Random(at).uniform(0, 800),
+        lambda at: min(at, 150) * 20,
+        lambda at: 1000 + 2000 * (at > 500),
+        lambda at: 1000 + 2000 * (1 - math.exp(-at / 200)),
+        lambda at: 1000 + at % 170 * 10,
+        lambda at: 10_000 + at / 2,
+        lambda at: 10 + at / 50,
+    ],
+    ids=["noise", "start-up", "one jump", "a cache fills", "freed each epoch", "a small share", "a few MiB"],
+)
+def test_memory_that_does_not_leak_is_not_called_a_leak(mib):
+    report = sampled(memory=lambda rank, at: int(mib(at) * MIB)).report()
+    assert (report["condition"], report["summary"]) == ("healthy", "Yes. It completed, and nothing stood out.")
+
+
+@pytest.mark.parametrize("measure", ["memory", "gpu_memory"])
+def test_a_leak_is_found_under_noise_and_across_restarts(measure):
+    def leaking(rank, at):
+        return int((1000 + (rank == 2) * (at % 500) + random.Random(at).uniform(0, 100)) * MIB)
+
+    job = MadeUpJob(4).attempt(0, 500).attempt(500, 1000).finish(1000).sample(TIMES, **{measure: leaking})
+    (finding,) = job.report()["findings"]
+    assert (finding["kind"], finding["processes"]) == (f"growing_{measure}", [{"role": "default", "rank": 2}])
+
+
+def test_a_leak_in_every_rank_is_one_finding():
+    assert texts(sampled(20, memory=lambda rank, at: (100 + at + rank * at // 19) * MIB).report()) == [
+        "The memory of all 20 ranks grew steadily, which may be a leak: "
+        "from 510 MiB to 2.0 GiB in 13 min 10 s for rank 19."
+    ]
+
+
+def test_a_rank_that_steps_slowly_is_named():
+    report = sampled(2, rate=lambda rank, at: 1 if rank else 4).report()
+    assert texts(report) == ["The step rate of rank 1 was 25% of the usual one."]
+    assert report["summary"] == "Not entirely. It completed, with a slow rank."
+
+
+def test_a_straggler_that_two_nodes_tell_of_is_named_once():
+    job = sampled()
+    for late in (0, 0.1):
+        job.add(100 + late, j.Straggler("default", 3, 0, "here", "", 0.5))
+        job.add(400 + late, j.StragglerRecovered("default", 3, 0, "here", ""))
+    assert texts(job.report()) == ["The other ranks were kept waiting by rank 3, for 5 min. That has ended."]
+    job.add(700, j.Straggler("default", 3, 0, "here", "", 0.5))
+    assert texts(job.report()) == ["The other ranks were kept waiting by rank 3, for 10 min."]
+
+
+def test_a_falling_rate_is_found_and_pauses_are_not_taken_for_one():
+    assert texts(sampled(rate=lambda rank, at: 4 if at < 600 else 2).report()) == [
+        "The step rate fell from 4 to 2 a second."
+    ]
+    assert texts(sampled(rate=lambda rank, at: 4 if at < 800 else 0).report()) == []
+
+
+def test_failures_name_a_rank_that_caused_most_of_them():
+    job = MadeUpJob(4)
+    for number, culprit in enumerate([3, 1, 3, None]):
+        job.attempt(10 * number, 10 * number + 10, (5 * number, 5 * number + 7), culprit)
+    assert texts(job.finish(40).report()) == [
+        "3 attempts failed (exit: 3), which cost 6 steps. In 2 of them the culprit was rank 3."
+    ]
+
+
+def test_a_job_that_has_not_ended_is_judged_as_it_is_now():
+    def judged(job, now=100):
+        report = job.report(now)
+        return report["condition"], report["summary"]
+
+    assert judged(MadeUpJob())[0] == judged(MadeUpJob().attempt(0, steps=None))[0] == "unknown"
+    job = MadeUpJob().attempt(0)
+    assert judged(job) == ("healthy", "Yes. It is running, and nothing stands out.")
+    assert judged(job, now=None)[0] == "unhealthy"
+    assert judged(job.add(10, j.LogsUnwritable("full")))[1] == "Not entirely. It is running, with 1 open warning."
+    job.add(70, j.GroupStill(None, 30, 1, None, []))
+    assert judged(job) == ("unhealthy", "No. It has made no progress for 1 min.")
