@@ -27,7 +27,7 @@ def report(job: str | None, as_json: bool, html: str | None) -> None:
     health = [read_health(folder.health) for folder in folders]
     timeline = Timeline([read_journal(folder.journal) for folder in folders], time.time() if running else None, health)
     if html:
-        text = page(timeline.as_json(running))
+        text = page(timeline, running)
         try:
             with click.open_file(html, "w", encoding="utf-8") as file:
                 file.write(text)

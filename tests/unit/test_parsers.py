@@ -122,5 +122,5 @@ def test_a_torn_journal_still_gives_every_report(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "torn.jsonl"
     path.write_bytes(text[:start] + data.draw(st.binary(max_size=4)) + b"\n" + text[end:])
     timeline = Timeline([read_journal(path)])
-    assert account(timeline, running=False) and "</html>" in page(timeline.as_json(running=False))
+    assert account(timeline, running=False) and "</html>" in page(timeline, running=False)
     assert len(timeline.lives) >= text[: text.rfind(b"\n", 0, start) + 1].count(b'"process_started"')

@@ -4,34 +4,57 @@ import base64
 import hashlib
 import json
 import string
-from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from ..wording import culprit_line, plain
+from ..time_spent import part_names
+from ..timeline import Timeline
+from ..wording import Entry, culprit_line, plain
+from .processes import drawn_processes
+from .series import plots
+
+_SCRIPTS = ("common", "summary", "plots", "lanes", "attempts", "start")
+#: The characters of evidence that the attempts share, and the fewest that each may have.
+_EVIDENCE, _LEAST_EVIDENCE = 1_000_000, 1000
 
 
-def page(report: Mapping[str, Any]) -> str:
-    def explained(culprit: Mapping[str, Any] | None) -> dict[str, Any] | None:
-        if not culprit:
-            return None
-        evidence = culprit["traceback"] or "\n".join(culprit.get("last_lines", ()))
-        return {**culprit, "headline": plain(culprit_line(culprit, report["roles"])), "evidence": plain(evidence)}
-
-    columns = list(report["processes"][0]) if report["processes"] else []
+def page(timeline: Timeline, running: bool) -> str:
+    report = timeline.overview(running)
+    room = max(_LEAST_EVIDENCE, _EVIDENCE // max(1, len(report["attempts"])))
     data = {
-        **report,
-        "culprit": explained(report["culprit"]),
-        "attempts": [{**each, "culprit": explained(each["culprit"])} for each in report["attempts"]],
-        # Rows, since there may be 100,000.
-        "columns": columns,
-        "processes": [list(each.values()) for each in report["processes"]],
+        **{key: value for key, value in report.items() if key not in ("health", "victims")},
+        "culprit": _explained(report["culprit"], report, _EVIDENCE),
+        "attempts": [{**each, "culprit": _explained(each["culprit"], report, room)} for each in report["attempts"]],
+        "part_names": part_names(report),
+        "plots": plots(report),
+        **drawn_processes(timeline.lives, timeline.attempts),
     }
-    files = resources.files(__name__)
-    script, style = (files.joinpath(name).read_text() for name in ("page.js", "page.css"))
-    return string.Template(files.joinpath("page.html").read_text()).substitute(
+    script = "\n".join(_text(f"scripts/{name}.js") for name in _SCRIPTS)
+    library = f"/*\n{_text('uplot/LICENSE')}\n*/\n{_text('uplot/uPlot.iife.min.js')}"
+    return string.Template(_text("page.html")).substitute(
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        library=library,
+        library_hash=_hash(library),
         script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        style=style,
+        script_hash=_hash(script),
+        style=_text("uplot/uPlot.min.css") + _text("page.css"),
     )
+
+
+def _explained(culprit: Entry | None, report: Entry, room: int) -> dict[str, Any] | None:
+    if not culprit:
+        return None
+    evidence = plain(culprit["traceback"] or "\n".join(culprit.get("last_lines", ())))
+    return {
+        **{key: culprit.get(key) for key in ("role", "pid", "advice")},
+        "headline": plain(culprit_line(culprit, report["roles"])),
+        "evidence": evidence if len(evidence) <= room else f"...{evidence[-room:]}",
+    }
+
+
+def _text(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(script: str) -> str:
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
