@@ -1,12 +1,16 @@
 """The HTML report, in a real browser."""
 
-import json
+import re
 import shutil
+import signal
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from harness import require
+from harness import ROOT, require, wait_for
+from made_up_job import MIB, MadeUpJob
+from rankwarden.report.health import read_health
+from rankwarden.report.page import page as page_of
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data & 'quotes'"
 QUIET = [
@@ -15,14 +19,14 @@ QUIET = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
-#: The top of the lanes that hold each colour, as shares of the canvas's height, with how many pixels have it.
-PAINTED = """(name) => {
-    const canvas = document.getElementById("lanes"), pen = canvas.getContext("2d");
+#: The rows of a canvas that hold a colour, as shares of its height from the top.
+PAINTED = """([selector, name]) => {
+    const canvas = document.querySelector(selector), pen = canvas.getContext("2d");
     pen.fillStyle = getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
     const wanted = [1, 3, 5].map((at) => parseInt(pen.fillStyle.slice(at, at + 2), 16));
     const pixels = pen.getImageData(0, 0, canvas.width, canvas.height).data, rows = new Set();
     for (let at = 0; at < pixels.length; at += 4)
-        if (wanted.every((value, part) => pixels[at + part] === value))
+        if (wanted.every((value, part) => Math.abs(pixels[at + part] - value) < 4) && pixels[at + 3] > 128)
             rows.add(Math.floor(at / 4 / canvas.width) / canvas.height);
     return [...rows];
 }"""
@@ -38,16 +42,28 @@ def browse(lab):
         page, troubles = browser.new_page(), []
         for event in ("pageerror", "dialog"):
             page.on(event, troubles.append)
-        page.on("request", lambda request: request.url.startswith("file:") or troubles.append(request))
+        page.on("request", lambda request: request.url.endswith("/page.html") or troubles.append(request))
         page.on("console", lambda message: message.type != "error" or troubles.append(message.text))
 
-        def browse(run_dir):
-            assert lab.rankwarden("report", "--html", "page.html", run_dir).returncode == 0
+        def browse(job):
+            """Of a run folder, or of a made-up job."""
+            if isinstance(job, MadeUpJob):
+                (lab / "page.html").write_text(page_of(job.timeline(), running=False), encoding="utf-8")
+            else:
+                assert lab.rankwarden("report", "--html", "page.html", job).returncode == 0
             page.goto((lab / "page.html").as_uri())
             return page
 
         yield browse
         assert not troubles
+
+
+def painted(page, selector, colour):
+    return page.evaluate(PAINTED, [selector, colour])
+
+
+def plots(page):
+    return page.locator("figure h3").all_inner_texts()
 
 
 def test_the_jobs_text_stays_text_and_the_culprit_is_marked(lab, browse):
@@ -59,38 +75,87 @@ def test_the_jobs_text_stays_text_and_the_culprit_is_marked(lab, browse):
         idle()
     """)
     page = browse(lab.run("--nproc-per-node=2", "--max-restarts=1", "--role", HOSTILE, script).run_dir)
-    assert page.inner_text("#headline").endswith(f"ValueError: {HOSTILE}1")
+    assert page.inner_text("#culprit p >> nth=0").endswith(f"ValueError: {HOSTILE}1")
+    assert page.inner_text("#answer") == "No. It failed." and HOSTILE in page.inner_text("#findings")
     assert page.locator("img").count() == 0 and page.locator("tbody tr").count() == 2
-    assert min(page.evaluate(PAINTED, "culprit")) > 0.45
+    assert min(painted(page, "#lanes", "stalled")) > 0.45
 
     whole = page.inner_text("#range")
     page.click("tbody button >> nth=0")
-    assert f"ValueError: {HOSTILE}0" in page.inner_text("#evidence") and page.inner_text("#range") != whole
+    assert f"ValueError: {HOSTILE}0" in page.inner_text("#failure pre") and page.inner_text("#range") != whole
     page.click("#whole")
     box = page.locator("#lanes").bounding_box()
     page.hover("#lanes", position={"x": box["width"] - 20, "y": 8})
     assert "0, attempt 1, node 0" in page.inner_text("#detail")
 
 
-def test_a_thousand_processes_and_a_hundred_attempts_stay_readable(lab, browse):
-    """A real job's journal, with its ranks and attempts copied."""
-    real = lab.run("--max-restarts=1", "--no-python", "sh", "-c", "sleep 0.2; exit 3")
-    header, *entries = real.events()
-    first = entries[: [each["event"] for each in entries].index("restart_planned") + 1]
-    with open(real.run_dir / "events.jsonl", "w") as journal:
-        print(json.dumps(header), file=journal)
-        for attempt in range(100):
-            for entry in first:
-                for rank in range(1000) if entry["event"].startswith("process_") else [None]:
-                    copy = entry | {"time": entry["time"] + attempt, "attempt": attempt}
-                    if rank is not None:
-                        copy |= {"rank": rank, "index": rank, "pid": entry["pid"] + (rank != 700) * (rank + 1)}
-                    print(json.dumps(copy), file=journal)
-    page = browse(real.run_dir)
-    assert page.locator("tbody tr").count() == 100
-    assert all(abs(row - 0.7) < 0.01 for row in page.evaluate(PAINTED, "culprit") or [0])
-    assert page.evaluate("document.body.scrollHeight") < 2 * page.viewport_size["height"]
-    assert len(lab.rankwarden("report", real.run_dir).stdout.splitlines()) < 40
+def test_a_leak_and_a_slow_rank_stand_out_among_a_thousand_and_any_rank_can_be_picked_out(browse):
+    job = MadeUpJob(ranks=1000, role=HOSTILE)
+    for number in range(20):
+        job.attempt(10 * number, 10 * number + 10, (5 * number, 5 * number + 7), culprit=700)
+    job.attempt(200, 2000, (100, 4000)).finish(2000).sample(
+        range(205, 2000, 60),
+        memory=lambda rank, at: (500 + rank % 7 + at * (rank == 321)) * MIB,
+        waited=lambda rank, at: 0.02 if rank == 42 else 0.5,
+    )
+    page = browse(job)
+    assert "321 grew steadily" in page.inner_text("#findings") and "Steps lost40" in page.text_content("#figures")
+    assert page.locator("#legend button").all_inner_texts() == [f"{HOSTILE} 42", f"{HOSTILE} 321"]
+    assert min(painted(page, "#plot-memory canvas", "line1")) < 0.2 < min(painted(page, "#plot-memory canvas", "line2"))
+    assert painted(page, "#plot-rate canvas", "restarting")
+    assert all(abs(row - 0.7) < 0.01 for row in painted(page, "#lanes", "stalled") or [0])
+    assert page.locator("tbody tr").count() == 21 and "9 of the attempts" in page.inner_text("#outlined")
+    assert page.evaluate("document.body.scrollHeight") < 3 * page.viewport_size["height"]
+
+    assert not painted(page, "#plot-memory canvas", "line0")
+    page.select_option("#chosen", f"{HOSTILE} 999")
+    assert painted(page, "#plot-memory canvas", "line0") and page.evaluate("scroller.scrollTop") > 2000
+    plot = page.locator("#plot-memory .u-over")
+    corner = {"x": plot.bounding_box()["width"] - 30, "y": 10}
+    plot.hover(position=corner)
+    assert re.search(r" 321: 2\.\d+ GiB at 3\d min", page.inner_text("#plot-memory .note"))
+    plot.click(position=corner)
+    assert page.input_value("#chosen") == f"{HOSTILE} 321" and page.locator("img").count() == 0
+
+    whole = page.inner_text("#range")
+    plot.drag_to(plot, source_position={"x": 100, "y": 50}, target_position=corner, steps=3)
+    wait_for(lambda: page.inner_text("#range") != whole)
+    assert page.input_value("#chosen") == f"{HOSTILE} 321"
+
+
+def test_a_running_job_has_plots_that_follow_the_screen_and_an_old_run_folder_says_why_it_has_none(lab, browse):
+    script = lab.script("""
+        import rankwarden
+        while not (HERE / "go").exists():
+            time.sleep(0.01)
+        for step in range(10**6):
+            rankwarden.heartbeat(step)
+            time.sleep(0.01)
+    """)
+    job = lab.start("--nproc-per-node=2", script)
+
+    def await_sample(measure):
+        def samples():
+            return [each for line in read_health(job.run_dir / "rank_health.jsonl") for each in line.samples["default"]]
+
+        wait_for(lambda: any(getattr(each, measure) for each in samples()))
+
+    await_sample("cpu")
+    page = browse(job.run_dir)
+    assert plots(page) == ["Memory", "CPU"] and "no steps were seen" in page.inner_text("#no-plots")
+    (lab / "go").touch()
+    await_sample("rate")
+    page = browse(job.run_dir)
+    job.signal(signal.SIGTERM).wait()
+    assert plots(page)[:3] == ["Steps a second", "Memory", "Step"] and "It is running" in page.inner_text("#answer")
+
+    page.emulate_media(color_scheme="dark")
+    wait_for(lambda: painted(page, "#plot-memory canvas", "line1"))
+    page.set_viewport_size({"width": 360, "height": 700})
+    wait_for(lambda: page.evaluate("document.documentElement.scrollWidth") == 360)
+
+    page = browse(shutil.copytree(ROOT / "tests/fixtures/v1", lab / "old"))
+    assert plots(page) == [] and "no samples" in page.inner_text("#no-plots") and painted(page, "#lanes", "training")
 
 
 def test_the_page_has_the_kept_step_and_the_steps_lost(lab, browse):
