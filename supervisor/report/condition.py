@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from . import trends
+from .setbacks import straggling_ranks
 from .wording import Entry, culprit_line, plain, plural, several, span, who
 
 #: A finding names this many ranks or warnings in its text, and counts the rest.
@@ -23,13 +24,13 @@ class _Finding(NamedTuple):
     processes: Sequence[Entry] = ()
 
 
-def condition(report: Entry, stragglers: Sequence[Entry], warnings: Sequence[Entry]) -> dict[str, Any]:
-    """`stragglers` are those of `Setbacks`, and `warnings` those of the status."""
+def condition(report: Entry, warnings: Sequence[Entry]) -> dict[str, Any]:
+    """`warnings` are those of the status."""
     findings = [
         *_failures(report),
         *_stalls(report),
         *_growing_memory(report),
-        *_slow_ranks(report, stragglers),
+        *_slow_ranks(report),
         *_slowdown(report),
         *_open_warnings(warnings),
     ]
@@ -106,13 +107,13 @@ def _growing_memory(report: Entry) -> Iterator[_Finding]:
         yield _Finding(f"growing_{measure}", f"growing {name}", text, ranks)
 
 
-def _slow_ranks(report: Entry, stragglers: Sequence[Entry]) -> Iterator[_Finding]:
+def _slow_ranks(report: Entry) -> Iterator[_Finding]:
     """Ranks that meet in collectives step at one rate, so there only the supervisor can tell which is slow."""
-    if stragglers:
+    if stragglers := straggling_ranks(report):
         ranks = sorted(stragglers, key=lambda each: -each["seconds"])
         text = f"The other ranks were kept waiting by {_names(ranks, report)}, "
-        text += f"for {'up to ' * (len(ranks) > 1)}{span(ranks[0]['seconds'])}."
-        text += " That has ended." * all(each["recovered"] for each in ranks)
+        text += f"for {'the worst of them ' * (len(ranks) > 1)}at least {span(ranks[0]['seconds'])}."
+        text += " That has ended." * all(each["ended"] for each in ranks)
     elif slow := trends.slow_ranks(report["health"]):
         ranks = [rank for rank, _ in slow]
         text = f"The step rate of {_names(ranks, report)} was {'as low as ' * (len(ranks) > 1)}"

@@ -3,54 +3,41 @@
 from typing import Any
 
 from ..core.records import journal as j
-from ..core.records.journal_format import Record
 from .wording import Entry
 
-_RELEVANT = (j.GroupStill, j.GroupHung, j.GroupMoved, j.Straggler, j.StragglerRecovered)
 
-
-class Setbacks:
+class Stalls:
     """It is given the records of every node, so most come several times."""
 
     def __init__(self) -> None:
-        self._records: list[tuple[float, int, Record]] = []
+        self._records: list[tuple[float, int, j.GroupStill | j.GroupMoved]] = []
 
-    def note(self, record: Record, at: float, attempt: int) -> None:
-        if isinstance(record, _RELEVANT):
-            self._records.append((at, attempt, record))
+    def note(self, record: j.GroupStill | j.GroupMoved, at: float, attempt: int) -> None:
+        self._records.append((at, attempt, record))
 
-    def stalls(self, report: Entry) -> list[tuple[float, float]]:
+    def spans(self, report: Entry) -> list[tuple[float, float]]:
         """They may overlap."""
-        stalls, unended = [], {}
-        for at, attempt, record in self._in_order():
-            if isinstance(record, j.GroupStill | j.GroupMoved):
-                stalls.append((at - record.seconds, at))
-                unended[attempt] = at if type(record) is j.GroupStill else None
+        spans, unended = [], {}
+        for at, attempt, record in sorted(self._records, key=lambda each: each[0]):
+            spans.append((at - record.seconds, at))
+            unended[attempt] = at if type(record) is j.GroupStill else None
         # Releases that kept no health did not record the end of a stall either.
         if report["health"] or report["state"] == "stalled":
             ends = _ends_of_attempts(report)
-            stalls += [(at, max(at, ends.get(attempt, at))) for attempt, at in unended.items() if at is not None]
-        return stalls
+            spans += [(at, max(at, ends.get(attempt, at))) for attempt, at in unended.items() if at is not None]
+        return spans
 
-    def stragglers(self, report: Entry) -> list[dict[str, Any]]:
-        """Each with the `seconds` for which it was one, and whether it had `recovered` by the end."""
-        ends, last = _ends_of_attempts(report), max((each["number"] for each in report["attempts"]), default=0)
-        found: dict[tuple[str, int], dict[str, Any]] = {}
-        since: dict[tuple[str, int, int], float] = {}
-        for at, attempt, record in self._in_order():
-            if isinstance(record, j.Straggler):
-                entry = {"role": record.role, "rank": record.rank, "seconds": 0.0, "recovered": True}
-                found.setdefault((record.role, record.rank), entry)
-                since.setdefault((record.role, record.rank, attempt), at)
-            elif isinstance(record, j.StragglerRecovered) and (key := (record.role, record.rank, attempt)) in since:
-                found[record.role, record.rank]["seconds"] += at - since.pop(key)
-        for (role, rank, attempt), at in since.items():
-            found[role, rank]["seconds"] += max(0.0, ends.get(attempt, at) - at)
-            found[role, rank]["recovered"] &= attempt != last
-        return list(found.values())
 
-    def _in_order(self) -> list[tuple[float, int, Record]]:
-        return sorted(self._records, key=lambda each: each[0])
+def straggling_ranks(report: Entry) -> list[dict[str, Any]]:
+    """Each rank once, with the `seconds` for which it was known to be a straggler, and whether that has `ended`."""
+    ends = _ends_of_attempts(report)
+    ranks: dict[tuple[str, int], dict[str, Any]] = {}
+    for each in report["stragglers"]:
+        role, number, found = each["role"], each["rank"], each["found"]
+        rank = ranks.setdefault((role, number), {"role": role, "rank": number, "seconds": 0.0})
+        rank["seconds"] += max(0.0, (each["recovered"] or ends.get(each["attempt"], found)) - found)
+        rank["ended"] = each["recovered"] is not None or each["attempt"] < max(ends, default=0)
+    return list(ranks.values())
 
 
 def count_lost_steps(report: Entry) -> int | None:

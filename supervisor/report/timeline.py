@@ -15,7 +15,7 @@ from ..core.records.state_journal import StateResumed
 from .condition import condition
 from .health import health_json
 from .record import JobRecord
-from .setbacks import Setbacks, count_lost_steps
+from .setbacks import Stalls, count_lost_steps
 from .time_spent import time_spent
 
 REPORT_VERSION = 1
@@ -109,7 +109,7 @@ class Timeline:
         self.stragglers: list[Straggling] = []
         self._attempts: dict[int, Attempt] = {}
         self._agreed_at: dict[int, float] = {}
-        self._setbacks = Setbacks()
+        self._stalls = Stalls()
         #: The samples of all nodes, on the first one's clock, in seconds since 1970.
         self.health: list[NodeHealth] = []
         for number, journal in enumerate(journals):
@@ -142,8 +142,8 @@ class Timeline:
             "stragglers": msgspec.to_builtins(self.stragglers),
         }
         report["steps_lost"] = count_lost_steps(report)
-        report |= time_spent(report, self._setbacks.stalls(report))
-        return report | condition(report, self._setbacks.stragglers(report), status["warnings"])
+        report |= time_spent(report, self._stalls.spans(report))
+        return report | condition(report, status["warnings"])
 
     def _add_health(self, lines: Iterable[NodeHealth], shift: float) -> None:
         latest = self._attempts.get(max(self._attempts, default=0))
@@ -191,7 +191,8 @@ class Timeline:
                         self._follow_straggler(record, attempt.number, at)
                     case _:
                         _follow(attempt, record, at)
-                        self._setbacks.note(record, at, attempt.number)
+                        if isinstance(record, j.GroupStill | j.GroupMoved):
+                            self._stalls.note(record, at, attempt.number)
 
     def _follow_straggler(self, record: j.Straggler | j.StragglerRecovered, attempt: int, at: float) -> None:
         role, rank, host, message = record.role, record.rank, record.host, record.message

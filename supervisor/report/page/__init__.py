@@ -22,7 +22,7 @@ def page(timeline: Timeline, running: bool) -> str:
     report = timeline.overview(running)
     room = max(_LEAST_EVIDENCE, _EVIDENCE // max(1, len(report["attempts"])))
     data = {
-        **{key: value for key, value in report.items() if key not in ("health", "victims")},
+        **{key: value for key, value in report.items() if key not in ("health", "stragglers", "victims")},
         "culprit": _explained(report["culprit"], report, _EVIDENCE),
         "attempts": [{**each, "culprit": _explained(each["culprit"], report, room)} for each in report["attempts"]],
         "part_names": part_names(report),

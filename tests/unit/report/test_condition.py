@@ -60,14 +60,12 @@ def test_a_rank_that_steps_slowly_is_named():
     assert report["summary"] == "Not entirely. It completed, with a slow rank."
 
 
-def test_a_straggler_that_two_nodes_tell_of_is_named_once():
-    job = sampled()
-    for late in (0, 0.1):
-        job.add(100 + late, j.Straggler("default", 3, 0, "here", "", 0.5))
-        job.add(400 + late, j.StragglerRecovered("default", 3, 0, "here", ""))
-    assert texts(job.report()) == ["The other ranks were kept waiting by rank 3, for 5 min. That has ended."]
+def test_a_straggler_is_named_once_with_all_its_time():
+    job = sampled().add(100, j.Straggler("default", 3, 0, "here", "", 0.5))
+    job.add(400, j.StragglerRecovered("default", 3, 0, "here", ""))
+    assert texts(job.report()) == ["The other ranks were kept waiting by rank 3, for at least 5 min. That has ended."]
     job.add(700, j.Straggler("default", 3, 0, "here", "", 0.5))
-    assert texts(job.report()) == ["The other ranks were kept waiting by rank 3, for 10 min."]
+    assert texts(job.report()) == ["The other ranks were kept waiting by rank 3, for at least 10 min."]
 
 
 def test_a_falling_rate_is_found_and_pauses_are_not_taken_for_one():
