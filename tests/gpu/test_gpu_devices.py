@@ -4,8 +4,9 @@ import json
 import signal
 
 import pytest
+from lock_step import samples_of
 
-from harness import role
+from harness import role, wait_for
 from rankwarden.system import devices
 
 
@@ -78,3 +79,15 @@ def test_the_preflight_fails_for_a_gpu_that_another_program_uses(lab):
         pytest.skip("the driver does not list this GPU's processes here, as in some containers")
     assert (job.status, job.culprit["cause"]) == (1, "preflight")
     assert "GPU 0 is in use by pid" in job.stderr
+
+
+def test_a_ranks_health_has_its_gpus_use_and_its_memory_there(lab):
+    script = lab.torch_script("""
+        held, matrix = torch.zeros(2**30, dtype=torch.uint8, device="cuda"), torch.ones(4096, 4096, device="cuda")
+        while True:
+            (matrix @ matrix).sum().item()
+    """)
+    job = lab.start(script)
+    busy = wait_for(lambda: [each for each in samples_of(job, 0) if (each.gpu or 0) > 30], pause=0.1)
+    job.signal(signal.SIGTERM).wait()
+    assert 2**30 < busy[0].gpu_memory < 4 * 2**30

@@ -1,5 +1,7 @@
 """GPU counts and NUMA binding, on a made-up machine: 2 sockets, 4 nodes, 8 caches, 16 cores, 32 threads."""
 
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -7,7 +9,7 @@ import pynvml
 import pytest
 
 from rankwarden.plan.errors import PlanError
-from rankwarden.system import devices, node_checks, numa
+from rankwarden.system import devices, gpu_usage, node_checks, numa
 from rankwarden.system.devices import Gpu
 
 GPUS = [Gpu(f"GPU-{letter * 8}", f"0000:0{bus}:00.0") for bus, letter in enumerate("abcd")]
@@ -79,6 +81,8 @@ def refusals(monkeypatch):
         "nvmlDeviceGetUUID": lambda index: GPUS[index].uuid,
         "nvmlDeviceGetPciInfo": lambda index: SimpleNamespace(domain=0, bus=index, device=0),
         "nvmlDeviceGetComputeRunningProcesses": lambda index: [],
+        "nvmlDeviceGetUtilizationRates": lambda index: SimpleNamespace(gpu=10 * index),
+        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(used=1000 * index),
     }
     for name in answers:
 
@@ -111,6 +115,22 @@ def test_a_gpu_that_does_not_list_its_users_passes_the_preflight(refusals, code)
 def test_a_lost_gpu_fails_the_preflight(refusals, function):
     refusals[function, 1] = pynvml.NVML_ERROR_GPU_IS_LOST
     assert "GPU is lost" in node_checks.lacks_gpus(4, lambda pid: False)
+
+
+def test_where_the_driver_lists_no_pid_of_ours_a_rank_with_cuda_has_its_local_ranks_gpu(refusals, monkeypatch):
+    monkeypatch.setattr(gpu_usage, "_CUDA_DEVICE", "/dev/full")
+    refusals["nvmlDeviceGetUtilizationRates", 1] = pynvml.NVML_ERROR_NOT_SUPPORTED
+    options = {"env": {"CUDA_VISIBLE_DEVICES": "1,3"}, "stdin": subprocess.PIPE}
+    with (
+        open("/dev/full") as device,
+        subprocess.Popen(["/bin/cat"], pass_fds=[device.fileno()], stdout=subprocess.PIPE, **options) as user,
+        subprocess.Popen(["/bin/cat"], **options) as other,
+    ):
+        # Once it answers, /proc shows its environment.
+        os.write(user.stdin.fileno(), b".")
+        user.stdout.read(1)
+        ranks = [gpu_usage.GpuUser(each.pid, index, [each.pid]) for index, each in enumerate([user, user, other])]
+        assert gpu_usage.GpuMeter().read(ranks) == [(None, 1000), (30, 3000), (None, None)]
 
 
 @pytest.mark.parametrize(

@@ -360,6 +360,10 @@ def check_the_loops_of_trainers():
     )
     loops = "".join(path.read_text() for path in (PACKAGES / "lightning/pytorch/loops").glob("*loop.py"))
     assert all(f"class {name}(" in loops for name in (other_libraries.FIT_LOOP, other_libraries.EPOCH_LOOP))
+    fit_loop = (PACKAGES / "lightning/pytorch/loops/fit_loop.py").read_text()
+    assert all(
+        f"def {name}(self)" in fit_loop for name in (other_libraries.FIT_LOOP_BEGINS, other_libraries.FIT_LOOP_ENDS)
+    )
     for function in (other_libraries.train_loader_of, other_libraries.progress_of, other_libraries.restore_progress):
         assert all(f".{name}" in loops for name in function.__code__.co_names), function
 
