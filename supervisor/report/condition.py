@@ -110,7 +110,7 @@ def _growing_memory(report: Entry) -> Iterator[_Finding]:
 def _slow_ranks(report: Entry) -> Iterator[_Finding]:
     """Ranks that meet in collectives step at one rate, so there only the supervisor can tell which is slow."""
     if stragglers := straggling_ranks(report):
-        ranks = sorted(stragglers, key=lambda each: -each["seconds"])
+        ranks: Sequence[Entry] = sorted(stragglers, key=lambda each: -each["seconds"])
         text = f"The other ranks were kept waiting by {_names(ranks, report)}, "
         text += f"for {'the worst of them ' * (len(ranks) > 1)}at least {span(ranks[0]['seconds'])}."
         text += " That has ended." * all(each["ended"] for each in ranks)
