@@ -25,7 +25,8 @@ def take(outer: Member, client: ProbeClient, message: m.Message | None, rank_var
         rank = _rank_of(client.pid, rank_variables) if rank_variables else _nested_rank(outer, message)
         # Under a shell, one program may follow another.
         if rank is not None and message.program and (rank not in outer.inner or outer.inner[rank].tree.status == 0):
-            outer.inner[rank] = _new_rank(outer, rank, client.pid)
+            # In the order of their ranks, whichever starts first.
+            outer.inner = dict(sorted({**outer.inner, rank: _new_rank(outer, rank, client.pid)}.items()))
         client.inner_rank = rank
     inner = None if client.inner_rank is None else outer.inner.get(client.inner_rank)
     if client.nested and not rank_variables and outer.inner_launch != (client.nested.launch, client.nested.attempt):
