@@ -17,7 +17,7 @@ from ..plan.values import FOLDER
 from ..runtime.exec.handover import Handover, make_shims, with_handover
 from ..runtime.exec.keeper import Command
 from ..runtime.exec.outer import run_command
-from ..system import linux
+from ..system import linux, shell_scripts
 from ..system.spawn import Launch
 from .options import SLURM_ONLY, JobCommand
 from .starting import count_devices
@@ -48,6 +48,7 @@ def exec(command: tuple[str, ...], **flags: object) -> None:
         raise PlanError("the command is empty")
     plan = _own_plan(given)
     linux.fill_standard_descriptors()
+    scripts = shell_scripts.text_of(command, ".")
     handover = Handover(
         # With -E, the command's PYTHONPATH and PYTHONHOME cannot change what rankwarden imports.
         command=[sys.executable, "-E", str(Path(__file__).with_name("served_entry.py"))],
@@ -55,11 +56,11 @@ def exec(command: tuple[str, ...], **flags: object) -> None:
         path=list(map(os.path.abspath, sys.path)),
         flags=given,
         address=f"rankwarden-exec-{os.urandom(12).hex()}",
-        shims=make_shims(),
+        shims=make_shims(scripts),
     )
-    env, file_limit = with_handover(os.environ, handover), resource.getrlimit(resource.RLIMIT_NOFILE)
+    env, file_limit = with_handover(os.environ, handover, scripts), resource.getrlimit(resource.RLIMIT_NOFILE)
     launch = Launch(argv=command, env=env, file_limit=file_limit)
-    run_command(Command(launch=launch, plan=plan, address=handover.address, shims=handover.shims))
+    run_command(Command(launch=launch, plan=plan, address=handover.address, shims=handover.shims, scripts=scripts))
 
 
 def _from_any_folder(name: str, value: object) -> object:

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 from msgspec.structs import replace
 
-from ..inside.exec import DECLINED, UNREAD_VARIABLE
+from ..inside.exec import DECLINED, LEFT_ALONE, UNREAD_VARIABLE
 from ..plan.errors import PlanError, UserError
 from ..plan.keys import keys_of
 from ..plan.model import Plan
@@ -54,7 +54,7 @@ def main(python: str, how: str, *words: str) -> NoReturn:
         if answer is None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.execve(python, [python, *words], environ | {UNREAD_VARIABLE: "1"})
-        print(f"rankwarden: warning: this launch is left to its own launcher: {refusal}", file=sys.stderr)
+        print(f"{LEFT_ALONE}{refusal}", file=sys.stderr)
         os.write(answer, DECLINED)
         sys.exit(0)
     except UserError as error:

@@ -42,6 +42,16 @@ def own_children() -> list[int]:
     return procfs.child_lister()(os.getpid())
 
 
+def lineage(pid: int) -> list[ProcessInfo]:
+    """The process and its ancestors, up to a child of ours. Empty if it does not descend from us."""
+    found = []
+    while process := procfs.info_of(pid):
+        found.append(process)
+        if (pid := process.parent) == os.getpid():
+            return found
+    return []
+
+
 def send(process: ProcessInfo, *signals: int) -> None:
     """Signal a descendant, unless its pid has since been reused."""
     pidfd = linux.open_pidfd(process.pid)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 _SI_KERNEL, _SI_QUEUE = 0x80, -1
-_RECORD = struct.Struct("=I4xi116x")
+_RECORD = struct.Struct("=I4xiI112x")
 
 
 class Received(NamedTuple):
@@ -17,6 +17,8 @@ class Received(NamedTuple):
     from_terminal: bool
     #: Sent by `descendants.pass_on`.
     is_passed_on: bool = False
+    #: Its pid, or 0.
+    sender: int = 0
 
 
 class SignalQueue:
@@ -43,5 +45,6 @@ class SignalQueue:
         except BlockingIOError:
             return []
         return [
-            Received(signum, code == _SI_KERNEL, code == _SI_QUEUE) for signum, code in _RECORD.iter_unpack(records)
+            Received(signum, code == _SI_KERNEL, code == _SI_QUEUE, sender)
+            for signum, code, sender in _RECORD.iter_unpack(records)
         ]

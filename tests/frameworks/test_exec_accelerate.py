@@ -3,12 +3,13 @@
 import signal
 
 TRAINS = """
-    import os, time
+    import os, sys, time
     from pathlib import Path
 
     import torch
     from accelerate import Accelerator
 
+    assert sys.argv[1:] == ["a$$b" if "STAY" not in os.environ else "a$b"]
     accelerator = Accelerator(cpu=True)
     model = torch.nn.Linear(2, 1)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -26,7 +27,7 @@ TRAINS = """
 
 def launch(lab, line, **options):
     lab.file("train.py", TRAINS)
-    script = lab.file("train.sh", f"export PYTHONPATH=.\naccelerate launch {line} train.py\necho after $?")
+    script = lab.file("train.sh", f"export PYTHONPATH=.\naccelerate launch {line} train.py 'a$$b'\necho after $?")
     env = {"HF_HOME": str(lab / "hf"), "HF_HUB_OFFLINE": "1"} | options
     return lab.start("--max-restarts", 1, "--", "bash", script, command="exec", env=env)
 

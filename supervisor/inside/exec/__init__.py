@@ -6,3 +6,4 @@ EXEC_VARIABLE = "RANKWARDEN_EXEC"
 UNREAD_VARIABLE = "RANKWARDEN_EXEC_UNREAD"
 #: What a served launch answers its caller if the original launcher is to run.
 DECLINED = b"declined"
+LEFT_ALONE = "rankwarden: warning: this launch is left to its own launcher: "

@@ -13,9 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import patching
-from . import DECLINED, EXEC_VARIABLE
+from . import DECLINED, EXEC_VARIABLE, LEFT_ALONE
 
-_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH")
+#: torch's launcher replaces the program's handlers of the first four, and leaves the others.
+_TAKEN_OVER = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON: tuple[int, ...] = (*_TAKEN_OVER, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _NOT_FLAGS = ("training_script", "training_script_args")
 
 
@@ -52,7 +54,9 @@ def serve_single_process(module: Any) -> None:
             name = script if args.module else os.path.splitext(os.path.basename(script))[0]
             # These are for torchrun, which this launch does not use.
             environ = {key: value for key, value in environ.items() if not key.startswith("PET_")}
-            line = ["--framework=none", f"--name={name}", "--no-python", "--", command[0], "--", *command[1:]]
+            # torchrun's line would make `$$` into `$`, and fill in `$local_rank`.
+            arguments = [word.replace("$", "$$") for word in command[1:]]
+            line = ["--framework=none", f"--name={name}", "--no-python", "--", command[0], "--", *arguments]
             ended = _serve(line, environ)
         if ended is None:
             original(args)
@@ -94,6 +98,9 @@ def _serve(line: Sequence[str], environ: Mapping[str, str]) -> _Ended | None:
                 pass_fds=[theirs],
                 start_new_session=True,
             )
+        except OSError as error:
+            print(f"{LEFT_ALONE}cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+            return None
         finally:
             os.close(theirs)
         with _signals_passed_to(child):
@@ -108,11 +115,17 @@ def _serve(line: Sequence[str], environ: Mapping[str, str]) -> _Ended | None:
 
 @contextlib.contextmanager
 def _signals_passed_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    earlier = {}
+    earlier: dict[int, Any] = {}
+
+    def pass_on(signum: int, frame: object) -> None:
+        child.send_signal(signum)
+        if signum not in _TAKEN_OVER and callable(earlier.get(signum)):
+            earlier[signum](signum, frame)
+
     if threading.current_thread() is threading.main_thread():
-        for signum in (signal.Signals[name] for name in _PASSED_ON):
+        for signum in _PASSED_ON:
             if signal.getsignal(signum) not in (signal.SIG_IGN, None):
-                earlier[signum] = signal.signal(signum, lambda signum, _: child.send_signal(signum))
+                earlier[signum] = signal.signal(signum, pass_on)
     try:
         yield
     except BaseException:

@@ -6,7 +6,7 @@ import os
 import sys
 
 from .. import imports
-from . import EXEC_VARIABLE, UNREAD_VARIABLE
+from . import EXEC_VARIABLE, LEFT_ALONE, UNREAD_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +45,12 @@ def _become_rankwarden() -> None:
     import json
 
     command = json.loads(os.environ[EXEC_VARIABLE])["command"]
-    os.execv(command[0], [*command, sys.executable, f"last={len(sys.argv) - 1}", *_command_line()[1:]])
+    try:
+        os.execv(command[0], [*command, sys.executable, f"last={len(sys.argv) - 1}", *_command_line()[1:]])
+    except OSError as error:
+        # As in a container that shares our files but not our Python.
+        print(f"{LEFT_ALONE}cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        del os.environ[EXEC_VARIABLE]
 
 
 def _on_torchrun(module: ModuleType) -> None:

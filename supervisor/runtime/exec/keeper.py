@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import select
 import signal
 import time
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 from ...plan.model import Plan
 from ...report.wording import commands, plain, span
-from ...system import descendants, linux, procfs, wrappers
+from ...system import descendants, linux, procfs, shell_scripts, wrappers
 from ...system.procfs import ProcessInfo
 from ...system.signals import Received, SignalQueue
 from ...system.spawn import Launch, explain
@@ -31,6 +32,9 @@ _REPORT_AFTER, _DUPLICATE_WINDOW = 2.0, 0.5
 #: For supervisors to write their results once their guardians are killed.
 _LAST_WORDS = 1.5
 _MOST_NAMED = 20
+#: A script that puts its work in the background ends within this.
+_LAST_STEP = 5.0
+_LAUNCHER = re.compile(r"\b(torchrun|accelerate[ -]launch|torch\.distributed\.(run|launch))\b")
 
 
 class Command(Struct, frozen=True, kw_only=True):
@@ -39,6 +43,8 @@ class Command(Struct, frozen=True, kw_only=True):
     plan: Plan
     address: str
     shims: str | None
+    #: The text of the command and of its shell scripts.
+    scripts: str
 
 
 def say(command: Command, text: str, level: str = "warning") -> None:
@@ -62,12 +68,14 @@ class Keeper:
         self._group = os.getpgrp()
         self._pid = 0
         self._status: int | None = None
+        #: The shells that it put in the background just before it succeeded.
+        self._last_shells: set[tuple[int, int]] = set()
         self._stop: Received | None = None
         self._stopped_at = math.inf
         self._before_stop: set[tuple[int, int]] = set()
         #: Since when only the command's other processes have been left, after its exit or a stop.
         self._waiting_since = math.inf
-        self._has_told_of_wait = self._is_hurried = False
+        self._has_told_of_wait = self._has_told_of_work = self._is_hurried = False
         #: What those processes are being stopped with.
         self._ending_signal: int | None = None
         #: The processes that have had a stop signal, or that must not get one.
@@ -105,6 +113,7 @@ class Keeper:
             while (waited := os.waitpid(-1, os.WNOHANG))[0]:
                 if waited[0] == self._pid:
                     self._status = os.waitstatus_to_exitcode(waited[1])
+                    self._last_shells = _new_shells() if self._status == 0 else set()
 
     def _goes_on(self) -> bool:
         if self._status is not None and not descendants.own_children():
@@ -113,7 +122,7 @@ class Keeper:
         for text in self._unserved.find(self._others()):
             say(self._command, text)
         # A launch has a grace of its own. One in the background may run on after the command, for as long as it takes.
-        if self._launches.guardians or (self._status is None and not self._stop):
+        if self._launches.guardians or (not self._stop and (self._status is None or self._awaits_work())):
             self._waiting_since = math.inf
             return True
         now = time.monotonic()
@@ -126,6 +135,19 @@ class Keeper:
         if self._ending_signal:
             self._stop_others(self._ending_signal)
         return True
+
+    def _awaits_work(self) -> bool:
+        """Whether the command has left a program that launches, as in `(prepare; torchrun ...; evaluate) &`."""
+        if self._ending_signal:
+            return False
+        launching = self._launches.ancestors | self._unserved.ancestors
+        if not (self._launches.count or self._unserved.count) and _LAUNCHER.search(self._command.scripts):
+            launching = self._last_shells
+        work = [each for each in self._others() if each.identity in launching]
+        if work and not self._has_told_of_work:
+            self._has_told_of_work = True
+            say(self._command, f"the command has ended; waiting for {_listed(work)} in the background", "info")
+        return bool(work)
 
     def _await_leftovers(self, now: float) -> None:
         if now >= self._waiting_since + self._grace:
@@ -145,6 +167,9 @@ class Keeper:
     def _on_signal(self, received: Received) -> None:
         signum, is_stop = received.signum, received.signum in self._command.plan.stop_signals
         if not (is_stop or signum in FORWARDED):
+            return
+        # A script's `kill 0` reaches the outer process too, but is meant for the script's own processes.
+        if received.sender == self._pid or descendants.lineage(received.sender):
             return
         for guardian in self._launches.guardians:
             if not self._has_had(guardian, received):
@@ -205,12 +230,17 @@ class Keeper:
 
     def _forward(self, signum: int) -> None:
         """To the programs that catch it, and to the shells that have a trap for it."""
-        served = {each.identity for each in self._launches.guardians} | self._launches.callers
+        served = {each.identity for each in self._launches.guardians}
         for parts in map(wrappers.unwrap, descendants.own_children()):
             takers = [each for each in parts.programs if procfs.catches(each.pid, signum)]
-            for process in takers + [each for each in parts.shells if wrappers.has_own_trap(each, signum)]:
+            for process in takers + [each for each in parts.shells if self._has_trap(each, signum)]:
                 if process.identity not in served:
                     descendants.send(process, signum)
+
+    def _has_trap(self, shell: ProcessInfo, signum: int) -> bool:
+        """Beside a trap on EXIT, only the script's text tells."""
+        is_written = shell.pid == self._pid and shell_scripts.has_trap(signum, self._command.scripts)
+        return procfs.catches(shell.pid, signum) if is_written else wrappers.has_own_trap(shell, signum)
 
     def _kill_launches(self) -> None:
         """A supervisor that loses its guardian kills its job at once, and then writes the result."""
@@ -242,6 +272,12 @@ def _start(command: Command) -> int:
         os._exit(refusal.exit_code)
     finally:
         os._exit(126)
+
+
+def _new_shells() -> set[tuple[int, int]]:
+    since = (time.clock_gettime(time.CLOCK_BOOTTIME) - _LAST_STEP) * os.sysconf("SC_CLK_TCK")
+    shells = (shell for child in descendants.own_children() for shell in wrappers.unwrap(child).shells)
+    return {shell.identity for shell in shells if shell.started >= since}
 
 
 def _listed(processes: list[ProcessInfo]) -> str:

@@ -11,7 +11,7 @@ import socket
 import msgspec
 from msgspec import Struct
 
-from ...system import procfs
+from ...system import descendants, procfs
 from ...system.peers import peer_of
 from ...system.procfs import ProcessInfo
 
@@ -62,6 +62,8 @@ class Launches:
         self.count = 0
         #: The programs that called a launcher as a function.
         self.callers: set[tuple[int, int]] = set()
+        #: The processes that a launch has run under.
+        self.ancestors: set[tuple[int, int]] = set()
         self._running: dict[socket.socket, _Launch] = {}
         self._digests: collections.Counter[str] = collections.Counter()
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
@@ -83,9 +85,10 @@ class Launches:
         with contextlib.suppress(OSError):
             while True:
                 connection = self._listener.accept()[0]
-                if guardian := _own_descendant(peer_of(connection).pid):
+                if lineage := descendants.lineage(peer_of(connection).pid):
                     connection.setblocking(False)
-                    self._running[connection] = _Launch(guardian)
+                    self._running[connection] = _Launch(lineage[0])
+                    self.ancestors |= {each.identity for each in lineage[1:]}
                 else:
                     connection.close()
 
@@ -115,10 +118,3 @@ class Launches:
             socket.send_fds(connection, [msgspec.json.encode(admission)], [far_end])
         finally:
             os.close(far_end)
-
-
-def _own_descendant(pid: int) -> ProcessInfo | None:
-    process = ancestor = procfs.info_of(pid)
-    while ancestor and ancestor.parent != os.getpid():
-        ancestor = procfs.info_of(ancestor.parent)
-    return process if ancestor else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...inside.exec import EXEC_VARIABLE
 from ...inside.patching import BOOT_FOLDER
 from ...report.wording import commands
-from ...system import procfs
+from ...system import descendants, procfs
 from ...system.procfs import ProcessInfo
 from ..processes.member import named
 
@@ -21,6 +21,8 @@ class Unserved:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.count = 0
+        #: The launchers, and the processes that they have run under.
+        self.ancestors: set[tuple[int, int]] = set()
         self._environ = environ
         #: The launchers that were reported, and all under them.
         self._known: set[int] = set()
@@ -34,6 +36,9 @@ class Unserved:
                 self._known.add(process.pid)
             elif (launcher := by_pid.get(process.parent)) and self._is_rank(environ := procfs.environment(process.pid)):
                 self._known |= {launcher.pid, process.pid}
+                if self._is_rank(procfs.environment(launcher.pid)):
+                    continue  # A rank has left these behind.
+                self.ancestors |= {each.identity for each in descendants.lineage(launcher.pid)}
                 self.count += 1
                 # A `rankwarden run` in the script needs no serving.
                 if environ.get(_JOB_VARIABLE) == self._environ.get(_JOB_VARIABLE):
@@ -48,4 +53,7 @@ def _reason(environ: Mapping[str, str]) -> str:
         return f"the command cleared its environment. Pass on {EXEC_VARIABLE} and PYTHONPATH"
     if BOOT_FOLDER not in map(os.path.normpath, environ.get("PYTHONPATH", "").split(os.pathsep)):
         return "the command replaced PYTHONPATH. Add to it instead, as in PYTHONPATH=src:$PYTHONPATH"
-    return "it is not served in a Python before 3.9, under -I, -E or -S, by `elastic_launch`, or with a refused line"
+    return (
+        "it is not served in a Python before 3.9, under -I, -E or -S, behind another sitecustomize, "
+        "by `elastic_launch`, or with a refused line"
+    )

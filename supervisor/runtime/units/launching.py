@@ -24,6 +24,7 @@ from ...inside.patching import BOOT_FOLDER, BOOT_FOR_EMPTY
 from ...plan import placeholders
 from ...plan.commands import Hook
 from ...plan.model import Kind, Role
+from ...system import shell_scripts
 from ...system.ports import Port, is_taken
 from ...system.spawn import Launch
 from ..startup.layout import RankLayout
@@ -221,6 +222,16 @@ class Launcher:
             return str(self.ports.get(member, "") if family == "port" else values[name])
 
         return lambda template: placeholders.expand(template, value_of)
+
+
+def fitted_to_wrappers(launch: Launch) -> Launch:
+    """A wrapper may ask whether PYTHONPATH is set. It reads the disk, so call it on a thread."""
+    env = dict(launch.env)
+    if env.pop("PYTHONPATH", None) != BOOT_FOR_EMPTY:
+        return launch
+    if path := shell_scripts.in_place_of_empty_pythonpath(shell_scripts.text_of(launch.argv, launch.cwd or ".")):
+        env["PYTHONPATH"] = path
+    return replace(launch, env=env)
 
 
 def _with_probe(path: str | None, program: str) -> str:

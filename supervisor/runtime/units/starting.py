@@ -13,6 +13,7 @@ from ...core.records.evidence import CannotStart
 from ...core.records.identity import UnitId
 from ...plan.model import Kind, Role
 from ...system import shortage
+from ...system.shell_scripts import is_shell_script
 from ...system.spawn import Launch, SpawnError
 from ...system.threads import Batch, BoundedWait
 from ..journal import Journal
@@ -24,8 +25,8 @@ from ..processes.readiness import ReadinessCheck
 from ..processes.retrying import retrying
 from ..warm.eligibility import Cold, PythonCommand
 from ..warm.starter import Starter
-from .launching import Launcher
-from .wrapper_hints import WrapperHints, is_shell_script
+from .launching import Launcher, fitted_to_wrappers
+from .wrapper_hints import WrapperHints
 
 #: A rank needs its error file's folder only if it fails, so it does not wait long for the disk that holds it.
 _FOLDER_WAIT = 1.0
@@ -94,7 +95,7 @@ class UnitStarter:
         try:
             if member.error_file:
                 await self._folders.run(functools.partial(self._router.make_room_for, member.error_file))
-            command = await self._lookups.run(functools.partial(self._look_up, member, launch, script))
+            launch, command = await self._lookups.run(functools.partial(self._look_up, member, launch, script))
             await retrying(
                 functools.partial(self._try_to_start, member, launch, command, local_rank), self._on_shortage
             )
@@ -105,14 +106,14 @@ class UnitStarter:
             reason = error.strerror if isinstance(error, OSError) else repr(error)
             self._on_no_start(member, SpawnError(f"cannot start {launch.argv[0]}: {reason}", 126))
 
-    def _look_up(self, member: Member, launch: Launch, script: str | None) -> PythonCommand | Cold:
+    def _look_up(self, member: Member, launch: Launch, script: str | None) -> tuple[Launch, PythonCommand | Cold]:
         """On a thread: all that the start needs from the user's file systems."""
         if script is not None and not script.startswith("-") and os.path.isdir(launch.cwd or "."):
             _require_script(path := os.path.join(launch.cwd or "", script))
             member.shell_script = script if is_shell_script(path) else None
         if member.readiness:
             member.readiness.note_old_file()
-        return self._starter.command_of(launch)
+        return fitted_to_wrappers(launch), self._starter.command_of(launch)
 
     async def _try_to_start(
         self, member: Member, launch: Launch, command: PythonCommand | Cold, local_rank: int

@@ -16,25 +16,12 @@ from ..warm.eligibility import names_python
 
 #: A wrapper may run for long before it starts Python, so the looks come further apart.
 _FIRST_LOOK, _GROWTH, _LONGEST_PAUSE = 0.05, 1.3, 5.0
-_SHELL_LINE = re.compile(rb"#![^\n]*[/ ](ba|da|z|k|a)?sh\b")
 _NO_PROBE = (
     "{process} runs without the probe, because a wrapper has {cause}. That loses hang detection, stacks, kept state, "
     "the wait for a checkpoint on SIGTERM, and exact blame. To have them back, {cure}; --no-probe ends this warning"
 )
 _REPLACED = {"cause": "replaced PYTHONPATH", "cure": "add to it instead, as in PYTHONPATH=src:$PYTHONPATH"}
 _CLEARED = {"cause": "cleared the environment", "cure": "pass on PYTHONPATH and the RANKWARDEN_ variables"}
-
-
-def is_shell_script(path: str) -> bool:
-    """It reads the disk, so call it on a thread."""
-    try:
-        if not os.path.isfile(path):
-            return False
-        with open(path, "rb") as script:
-            first = script.read(200)
-    except OSError:
-        return False
-    return bool(_SHELL_LINE.match(first)) or (path.endswith((".sh", ".bash")) and not first.startswith(b"#!"))
 
 
 class WrapperHints:

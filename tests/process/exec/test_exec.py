@@ -66,7 +66,7 @@ def test_the_status_is_the_commands_and_the_script_sees_the_culprits(lab):
         f"PATH=/usr/bin:/bin {TORCHRUN} job.py a",
         f"PATH={Path(TORCHRUN).parent}:$PATH; mkdir sub; cd sub; torchrun ../job.py a",
         "export PYTHONPATH=src; torchrun job.py a",
-        "unset PYTHONPATH; python $(which torchrun) job.py a",
+        "unset PYTHONPATH; launcher=torchrun; python $(which $launcher) job.py a",
         "PYTHONPATH=src:$PYTHONPATH python -mtorch.distributed.run job.py a",
         "python -c \"import subprocess; subprocess.run(['torchrun', 'job.py', 'a'], check=True)\"",
         "(sleep 0.2; nohup torchrun job.py a) &",
