@@ -132,11 +132,10 @@ class Leader:
             self._watch_round()
         if board.halt:
             self._follow_halt()
+        roster.choose_hook_nodes(board, self._gone, self._own.id)
         if board.ending is None and not board.store_leaves and self._is_between_rounds():
             self._form_round()
-        if board.ending and board.finish_hook_node is None:
-            away = {*self._gone, *board.dismissed}
-            board.finish_hook_node = next((site.id for site in board.sites if site.id not in away), self._own.id)
+            roster.choose_hook_nodes(board, self._gone, self._own.id)
         self._admit_spares()
         self._list_arrivals()
 

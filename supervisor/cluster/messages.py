@@ -158,6 +158,8 @@ class Board(Struct, kw_only=True, tag="board"):
     ending: Ending | None = None
     #: The node that runs `on_finish`.
     finish_hook_node: str | None = field(default=None, name="speaker")
+    #: The node that runs `on_event`. It changes only when that node goes, which keeps the events in order.
+    event_node: str | None = None
     questions: tuple[Question, ...] = ()
     #: The node that serves the store is leaving. No round follows here: the rest meet again in its replacement's store.
     store_leaves: bool = False

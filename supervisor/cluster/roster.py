@@ -1,11 +1,11 @@
 """Which nodes run the next round, and in what order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from ..core.records.placement import Site
-from .messages import Limits, Report
+from .messages import Board, Limits, Report
 
 
 def choose(candidates: Sequence[Report], earlier: Sequence[Site], most: int) -> list[Report]:
@@ -56,3 +56,16 @@ def limits_of(chosen: Sequence[Report], before: Limits | None) -> Limits | None:
 def _order(report: Report) -> tuple[bool, int, int, bool, str]:
     node = report.node
     return node.node_rank is None, node.node_rank or 0, node.hint, not node.is_vital, node.host
+
+
+def choose_hook_nodes(board: Board, gone: Collection[str], leader: str) -> None:
+    """Call it before a new round too, so that a node that has seen a failure is the one to tell of it."""
+    # After the end, a node that goes has most likely run them.
+    if board.finish_hook_node is not None:
+        return
+    away = {*gone, *board.dismissed}
+    staying = [site.id for site in board.sites if site.id not in away]
+    if board.event_node not in staying:
+        board.event_node = next(iter(staying), None)
+    if board.ending:
+        board.finish_hook_node = next(iter(staying), leader)

@@ -11,7 +11,7 @@ COMMANDS = {
     "Work with job files": "check systemd-unit schema",
 }
 OPTIONS = {
-    "Common options": "nproc_per_node max_restarts keep_state grace hang_timeout name run_dir detach help",
+    "Common options": "nproc_per_node max_restarts keep_state grace hang_timeout on_event name run_dir detach help",
     "Slurm": "srun_args warning_signal max_requeues",
     "The script": "module no_python run_path framework role numa_binding virtual_local_rank",
     "Several nodes": "nnodes node_rank master_addr master_port rdzv_backend rdzv_endpoint rdzv_id rdzv_conf"

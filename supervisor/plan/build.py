@@ -21,7 +21,11 @@ MAX_PORTS = 256
 ALWAYS_STOP = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 _NEVER_STOP = frozenset({signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGSEGV})
 _BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
-_PLACEHOLDERS = {"on_finish": placeholders.AT_FINISH, "preflight": placeholders.BEFORE_START}
+_PLACEHOLDERS = {
+    "on_finish": placeholders.AT_FINISH,
+    "on_event": placeholders.AT_AN_EVENT,
+    "preflight": placeholders.BEFORE_START,
+}
 _LOOPBACK = "127.0.0.1"
 
 

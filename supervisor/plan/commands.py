@@ -99,6 +99,10 @@ class Hook(Struct, frozen=True):
     timeout: float = 60.0
 
 
+#: How long `on_event` may delay the exit of a job that is over. Someone is waiting for one that was stopped.
+LAST_EVENTS_WAIT, LAST_EVENTS_WAIT_AFTER_A_STOP = 10.0, 5.0
+
+
 def hook(value: object) -> Hook:
     if not isinstance(value, dict):
         return Hook(command(value))

@@ -142,8 +142,8 @@ class Plan(Struct, frozen=True, kw_only=True):
             yield from ((f"roles.{role.name}.{key}", text) for key in texts for text in texts[key])
         for command in self.settings.preflight.commands if self.settings.preflight else ():
             yield from (("preflight", text) for text in command)
-        if self.settings.on_finish:
-            yield from (("on_finish", text) for text in self.settings.on_finish.command)
+        for key, hook in self.settings.hooks.items():
+            yield from ((key, text) for text in hook.command)
 
     @property
     def port_names(self) -> list[str]:

@@ -11,6 +11,7 @@ _PLACEHOLDER = re.compile(r"\$\$|\$\{([^${}]*)\}")
 
 PER_PROCESS = ("rank", "local_rank", "index", "attempt", "run_dir", "master_addr", "endpoint")
 BEFORE_START = ("attempt", "run_dir", "master_addr")
+AT_AN_EVENT = ("event", "attempt", "run_dir")
 AT_FINISH = ("outcome", "exit_code", "attempt", "run_dir")
 
 

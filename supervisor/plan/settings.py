@@ -53,6 +53,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         int | None, Key(v.integer_in(1, 255, "CODE"), "Exit with this code after a fatal exit code.")
     ] = None
     on_finish: Annotated[Hook | None, Key(HOOK, "A command to run when the job is over.")] = None
+    on_event: Annotated[
+        Hook | None, Key(HOOK, "A command to run when the job starts, fails, restarts, stalls or ends. JSON on stdin.")
+    ] = None
     preflight: Annotated[
         Preflight | None, Key(PREFLIGHT, "Check each node before every start, such as shm=8G,gpus=8.")
     ] = None
@@ -213,6 +216,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         str | None, _torchrun(v.one_of("spawn", "fork", "forkserver"), "No effect.", None, True)
     ] = None
     logs_specs: Annotated[str, _torchrun(v.WORD, "No effect: plug-ins are not loaded.")] = "default"
+
+    @property
+    def hooks(self) -> dict[str, Hook]:
+        """Those that are given, by key."""
+        return {key: hook for key, hook in (("on_finish", self.on_finish), ("on_event", self.on_event)) if hook}
 
 
 #: The two torchrun flags that have no PET_ variable.

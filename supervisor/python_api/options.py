@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     fatal_exit_codes: Integers | None
     fatal_status: int | None
     on_finish: str | Sequence[AnyPath | int] | Mapping[str, object] | None
+    on_event: str | Sequence[AnyPath | int] | Mapping[str, object] | None
     preflight: str | Mapping[str, object] | None
     max_backoff: Duration | None
     hang_timeout: Duration | None

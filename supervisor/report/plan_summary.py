@@ -2,6 +2,7 @@
 
 import signal
 
+from ..plan.commands import LAST_EVENTS_WAIT_AFTER_A_STOP
 from ..plan.model import Plan, Role
 from ..plan.values import signal_name
 from .wording import plain, plural, span
@@ -21,6 +22,9 @@ def outline(plan: Plan) -> str:
     if hook:
         stop_steps.append(f"on_finish (up to {span(hook.timeout)})")
         longest += hook.timeout
+    if plan.settings.on_event:
+        stop_steps.append(f"on_event (up to {span(LAST_EVENTS_WAIT_AFTER_A_STOP)})")
+        longest += LAST_EVENTS_WAIT_AFTER_A_STOP
     lines = [
         f"{plan.name}: {plural(plan.size, 'process')} in {plural(len(plan.roles), 'role')}",
         "Start order:",

@@ -18,7 +18,7 @@ def summary(job: JobRecord) -> str:
     culprit = job.verdict["culprit"] if job.verdict else None
     if culprit and not job.processes_started and not job.nodes:
         return plain(f"rankwarden: error: {culprit['message']}")
-    lines = [f"rankwarden: {_headline(job)}"]
+    lines = [f"rankwarden: {headline(job)}"]
     if culprit and job.verdict:
         lines.append(f"  culprit: {culprit_line(culprit, job.roles)}")
         lines += [f"    | {line}" for line in evidence_lines(culprit)]
@@ -77,7 +77,7 @@ def _left_early(job: JobRecord) -> str:
     )
 
 
-def _headline(job: JobRecord) -> str:
+def headline(job: JobRecord) -> str:
     took = span(job.updated - job.started)
     if job.attempts > 1:
         took += f" and {plural(job.attempts, 'attempt')}"

@@ -38,7 +38,7 @@ def file_name(text: str) -> str:
 
 
 def is_our_log(path_in_logs: Path) -> bool:
-    place = r"[^/]+/attempt_[0-9]+/[0-9]+/|attempt_[0-9]+/filtered_|\.(on_finish|template)/"
+    place = r"[^/]+/attempt_[0-9]+/[0-9]+/|attempt_[0-9]+/filtered_|\.(on_event|on_finish|template)/"
     log = r"std(out|err)\.log(\.[0-9]+)?"
     return re.fullmatch(rf"({place})({log}|\.{log}\.times|error\.json)", str(path_in_logs)) is not None
 

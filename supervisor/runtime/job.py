@@ -33,6 +33,7 @@ from .warm.starter import Starter
 
 if TYPE_CHECKING:
     from .nodes.cluster import Cluster
+    from .notices.notifier import Notifier
 
 
 class Parts(Struct, frozen=True, kw_only=True):
@@ -55,6 +56,8 @@ class Parts(Struct, frozen=True, kw_only=True):
     collector: EvidenceCollector
     #: None for a job on one node.
     cluster: "Cluster | None"
+    #: None without `--on-event`.
+    notifier: "Notifier | None"
 
 
 class Job:
@@ -65,6 +68,7 @@ class Job:
         self.stop_waiting = asyncio.Event()
         #: Set once the job is over and the user wants no `on_finish` either.
         self.interrupted = asyncio.Event()
+        self.was_aborted = False
         self._parts = parts
         self._stop_signals: set[int] = set()
         self._is_handling = False
@@ -118,6 +122,7 @@ class Job:
                 self._stop_signals.add(signum)
                 return replace(event, preempted=signum == self._parts.run.host.warning_signal and not by_command)
             case ev.Aborted():
+                self.was_aborted = True
                 self.stop_waiting.set()
                 self.interrupted.set()
         return event

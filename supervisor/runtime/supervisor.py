@@ -125,6 +125,13 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
         cluster = Cluster(
             run, lifecycle, link, processes, journal, peers, probes, launcher, units, collector, events.post
         )
+    notifier = None
+    if hook := plan.settings.on_event:
+        from .notices.notifier import Notifier
+
+        notifier = Notifier(
+            hook, run, journal, processes, launcher, lambda: units.step, lambda: not cluster or cluster.runs_event_hook
+        )
     return Parts(
         run=run,
         journal=journal,
@@ -142,6 +149,7 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
         preflights=Preflights(run, launcher, processes, journal),
         collector=collector,
         cluster=cluster,
+        notifier=notifier,
     )
 
 

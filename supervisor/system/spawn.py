@@ -22,6 +22,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     #: False gives it /dev/null.
     shares_stdin: bool = True
+    #: A descriptor to give it in place of either.
+    stdin: int | None = None
     #: Descriptors to pass on.
     inherits: tuple[int, ...] = ()
     cpus: frozenset[int] | None = None
@@ -137,6 +139,7 @@ def _prepare_process(launch: Launch, parent: int, tag: int, kill_pipe: KillPipe)
 
 def _prepare_descriptors(launch: Launch, stdout: int, stderr: int, kill_pipe: int, report: int) -> None:
     sources = {1: stdout, 2: stderr} | ({} if launch.shares_stdin else {0: subprocess.DEVNULL})
+    sources |= {} if launch.stdin is None else {0: launch.stdin}
     for number, source in sources.items():
         if source == subprocess.DEVNULL:
             # Closed first, since no other number may be free.

@@ -22,7 +22,7 @@ def test_only_these_files_of_the_runtime_send_signals():
     signal_our_own = {"warm/template.py", "nodes/store_helper.py", "units/store_server.py"}
     signal_our_own |= {"supervisor.py", "guardian/detach.py"}
     ask_for_stacks = {"probe/inspector.py", "processes/probe_client.py"}
-    act_when_the_supervisor_cannot = {"guardian/guard.py"}
+    act_when_the_supervisor_cannot = {"guardian/guard.py", "notices/from_guardian.py"}
     outside_any_job = {"exec/keeper.py", "exec/outer.py"}
     allowed = carry_out_actions | signal_our_own | ask_for_stacks | act_when_the_supervisor_cannot | outside_any_job
     assert senders == allowed

@@ -1,4 +1,4 @@
-"""The result, `on_finish`, the last screen and the exit status, in that order."""
+"""The result, the user's commands, the last screen and the exit status, in that order."""
 
 import asyncio
 import time
@@ -9,6 +9,7 @@ from ...core.diagnosis.leavers import left_early
 from ...core.records import journal as j
 from ...core.records.outcome import Ending, Outcome
 from ...hosts.base import ExitStatus
+from ...plan.commands import LAST_EVENTS_WAIT, LAST_EVENTS_WAIT_AFTER_A_STOP
 from ...report.record import bare_result
 from ...report.summary import short_summary
 from ..control.server import ControlServer
@@ -20,6 +21,9 @@ from ..startup.run import Run
 from ..units.error_file import pass_on_error_file
 from .finish_hook import run_finish_hook
 from .flushing import LastWrites
+
+#: What `on_event` still gets after SIGKILL to the job, or after the last kill that a host's deadline allows.
+_LAST_MOMENT = 1.0
 
 
 async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: ControlServer) -> None:
@@ -41,6 +45,7 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
     if cluster:
         await cluster.close(job.stop_waiting)
     parts.units.store.close()
+    last_events = asyncio.ensure_future(_tell_last_events(job, parts, was_stopped))
     if (hook := settings.on_finish) and (cluster is None or cluster.runs_finish_hook):
         # It may read the result.
         await last_writes.flush_disks()
@@ -50,6 +55,10 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
             with guarded():
                 launch = parts.launcher.launch_of_hook(hook, ending, parts.lifecycle.attempt)
                 await run_finish_hook(launch, hook.timeout, parts.processes, parts.router, journal, job.interrupted)
+    if parts.notifier:
+        with guarded():
+            run.host.on_deadline(time.monotonic() + LAST_EVENTS_WAIT)
+        await last_events
     journal.show_last_screen()
     status = ExitStatus(fatal_status or ending.exit_code, ending.die_by)
     with guarded():
@@ -59,6 +68,18 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
     await last_writes.flush_consoles()
     journal.disk.writer.put(lambda _: control.remove())
     await journal.flush()
+
+
+async def _tell_last_events(job: Job, parts: Parts, was_stopped: bool) -> None:
+    if parts.notifier is None:
+        return
+    now, seconds = time.monotonic(), LAST_EVENTS_WAIT_AFTER_A_STOP if was_stopped else LAST_EVENTS_WAIT
+    seconds = min(seconds, parts.lifecycle.host_deadline + _LAST_MOMENT - now)
+    with guarded():
+        if job.was_aborted:
+            await parts.notifier.close(min(seconds, _LAST_MOMENT), asyncio.Event())
+        else:
+            await parts.notifier.close(seconds, job.interrupted)
 
 
 async def _write_result(run: Run, journal: Journal, ending: Ending, fatal_status: int | None, step: int | None) -> None:

@@ -12,6 +12,7 @@ from ..job import Job, Parts
 #: Kept for killed processes to go, and for the result and the last screen: a share of the time, up to a limit.
 _MARGIN_SHARE, _LONGEST_MARGIN = 0.25, 2.0
 _ON_FINISH_SHARE = 0.2
+_ON_EVENT_SHARE, _LONGEST_FOR_ON_EVENT = 0.1, 1.0
 
 
 class StopDeadline:
@@ -41,6 +42,8 @@ class StopDeadline:
         self._has_begun = True
         margin, hook = min(_LONGEST_MARGIN, _MARGIN_SHARE * seconds), self._parts.run.plan.settings.on_finish
         for_hook = min(hook.timeout, _ON_FINISH_SHARE * seconds) if hook else 0.0
+        if self._parts.notifier:
+            for_hook = max(for_hook, min(_LONGEST_FOR_ON_EVENT, _ON_EVENT_SHARE * seconds))
         last_kill = time.monotonic() + seconds - margin - for_hook
         self._parts.events.post(ev.HostDeadline(last_kill, gone_by=last_kill + margin / 2))
         loop = asyncio.get_running_loop()

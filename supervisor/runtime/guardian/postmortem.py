@@ -28,9 +28,10 @@ def report_lost_supervisor(run: Run, status: int) -> int:
     record = JobRecord.of(read_journal(run.folder.journal))
     # A full disk may have lost the journal's first line.
     record.id, record.name, record.run_dir = run.job_id, run.plan.name, str(run.folder.path)
+    ending = None
     if record.outcome is None:
         entry = _append(run, _failure(run, record, status))
-        record.apply(parse(entry))
+        record.apply(ending := parse(entry))
         # An error in the summary must not prevent the result from being written.
         with contextlib.suppress(Exception):
             run.host.keep_summary(short_summary(record))
@@ -39,6 +40,12 @@ def report_lost_supervisor(run: Run, status: int) -> int:
                 os.write(2, f"{text}\n".encode(errors="replace")[: select.PIPE_BUF])
     with contextlib.suppress(OSError):
         shortage.retry(lambda: run.folder.write_result(record.result()))
+    # On several nodes, the others tell of it, or go on.
+    if (hook := run.plan.settings.on_event) and ending and not run.plan.rendezvous:
+        with contextlib.suppress(Exception):
+            from ..notices.from_guardian import tell_of_lost_supervisor
+
+            tell_of_lost_supervisor(hook, run, record, ending)
     return record.exit_code or 0
 
 

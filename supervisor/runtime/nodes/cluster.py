@@ -115,6 +115,15 @@ class Cluster:
         return board.finish_hook_node == node.id
 
     @property
+    def runs_event_hook(self) -> bool:
+        """At any moment, exactly one node should run `on_event`."""
+        node, board = self._node, self._board
+        # With no leader to name one, it is as for `on_finish`.
+        if node is None or board is None or board.event_node is None or (self._stranded and board.ending is None):
+            return self.runs_finish_hook
+        return board.event_node == node.id and (board.ending is not None or not self._lifecycle.position.finished)
+
+    @property
     def could_be_replaced(self) -> bool:
         board = self._board
         limits = (board and board.limits) or self._rendezvous

@@ -16,9 +16,9 @@ def missing_variables(plan: Plan, environ: Mapping[str, str]) -> Iterator[str]:
 
 
 def missing_files(plan: Plan, environ: Mapping[str, str]) -> Iterator[str]:
-    hook, checks = plan.settings.on_finish, plan.settings.preflight
+    hooks, checks = plan.settings.hooks, plan.settings.preflight
     commands = [("preflight", each) for each in (checks.commands if checks else ())]
-    for where, command in commands + ([("on_finish", hook.command)] if hook else []):
+    for where, command in commands + [(key, hook.command) for key, hook in hooks.items()]:
         program = _fixed(command[0])
         if program and not shutil.which(os.path.join(plan.folder or "", program) if "/" in program else program):
             yield f"{where}: there is no program {program}"

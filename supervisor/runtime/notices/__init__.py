@@ -1,0 +1,1 @@
+"""`--on-event`: telling the user's command what happens to the job."""
