@@ -213,7 +213,8 @@ class Leader:
 
     def _dismiss(self, node: str) -> None:
         board = self._board
-        remembered = [each for each in board.dismissed if each not in self._gone or board.index_of(each) is not None]
+        members = {site.id for site in board.sites}
+        remembered = [each for each in board.dismissed if each not in self._gone or each in members]
         board.dismissed = (*remembered, node)
 
     def _count_losses(self) -> None:
