@@ -1,4 +1,4 @@
-"""Private names of Lightning, Transformers, torchdata, gRPC and SymPy."""
+"""Private names of Lightning, TorchMetrics, Transformers, torchdata, gRPC, Rich and SymPy."""
 
 from __future__ import annotations
 
@@ -19,6 +19,15 @@ TRAINER_LOOP = "_inner_training_loop"
 FIT_LOOP, EPOCH_LOOP = "_FitLoop", "_TrainingEpochLoop"
 #: The methods of FIT_LOOP that run first, once a checkpoint has been loaded, and last.
 FIT_LOOP_BEGINS, FIT_LOOP_ENDS = "on_run_start", "on_run_end"
+_NOTE_RANK = 'rank_zero_only.rank = getattr(rank_zero_only, "rank", {})'
+#: By module: the line with which it notes the rank as it is imported.
+RANK_LINES = {
+    "lightning.fabric.utilities.rank_zero": _NOTE_RANK.format("_get_rank() or 0"),
+    "lightning_fabric.utilities.rank_zero": _NOTE_RANK.format("_get_rank() or 0"),
+    "torchmetrics.utilities.prints": _NOTE_RANK.format('int(os.environ.get("LOCAL_RANK", 0))'),
+}
+#: By module: the line with which it draws from `random` as it is imported, and how many bits.
+DRAWING_LINES = {"rich.style": ("_id_generator = count(getrandbits(24))", 24)}
 GRPC_NATIVE_MODULE = "grpc._cython.cygrpc"
 
 

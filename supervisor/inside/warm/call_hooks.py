@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
         def note_import(self, name: str, taken: Iterable[str]) -> None: ...
 
+        def will_rank_repeat(self, frame: FrameType) -> bool: ...
+
 
 #: The names under which a module may have imported one of the wrapped functions.
 _IMPORTED_BY_NAME = (
@@ -112,7 +114,7 @@ class CallHooks:
         def read(original: Any, mapping: Any, key: Any) -> object:
             if self._walk and self._walk[-1] == key:
                 self._walk.pop()
-            elif isinstance(key, (str, bytes)):
+            elif isinstance(key, (str, bytes)) and not self._recorder.will_rank_repeat(get_frame()):
                 name, value = os.fsdecode(key), raw_variables(mapping).get(os.fsencode(key))
                 found = None if value is None else os.fsdecode(value)
                 self._layer.variables.setdefault(name, (found, self._writers.get(name)))

@@ -64,6 +64,13 @@ class SharedGenerators:
         if module in _SHARED_GENERATORS:
             self._states[module] = _SHARED_GENERATORS[module](libraries.namespace_of(sys.modules[module]))
 
+    def allow_draw(self, bits: int) -> None:
+        """Of `random`. Each rank makes that draw again."""
+        expected = sys.modules["random"].Random(0)
+        expected.setstate(self._states["random"])
+        expected.getrandbits(bits)
+        self._states["random"] = expected.getstate()
+
     def used(self) -> list[str]:
         before = dict(self._states)
         for module in before:

@@ -162,7 +162,8 @@ class HiddenLayers:
     def _show(self, modules: list[str], layers: list[Layer]) -> None:
         fresh = [layer for layer in layers if layer not in self._done]
         bindings = filter(None, map(self._graph.bindings.get, modules))
-        effects = in_order([*(each for layer in fresh for each in layer.effects), *bindings])
+        repeats = [effect for name, effect in self._graph.repeats.items() if name in modules]
+        effects = in_order([*(each for layer in fresh for each in layer.effects), *bindings, *repeats])
         self._done.update(fresh)
         self._hidden.difference_update(modules)
         self._shown.update(modules)

@@ -65,6 +65,8 @@ class ImportGraph:
         self.imports: dict[str, dict[str, None]] = {}
         #: By module: the effect that sets it as an attribute of a package from another layer.
         self.bindings: dict[str, Effect] = {}
+        #: By module: a line of it that a rank runs again. Its layer may be shown before the module itself is.
+        self.repeats: dict[str, Effect] = {}
         self._walks: dict[str, list[str]] = {}
 
     def prepare(self, entries: Iterable[str]) -> None:
@@ -100,6 +102,7 @@ class ImportGraph:
             layer.effects.clear()
         self.modules.clear()
         self.bindings.clear()
+        self.repeats.clear()
 
     def layers_of(self, names: list[str]) -> list[Layer]:
         return list(dict.fromkeys(map(self.layer_of.__getitem__, names)))

@@ -8,10 +8,12 @@ from types import ModuleType
 from ..compat.cpython.importing import external
 from ..compat.torch.state import GENERATED_MODULE
 
+#: These import torch and more. If one cannot be preloaded, the libraries under it are learnt instead.
+LIGHTNING = frozenset(("lightning", "lightning_fabric", "pytorch_lightning"))
 #: Slow enough to import that one of them makes a template worthwhile.
 HEAVY = frozenset(
     ("accelerate", "diffusers", "peft", "timm", "torch", "torchaudio", "torchmetrics", "torchvision", "transformers")
-)
+).union(LIGHTNING)
 #: The template may try these. Another library could reach outside its process as it loads, which cannot be undone.
 KNOWN = HEAVY | {
     *("datasets", "einops", "huggingface_hub", "networkx", "numpy", "pandas", "PIL", "pyarrow", "safetensors"),

@@ -40,9 +40,11 @@ class Preloader:
         self._config = config
         self._varying: list[str] = config["varying"]
         self._leading = LeadingImports(config["script"], config["module"], {*libraries.KNOWN, *self.wanted})
+        self._stopped_at: list[str] = []
         if config["arguments_vary"]:
             self._leading.end_at(0, "the ranks' arguments differ")
         elif limit := history.findings.leading_limit:
+            self._stopped_at = [name for name, _ in self._leading.imports[limit[0] :][:1]]
             self._leading.end_at(limit[0], f"{limit[1]} cannot be preloaded: {limit[2]}")
         self._loaded: list[Entry] = []
         self._checked_start_id = b""
@@ -51,10 +53,18 @@ class Preloader:
     def wanted(self) -> list[str]:
         return [libraries.top_package(name) for name in self._config["preload"]]
 
+    @property
+    def looked_through(self) -> frozenset[str]:
+        """The packages that cannot be preloaded, and whose own imports the ranks are to note."""
+        left_out = (*self._stopped_at, *(name for name in self.history.findings.excluded if "." not in name))
+        return libraries.LIGHTNING.intersection(map(libraries.top_package, left_out))
+
     def why_useless(self) -> str | None:
         """Why a rank would gain nothing from this template."""
         names = [name for name, _ in (*self._leading.imports, *self._entries())]
         if self._config["insist"] or self.wanted or not libraries.HEAVY.isdisjoint(map(libraries.top_package, names)):
+            return None
+        if self.looked_through and self._config["may_hide"]:
             return None
         for entry, (layer, reason) in self.history.findings.excluded.items():
             if libraries.top_package(entry) in libraries.HEAVY:

@@ -32,7 +32,7 @@ def begin(preloader: Preloader, frozen: FrozenObjects, config: dict[str, Any]) -
     preloader.hidden.start(_MismatchHandler(preloader, is_rank=True))
     if config["may_hide"]:
         imports.observer = watch.Watcher(
-            preloader.baseline, preloader.wanted, preloader.history.findings.excluded, frozen
+            preloader.baseline, preloader.wanted, preloader.history.findings.excluded, frozen, preloader.looked_through
         )
     frozen.is_exit_awaited = lambda: teardown.restart_is_waiting and not unwinding.allowed
     teardown.before_finalizing.append(lambda: quick_exit.prepare(frozen, preloader))
@@ -73,7 +73,8 @@ def become_store_server(preloader: Preloader, supervisor_socket: int) -> NoRetur
 def _replay_leading_effects(preloader: Preloader) -> None:
     """Do in this process what the leading imports did once in the template."""
     after_fork.reset_stdout_buffering()
-    for effect in in_order(each for layer in preloader.visible.layers for each in layer.effects):
+    graph = preloader.visible
+    for effect in in_order([*(each for layer in graph.layers for each in layer.effects), *graph.repeats.values()]):
         effect.do()
     preloader.baseline.accept_all()
 

@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from .. import imports
 from . import entropy, fork_safety, libraries
@@ -16,6 +16,7 @@ from .capture import OutputCapture
 from .effect_finder import EffectFinder
 from .effects import Deferred, write_output
 from .layers import ImportGraph, Layer
+from .repeated_lines import USES_RANK, RepeatedLines
 from .used_names import UsedNames
 
 #: By package: every package that its layers import, directly or not. Leading imports count too.
@@ -41,6 +42,7 @@ class Recorder(imports.Observer):
         self.terminals = self._capture.terminals
         self._fork_safety = fork_safety.ForkSafety()
         self._generators = entropy.SharedGenerators()
+        self._lines = RepeatedLines(self._generators, lambda: setattr(self.layer, "problem", USES_RANK))
         self._call_hooks = CallHooks(self)
         self._effect_finder: EffectFinder | None = None
         self._used_names: dict[Layer, UsedNames] = {}
@@ -77,7 +79,8 @@ class Recorder(imports.Observer):
         self._pop()
         self._call_hooks.remove()
         self._reseed_generators_in_rank()
-        outermost.problem = outermost.problem or self._process_wide_problem()
+        kept_rank = self._lines.finish()
+        outermost.problem = outermost.problem or kept_rank or self._process_wide_problem()
         self._capture.close()
 
     def begin(self, spec: ModuleSpec) -> None:
@@ -102,6 +105,8 @@ class Recorder(imports.Observer):
             self._modules[-1][1][name] = None
             self._generators.note(name)
             self._call_hooks.on_loaded(name, hiding=self._baseline is not None)
+            if repeat := self._lines.on_loaded(name):
+                self._graph.repeats[name] = repeat
             if redo := entropy.REDO_IN_RANK.get(name):
                 self.layer.effects.append(Deferred(functools.partial(redo, sys.modules[name])))
         else:
@@ -124,6 +129,9 @@ class Recorder(imports.Observer):
             found += [each.__module__ for each in values if callable(each) and type(each.__module__) is str]
         self._modules[-1][1].update(dict.fromkeys(found))
         self.layer.imported.update(found)
+
+    def will_rank_repeat(self, frame: FrameType) -> bool:
+        return self._lines.is_noting_rank(self.module, frame)
 
     def _add_member(self, name: str, imported: dict[str, None]) -> None:
         self._seen.add(name)

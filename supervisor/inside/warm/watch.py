@@ -48,11 +48,12 @@ class Watcher(imports.Observer):
         wanted: Collection[str],
         rejected: Collection[str],
         frozen: FrozenObjects | None = None,
+        looked_through: Collection[str] = (),
     ) -> None:
         """`wanted`: packages that the user has asked for. `rejected`: imports that the template will not preload."""
         self._baseline = baseline
         self._worth_a_report = {*libraries.HEAVY, *wanted}
-        self._known = {*libraries.KNOWN, *wanted}
+        self._known = {*libraries.KNOWN, *wanted}.difference(looked_through)
         self._rejected = rejected
         self._frozen = frozen
         self._owner = os.getpid(), get_ident()

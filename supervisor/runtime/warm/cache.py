@@ -15,8 +15,8 @@ from ...system.spawn import Launch
 from ..output.writer import Writer
 from .eligibility import ARGUMENTS
 
-#: Increase it when the format of a report or of the findings changes.
-_FORMAT = 2
+#: Increase it when the format of a report or of the findings changes, or what may be preloaded.
+_FORMAT = 3
 _KEPT_DAYS, _KEPT_COMMANDS = 30, 50
 #: Prefixes of variables that differ between runs, and do not affect imports.
 _IRRELEVANT_PREFIXES = (

@@ -343,6 +343,13 @@ def check_the_save_functions_of_trainers():
             assert f"def {name}(" in (PACKAGES / file).read_text(), (name, file)
 
 
+def check_the_lines_that_a_rank_repeats():
+    drawing = {module: line for module, (line, _) in other_libraries.DRAWING_LINES.items()}
+    for module, line in (other_libraries.RANK_LINES | drawing).items():
+        if importlib.util.find_spec(module.partition(".")[0]):
+            assert line in (PACKAGES / f"{module.replace('.', '/')}.py").read_text().splitlines(), module
+
+
 def check_lightnings_chain_of_handlers():
     source = (PACKAGES / "lightning/pytorch/trainer/connectors/signal_connector.py").read_text()
     classes = [each for each in ast.parse(source).body if isinstance(each, ast.ClassDef)]
