@@ -1,10 +1,13 @@
-"""Long runs: steps completed despite failures, and the supervisor's resource use after a thousand restarts."""
+"""Long runs: steps completed despite failures, and what a job and a look at it cost after a thousand restarts."""
 
 import contextlib
 import json
 import os
 import random
+import resource
+import shutil
 import signal
+import subprocess
 import time
 
 import psutil
@@ -49,7 +52,7 @@ def goodput(bench):
 FAILING = """
 import os, sys, time
 print("a line of output\\n" * 100)
-if int(os.environ["RANKWARDEN_ATTEMPT"]) in (200, 1000):
+if int(os.environ["RANKWARDEN_ATTEMPT"]) in (100, 1000):
     open("resting-" + os.environ["RANKWARDEN_ATTEMPT"], "w").close()
     while not os.path.exists("go-" + os.environ["RANKWARDEN_ATTEMPT"]):
         time.sleep(0.01)
@@ -59,6 +62,27 @@ time.sleep(1000)
 """
 
 
+LOOKS = {
+    "ls": ["ls"],
+    "status": ["status", "run"],
+    "status of a copy of the folder": ["status", "copy"],
+    "logs --tail 20": ["logs", "--tail=20", "run"],
+}
+#: How much each figure may grow and still be flat. A command's CPU time varies by a tenth.
+SLACK = {"MiB of memory": 1.03, "descriptors": 1, "MiB of logs": 1.02, "MiB of journal": None}
+
+
+def cost_of(bench, words):
+    """The least CPU time of 5 runs, in ms."""
+
+    def once():
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run([OURS[0], *words], env=bench.env, cwd=bench.folder, stdout=subprocess.DEVNULL, check=True)
+        return 1000 * (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2]))
+
+    return min(once() for _ in range(5))
+
+
 def many_restarts(bench):
     def sample(attempt):
         wait_for((bench.folder / f"resting-{attempt}").exists, 1000)
@@ -66,9 +90,13 @@ def many_restarts(bench):
         with open(journal) as lines:
             supervisor = psutil.Process(json.loads(next(lines))["supervisor_pid"])
         logs = sum(path.stat().st_size for path in (bench.folder / "run/logs").rglob("*"))
-        found = supervisor.memory_info().rss / 2**20, supervisor.num_fds(), logs / 2**20, journal.stat().st_size / 2**20
+        sizes = supervisor.memory_info().rss / 2**20, supervisor.num_fds(), logs / 2**20, journal.stat().st_size / 2**20
+        # It has no supervisor to ask, like a job that has ended or runs on another host.
+        shutil.copytree(journal.parent, bench.folder / "copy", ignore=shutil.ignore_patterns("logs", ".*"))
+        costs = {f"ms of CPU for {name}": cost_of(bench, words) for name, words in LOOKS.items()}
+        shutil.rmtree(bench.folder / "copy")
         (bench.folder / f"go-{attempt}").touch()
-        return found
+        return dict(zip(SLACK, sizes, strict=True)) | costs
 
     journal = bench.folder / "run/events.jsonl"
     flags = [
@@ -78,20 +106,15 @@ def many_restarts(bench):
         "--max-backoff=0",
         "--start=warm",
         "--preload=decimal",
+        "--on-event=true",
     ]
     with bench.launch(*OURS, *flags, bench.file("failing.py", FAILING)):
-        early, late = sample(200), sample(1000)
-    for name, before, after, slack in zip(
-        ("MiB of memory", "descriptors", "MiB of logs", "MiB of journal"),
-        early,
-        late,
-        (1.02, 1, 1.02, None),
-        strict=True,
-    ):
-        flat = slack is None or after <= before * slack
-        yield Figure(
-            f"After 1,000 restarts (and 200): {name}", f"{after:.3g}", f"{before:.3g}", "", "flat" * bool(slack), flat
-        )
+        early, late = sample(100), sample(1000)
+    for name, after in late.items():
+        before, slack = early[name], SLACK.get(name, 1.15)
+        flat, target = slack is None or after <= before * slack, "flat" * bool(slack)
+        figures = f"{after:.3g}", f"{before:.3g}", f"{after / before:.2f}x"
+        yield Figure(f"After 1,000 restarts (and 100): {name}", *figures, target, flat)
 
 
 BENCHMARKS = [goodput, many_restarts]
