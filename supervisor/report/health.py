@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,8 @@ import msgspec
 
 from ..core.records.health import NodeHealth, Sample
 
+_LAST_BYTES = 2048
+
 
 def read_health(path: Path) -> list[NodeHealth]:
     """Runs of earlier releases have no such file."""
@@ -18,6 +21,18 @@ def read_health(path: Path) -> list[NodeHealth]:
         return lines_in(path.read_bytes())
     except OSError:
         return []
+
+
+def latest_health(path: Path) -> NodeHealth | None:
+    """Reads only the file's end."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start, size = file.seek(0, os.SEEK_END), _LAST_BYTES
+        while start:
+            start = file.seek(max(0, start - size))
+            if lines := lines_in(file.read()):
+                return lines[-1]
+            size *= 2
+    return None
 
 
 def lines_in(text: bytes) -> list[NodeHealth]:

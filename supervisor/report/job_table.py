@@ -14,14 +14,14 @@ _GAP = "  "
 #: On a narrow terminal these are left out, in this order, until the rest fits.
 _DISPENSABLE = ("STARTED", "HOST", "ATTEMPTS", "TIME", "NAME")
 _LONGEST_NAME, _LONGEST_COMMAND, _ROOM_FOR_A_COMMAND = 24, 120, 30
-_MOST_REMARKS = 3
+_MOST_REMARKS = 4
 
 
 def for_a_pipe(statuses: Sequence[Entry]) -> list[Text]:
     """One line for each job, with every column."""
     columns = _columns(statuses)
     columns["COMMAND"] = [_shortened(_command(each), _LONGEST_COMMAND) for each in statuses]
-    columns["NOTES"] = ["; ".join(remarks_on(each)) for each in statuses]
+    columns["NOTES"] = ["; ".join(_remarks(each)) for each in statuses]
     return _rows(columns)
 
 
@@ -40,9 +40,7 @@ def for_a_terminal(statuses: Sequence[Entry], width: int, own_host: str) -> list
     lines = [heading]
     for status, row in zip(statuses, rows, strict=True):
         lines.append(row)
-        is_running, remarks = status["finished"] is None, remarks_on(status)
-        if len(remarks) > _MOST_REMARKS:
-            remarks[_MOST_REMARKS - 1 :] = [f"and {len(remarks) - _MOST_REMARKS + 1} more; `status` has them"]
+        is_running, remarks = status["finished"] is None, _remarks(status)
         below = [(_command(status), "dim")] * (is_running and "COMMAND" not in columns)
         below += [(each, "yellow" if is_running else "dim") for each in remarks]
         lines += [Text(_shortened(_GAP + one_line(text), width), style) for text, style in below if text]
@@ -63,6 +61,13 @@ def _columns(statuses: Sequence[Entry]) -> dict[str, list[str]]:
         "HOST": column("host"),
         "STEP": column("step"),
     }
+
+
+def _remarks(status: Entry) -> list[str]:
+    remarks = remarks_on(status)
+    if len(remarks) > _MOST_REMARKS:
+        remarks[_MOST_REMARKS - 1 :] = [f"and {len(remarks) - _MOST_REMARKS + 1} more; `status` has them"]
+    return remarks
 
 
 def _command(status: Entry) -> str:

@@ -48,8 +48,12 @@ class Notices:
             case j.GroupStill() if not isinstance(record, j.GroupHung):
                 return [self._stall(record)]
             case j.GroupMoved(seconds):
-                text = f"is making progress again, after {span(seconds)}"
+                text = f"{job.name} is making progress again, after {span(seconds)}"
                 return [self._notice("recovered", record, text, after="stalled", seconds=seconds)]
+            case j.Straggler():
+                return [self._about_a_straggler("straggler", record)]
+            case j.StragglerRecovered():
+                return [self._about_a_straggler("recovered", record) | {"after": "straggler"}]
             case j.JobFinished() if job.verdict and job.has_unlisted_failure:
                 return [self._failure(record, job.verdict, will_restart=False), self._end(record)]
             case j.JobFinished():
@@ -60,33 +64,36 @@ class Notices:
         job, self._last_started = self._job, record.attempt
         if record.attempt == 0:
             where = plural(len(job.nodes), "node") if len(job.nodes) > 1 else job.host
-            return self._notice("started", record, f"has started on {where}")
+            return self._notice("started", record, f"{job.name} has started on {where}")
         reason, self._restart_reason = self._restart_reason or None, ""
-        text = f"has restarted, as attempt {record.attempt}" + (f" ({reason})" if reason else "")
+        text = f"{job.name} has restarted, as attempt {record.attempt}" + (f" ({reason})" if reason else "")
         notice = self._notice("restarted", record, text, reason=reason)
         self._step = None
         return notice
 
     def _failure(self, record: Record, verdict: Entry, will_restart: bool) -> Notice:
-        culprit, what_next = verdict["culprit"], " and will restart" * will_restart
-        text = f"has failed{self._at_step}{what_next}: {culprit_line(culprit, self._job.roles)}"
+        job, culprit, what_next = self._job, verdict["culprit"], " and will restart" * will_restart
+        text = f"{job.name} has failed{self._at_step}{what_next}: {culprit_line(culprit, job.roles)}"
         details = {"culprit": culprit, "victims": verdict["victims"], "will_restart": will_restart}
         return self._notice("failed", record, text, **details)
 
     def _stall(self, record: j.GroupStill) -> Notice:
         process = record.process
-        text = f"has made no progress for {span(record.seconds)}{self._at_step}"
+        text = f"{self._job.name} has made no progress for {span(record.seconds)}{self._at_step}"
         if record.reason:
             text += f"; {who(process, self._job.roles) + ' stands out: ' if process else ''}{record.reason}"
         named = {"role": process and process["role"], "rank": process and process["rank"]}
         return self._notice("stalled", record, text, seconds=record.seconds, reason=record.reason, **named)
 
+    def _about_a_straggler(self, event: str, record: j.Straggler | j.StragglerRecovered) -> Notice:
+        named = {"role": record.role, "rank": record.rank, "node": record.node}
+        return self._notice(event, record, f"{self._job.name}: {record.message}", **named)
+
     def _end(self, record: j.JobFinished) -> Notice:
         job, result = self._job, self._job.result()
         cause = f": {culprit_line(job.verdict['culprit'], job.roles)}" if job.verdict else ""
         details = {key: result[key] for key in ("outcome", "exit_code", "culprit")}
-        notice = self._notice("finished", record, "", **details, result=result)
-        return notice | {"message": _message(headline(job) + cause)}
+        return self._notice("finished", record, headline(job) + cause, **details, result=result)
 
     @property
     def _at_step(self) -> str:
@@ -96,7 +103,7 @@ class Notices:
         job = self._job
         return {
             "event": event,
-            "message": _message(f"{job.name} {text}"),
+            "message": one_line(text)[:_LONGEST_MESSAGE],
             "id": self._shared_id or job.id,
             "name": job.name,
             "host": job.host,
@@ -106,7 +113,3 @@ class Notices:
             "step": self._step,
             **details,
         }
-
-
-def _message(text: str) -> str:
-    return one_line(text)[:_LONGEST_MESSAGE]

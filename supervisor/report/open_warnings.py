@@ -15,6 +15,7 @@ _NODES_MEET = (j.NodesAgreed,)
 #: By the record that opens a warning, those that close it. If both are about a process, it must be the same one.
 _CLOSED_BY: dict[type[Record], tuple[type[Record], ...]] = {
     j.GroupStill: (j.GroupMoved, *_HALTS),
+    j.Straggler: (j.StragglerRecovered, *_HALTS),
     j.ProcessRestarting: (j.ProcessStarted, *_HALTS),
     j.ProcessGivenUp: (j.ProcessStarted,),
     j.ProcessSlowToExit: (j.ProcessExited, j.ProcessStarted),
@@ -48,42 +49,52 @@ def listed(kind: str, message: str, since: float | None = None) -> dict[str, obj
 
 class OpenWarnings:
     def __init__(self) -> None:
-        self._open: dict[tuple[str, str | None], OpenWarning] = {}
+        #: By kind, and then by what each is about.
+        self._open: dict[str, dict[str | None, OpenWarning]] = {}
 
     def for_status(self) -> list[dict[str, object]]:
-        return [listed(each["kind"], each["message"], each["since"]) for each in self._open.values()]
+        return [listed(each["kind"], each["message"], each["since"]) for each in self._all()]
 
     def since(self, kind: type[Record]) -> float | None:
-        warning = self._open.get((event_of(kind), None))
+        warning = self._open.get(event_of(kind), {}).get(None)
         return warning["since"] if warning else None
 
     def lasting(self) -> list[OpenWarning]:
         """For the next AttemptStarted, so that no reader has to look further back than that."""
-        return [each for each in self._open.values() if each["lasts"]]
+        return [each for each in self._all() if each["lasts"]]
 
     def apply(self, record: Record, roles: Sequence[ListedRole]) -> None:
         if isinstance(record, j.AttemptStarted):
-            self._open = {(each["kind"], each["about"]): each for each in record.warnings or ()}
-            return
-        opens = type(record) in _CLOSED_BY
-        if not (opens or self._open):
-            return
-        about = _subject(record, roles)
-        for kind, subject in list(self._open):
-            is_another_process = subject and isinstance(record, ProcessRecord) and subject != about
-            if isinstance(record, _BY_NAME.get(kind, ())) and not is_another_process:
-                del self._open[kind, subject]
-        if opens:
-            kind = event_of(type(record))
-            earlier = self._open.get((kind, about))
-            began = record.time - record.seconds if isinstance(record, j.GroupStill) else record.time
-            self._open[kind, about] = OpenWarning(
-                kind=kind,
-                about=about,
-                message=plain(_message(record, about, roles)),
-                since=earlier["since"] if earlier else began,
-                lasts=isinstance(record, _LASTING) or _is_a_lost_sink(record, roles),
-            )
+            self._open = {}
+            for each in record.warnings or ():
+                self._add(each)
+        for kind, warnings in self._open.items():
+            if isinstance(record, _BY_NAME.get(kind, ())):
+                about = _subject(record, roles)
+                for subject in (about, None) if about else list(warnings):
+                    warnings.pop(subject, None)
+        if type(record) in _CLOSED_BY:
+            self._add(_opened_by(record, roles))
+
+    def _add(self, warning: OpenWarning) -> None:
+        warnings = self._open.setdefault(warning["kind"], {})
+        earlier = warnings.get(warning["about"], warning)
+        warnings[warning["about"]] = {**warning, "since": earlier["since"]}
+
+    def _all(self) -> list[OpenWarning]:
+        """Oldest first."""
+        return sorted((each for kind in self._open.values() for each in kind.values()), key=lambda each: each["since"])
+
+
+def _opened_by(record: Record, roles: Sequence[ListedRole]) -> OpenWarning:
+    about = _subject(record, roles)
+    return OpenWarning(
+        kind=event_of(type(record)),
+        about=about,
+        message=plain(_message(record, about, roles)),
+        since=record.time - record.seconds if isinstance(record, j.GroupStill) else record.time,
+        lasts=isinstance(record, _LASTING) or _is_a_lost_sink(record, roles),
+    )
 
 
 def _is_a_lost_sink(record: Record, roles: Sequence[ListedRole]) -> bool:
@@ -95,6 +106,8 @@ def _subject(record: Record, roles: Sequence[ListedRole]) -> str | None:
     match record:
         case ProcessRecord():
             return who(record.process, roles)
+        case j.Straggler() | j.StragglerRecovered():
+            return who({"role": record.role, "rank": record.rank}, roles)
         case j.NodeLost():
             return f"node {record.node} ({record.host})"
         case j.ConsoleClosed():
@@ -107,6 +120,8 @@ def _message(record: Record, about: str | None, roles: Sequence[ListedRole]) -> 
         case j.GroupStill():
             stands_out = f"{who(record.process, roles)} stands out: " if record.process else ""
             return "no progress" + (f"; {stands_out}{record.reason}".partition("\n")[0] if record.reason else "")
+        case j.Straggler():
+            return record.message
         case j.ProcessRestarting():
             return f"{about} has failed, and is about to be started again"
         case j.ProcessGivenUp():

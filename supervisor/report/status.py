@@ -18,7 +18,7 @@ _STYLES = {
     **dict.fromkeys(("stalled", "restarting"), "yellow"),
     **dict.fromkeys(("failed", "crashed", "stuck"), "red"),
 }
-_LONGEST_COMMAND = 2000
+_LONGEST_COMMAND, _MOST_WARNINGS = 2000, 20
 _OWN_USE: Sequence[Column] = (("CPU", "cpu_percent", percent), ("MEMORY", "memory_bytes", size))
 _WITH_CHILDREN: Column = ("IN ALL", "memory", size)
 
@@ -34,7 +34,9 @@ def status_view(status: Entry) -> RenderableType:
         cell(f"{exit_code}{stall}{step}, {age}, {plural(status['attempts'], 'attempt')}, on {status['host']}"),
     )
     notes = [*_commands(status["roles"]), *(f"port {name}: {number}" for name, number in status["ports"].items())]
-    notes += [*_last_failure(status), *map(_warning, status["warnings"])]
+    notes += [*_last_failure(status), *map(_warning, status["warnings"][:_MOST_WARNINGS])]
+    if left_out := len(status["warnings"][_MOST_WARNINGS:]):
+        notes.append(f"and {plural(left_out, 'more warning')}; --json has them")
     if kept := status.get("kept_state"):
         notes.append(kept_state.line(kept, status["finished"] is None, status["outcome"] == "completed"))
     return Group(heading, *map(cell, notes), _process_table(status), cell(f"logs: {status['run_dir']}"))
@@ -65,12 +67,12 @@ def _figures_of(process: Entry) -> Entry:
 
 
 def remarks_on(status: Entry) -> list[str]:
-    """What `ls` says beside the state, the most pressing first."""
+    """What `ls` says beside the state."""
     stalls = [each for each in status["warnings"] if each["kind"] == event_of(GroupStill)]
     return [
         *(f"stalled for {_time_since(each['since'])}: {each['message']}" for each in stalls),
-        *(_warning(each) for each in status["warnings"] if each not in stalls),
         *_last_failure(status),
+        *(_warning(each) for each in status["warnings"] if each not in stalls),
     ]
 
 

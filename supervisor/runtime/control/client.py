@@ -10,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from ...core.records.health import NodeHealth
+from ...report.health import latest_health
 from ...report.latest_state import latest_state
 from ...report.open_warnings import listed
 from ...report.record import furthest_step
@@ -89,6 +91,8 @@ def _read_status(job: KnownJob, in_detail: bool) -> dict[str, Any]:
     record = latest_state(job.folder.journal, in_detail or running)
     result = None if running or record.outcome else job.folder.read_result()
     status = record.status(running) | {"run_dir": str(job.folder.path), "live": False}
+    if record.outcome is None and (health := latest_health(job.folder.health)):
+        _add_steps(status, health)
     if not job.is_from_journal:
         status |= {key: getattr(job.header, key) for key in ("id", "name", "host", "started", "supervisor_pid")}
     if result:
@@ -96,6 +100,15 @@ def _read_status(job: KnownJob, in_detail: bool) -> dict[str, Any]:
         status |= {key: result.get(key) for key in ("outcome", "exit_code", "attempts", "finished")}
         status["state"] = result["outcome"]
     return status
+
+
+def _add_steps(status: dict[str, Any], health: NodeHealth) -> None:
+    """The journal has a process's step only once that has exited."""
+    steps = {(role, each.rank): each.step for role, samples in health.samples.items() for each in samples}
+    for process in status["processes"]:
+        if process["attempt"] == health.attempt and process["step"] is None:
+            process["step"] = steps.get((process["role"], process["rank"]))
+    status["step"] = furthest_step(status["processes"])
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -5,6 +5,7 @@ import os
 import signal
 
 from harness import wait_for
+from rankwarden.report.health import latest_health
 
 
 def test_a_job_is_shown_as_stalled_running_restarting_and_silent(lab):
@@ -34,10 +35,13 @@ def test_a_job_is_shown_as_stalled_running_restarting_and_silent(lab):
     heading, row, *below = terminal.rows()
     assert (row.split()[2], row[heading.index("STEP")], below[-1].split()[:2]) == ("stalled", "5", ["stalled", "for"])
 
+    wait_for(
+        lambda: (line := latest_health(job.run_dir / "rank_health.jsonl")) and line.samples["default"][0].step == 5
+    )
     os.kill(job.supervisor_pid, signal.SIGSTOP)
     (listed,) = json.loads(lab.rankwarden("ls", "--json").stdout)
     os.kill(job.supervisor_pid, signal.SIGCONT)
-    assert listed["state"] == "stalled"
+    assert (listed["state"], listed["step"]) == ("stalled", 5)
     assert [each["kind"] for each in listed["warnings"]] == ["supervisor_silent", "group_still"]
 
     (lab / "go").touch()

@@ -12,6 +12,7 @@ from rankwarden.core.records.journal_format import event_of, fields_of
 from rankwarden.core.records.outcome import Cause, Culprit, Verdict
 from rankwarden.report import job_table
 from rankwarden.report.latest_state import latest_state
+from rankwarden.report.notices import Notices
 from rankwarden.report.record import JobRecord
 from rankwarden.report.wording import command_line
 
@@ -76,6 +77,24 @@ def test_a_warning_about_a_process_is_closed_only_by_that_process():
     assert [each["message"] for each in job.status()["warnings"]] == ["trainer rank 0 is slow to exit"]
     job.apply(j.ProcessExited(RANK0, 0, None))
     assert open_kinds(job) == []
+
+
+def test_a_straggler_is_a_warning_and_a_notice_until_it_has_caught_up():
+    job = folded()
+    notices, told = Notices(job), []
+    slow = [j.Straggler("trainer", rank, 0, "a1", f"rank {rank} is slow", 0.5) for rank in (0, 1)]
+    for record in (*slow, j.StragglerRecovered("trainer", 0, 0, "a1", "rank 0 has caught up")):
+        job.apply(record)
+        told += notices.of(record, 7)
+    assert [each["message"] for each in job.status()["warnings"]] == ["rank 1 is slow"]
+    assert [(each["event"], each["rank"]) for each in told] == [("straggler", 0), ("straggler", 1), ("recovered", 0)]
+    assert (told[-1]["after"], told[-1]["message"]) == ("straggler", "train: rank 0 has caught up")
+
+
+def test_a_node_that_joins_tells_of_no_failure_before_its_time_and_of_each_attempt_once():
+    notices = Notices(folded())
+    records = j.NodesAgreed("job", 3, 0, ["a"]), j.AttemptFailed(2, VERDICT, None), *attempt(3), *attempt(3)
+    assert [each["event"] for record in records for each in notices.of(record, None)] == ["restarted"]
 
 
 def test_warnings_that_outlast_a_restart_are_found_in_the_last_attempt_alone(tmp_path):
