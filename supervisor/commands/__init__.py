@@ -1,5 +1,6 @@
 """The command line. Each command parses its arguments and calls the layers below."""
 
+import gc
 import importlib
 import os
 import sys
@@ -9,6 +10,8 @@ import click
 from ..plan.errors import PlanError, UserError
 from .help_sections import COMMANDS, write_sections
 
+#: At Python's 700, a tenth of the time of our imports, and of a large job's start, goes to collections.
+_OBJECTS_PER_COLLECTION = 20_000
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
 _COMMANDS = {
     "run": "run",
@@ -67,6 +70,7 @@ def _require_working_folder() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         _require_working_folder()
         cli(prog_name="rankwarden")

@@ -1,6 +1,7 @@
 """The supervisor's process: it builds the parts of the runtime, and runs the job."""
 
 import asyncio
+import gc
 import os
 import signal
 import stat
@@ -53,6 +54,8 @@ _PRUNING_WAIT, _LINK_PAUSE = 1.0, 0.01
 def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     # Between fork and exec our children take no lock that another thread could hold.
     warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
+    # The modules last as long as we do, so no collection need look at them.
+    gc.freeze()
     uvloop.new_event_loop().run_until_complete(_supervise(run, link, signals))
 
 

@@ -6,7 +6,6 @@ so the job is always the trees under our own children. A tag only tells which un
 
 import contextlib
 import os
-import resource
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -14,9 +13,6 @@ from collections.abc import Callable, Iterable
 from . import linux, procfs
 from .procfs import ProcessInfo
 
-# Linux has not enforced this limit since 2.4.25, but every descendant still inherits it. So it can hold a tag that
-# survives any change of session, environment or name.
-_RLIMIT_LOCKS = 10  # `inside/warm/after_fork.py` sets it too, and cannot import this.
 _TAGGED = 1 << 62
 
 
@@ -28,12 +24,8 @@ def tagged_by(pid: int, supervisor_pid: int) -> bool:
     return (tag_of(pid) or 0) >> 32 == make_tag(supervisor_pid, 0) >> 32
 
 
-def set_own_tag(tag: int) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.getrlimit(_RLIMIT_LOCKS)[1]))
-
-
 def tag_of(pid: int) -> int | None:
+    """`before_exec.py` puts it in this limit."""
     limit = procfs.read(f"/proc/{pid}/limits").partition(b"Max file locks")[2].split()
     return int(limit[0]) if limit and limit[0].isdigit() else None
 
@@ -66,6 +58,13 @@ def send(process: ProcessInfo, *signals: int) -> None:
     finally:
         if pidfd is not None:
             os.close(pidfd)
+
+
+def send_to_child(pid: int, *signals: int) -> None:
+    """For a child that we have not reaped, whose pid cannot have been reused."""
+    for signum in signals:
+        with contextlib.suppress(PermissionError):
+            os.kill(pid, signum)
 
 
 def pass_on(process: ProcessInfo, signum: int) -> None:

@@ -1,22 +1,18 @@
 """The Linux calls that the standard library does not wrap."""
 
-import contextlib
 import ctypes
 import gc
-import itertools
 import os
 import resource
 import signal
-import tempfile
-from collections.abc import Collection
+from collections.abc import Iterable
 
-_PR_SET_PDEATHSIG = 1
+if not hasattr(os, "memfd_create"):
+    import tempfile
+
+PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-#: The same on every architecture. It came in Linux 5.9.
-_CLOSE_RANGE = 436
 _libc = ctypes.CDLL(None, use_errno=True)
-_syscall = _libc.syscall
-_syscall.argtypes = (ctypes.c_long, *[ctypes.c_uint] * 3)
 _prctl = _libc.prctl
 _prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 
@@ -31,7 +27,7 @@ def become_subreaper() -> bool:
 
 
 def signal_on_parent_death(signum: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signum, 0, 0, 0)
+    _prctl(PR_SET_PDEATHSIG, signum, 0, 0, 0)
 
 
 def queue_signal(pid: int, signum: int) -> None:
@@ -60,16 +56,11 @@ def fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def close_all_but(kept: Collection[int]) -> None:
-    """Some builds of `os.closerange` try every number up to the limit, which can be a billion."""
-    gaps = [(low + 1, high - 1) for low, high in itertools.pairwise([*sorted(kept), 2**32]) if high > low + 1]
-    if any(_syscall(_CLOSE_RANGE, first, last, 0) for first, last in gaps):
-        # This frees a number for the listing.
-        os.closerange(gaps[0][0], gaps[0][0] + 1)
-        for descriptor in os.listdir("/proc/self/fd"):
-            if int(descriptor) not in kept:
-                with contextlib.suppress(OSError):
-                    os.close(int(descriptor))
+def signal_set(signals: Iterable[int]) -> "ctypes.Array[ctypes.c_char]":
+    mask = ctypes.create_string_buffer(128)
+    for signum in signals:
+        _libc.sigaddset(mask, int(signum))
+    return mask
 
 
 def die_by(signum: int) -> None:

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from .shortage import with_spare_descriptor
 
+_CHUNK = 2**16
+
 
 class ProcessInfo(Struct, frozen=True):
     """A process as /proc showed it. Its pid and start time together are never reused."""
@@ -28,8 +30,14 @@ def read(path: str) -> bytes:
     """The contents of a /proc file, or b"" if its process has gone or we may not read it."""
 
     def read_all() -> bytes:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        # `open` would double the system calls.
+        descriptor, data = os.open(path, os.O_RDONLY), b""
+        try:
+            while chunk := os.read(descriptor, _CHUNK):
+                data += chunk
+        finally:
+            os.close(descriptor)
+        return data
 
     try:
         return with_spare_descriptor(read_all)

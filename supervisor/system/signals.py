@@ -7,6 +7,8 @@ import struct
 from collections.abc import Collection
 from typing import NamedTuple
 
+from .linux import signal_set
+
 _SI_KERNEL, _SI_QUEUE = 0x80, -1
 _RECORD = struct.Struct("=I4xiI112x")
 
@@ -27,12 +29,10 @@ class SignalQueue:
     def __init__(self, signals: Collection[int]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         libc = ctypes.CDLL(None, use_errno=True)
-        mask = ctypes.create_string_buffer(128)
         for signum in signals:
-            libc.sigaddset(mask, int(signum))
             # Children would inherit an ignored signal, such as SIGINT after a shell's `&`.
             signal.signal(signum, signal.SIG_DFL)
-        self._descriptor: int = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+        self._descriptor: int = libc.signalfd(-1, signal_set(signals), os.O_NONBLOCK | os.O_CLOEXEC)
         if self._descriptor < 0:
             raise OSError(ctypes.get_errno(), f"signalfd: {os.strerror(ctypes.get_errno())}")
 

@@ -1,19 +1,18 @@
 """Starts one process of the job, so that it gets none of our signals and is killed when we die."""
 
 import contextlib
-import errno
-import fcntl
-import gc
+import functools
 import os
-import resource
 import select
 import signal
+import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from . import descendants, linux, shortage
+from .before_exec import Program, explain, prepare
+from .before_exec import SpawnError as SpawnError
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -35,13 +34,6 @@ class Launch(Struct, frozen=True, kw_only=True):
     file_limit: tuple[int, int]
 
 
-class SpawnError(Exception):
-    def __init__(self, message: str, exit_code: int, number: int | None = None) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
-        self.errno = number
-
-
 class KillPipe:
     """A pipe whose closing makes the kernel SIGKILL a whole process group.
 
@@ -51,13 +43,6 @@ class KillPipe:
 
     def __init__(self) -> None:
         self.far_end, self._write_end = os.pipe()
-
-    def arm(self) -> None:
-        """Call in the child, once it leads its own group."""
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(self.far_end, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(self.far_end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
 
     def close(self) -> None:
         os.close(self._write_end)
@@ -76,11 +61,43 @@ class Child:
 
     def refusal(self) -> SpawnError | None:
         """Why it could not begin, or None if it has begun or was killed. Raises BlockingIOError before that."""
-        code, _, message = os.read(self._report, select.PIPE_BUF).decode(errors="replace").partition(" ")
+        try:
+            code, _, message = os.read(self._report, select.PIPE_BUF).decode(errors="replace").partition(" ")
+        except ConnectionResetError:
+            return None  # It was killed before it had read the word to begin.
         return SpawnError(message, int(code)) if code else None
 
     def close(self) -> None:
         os.close(self._report)
+
+
+class HeldChild(Child):
+    """A process that `fork_server.py` is to fork, and that waits for `release`. Its pid is 0 until it is known."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.setblocking(False)
+            super().__init__(0, KillPipe(), ours.detach())
+            self.far_ends = [self.kill_pipe.far_end, theirs.detach()]
+
+    def close_far_ends(self) -> None:
+        while self.far_ends:
+            os.close(self.far_ends.pop())
+
+    def release(self) -> bool:
+        """False if it has died, or has not become our child, as where a sandbox allows no subreaper."""
+        try:
+            has_died = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return not has_died and bool(os.write(self._report, b"."))
+        except OSError:
+            return False
+
+    def discard(self) -> None:
+        """It exits without beginning its program."""
+        self.close_far_ends()
+        self.close()
+        self.kill_pipe.close()
 
 
 def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> Child:
@@ -88,7 +105,7 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> Child:
 
     Unlike `subprocess`, this does not wait for the exec, which blocks for as long as the program's file system does.
     """
-    parent = os.getpid()
+    program = program_of(launch, tag)
     with contextlib.ExitStack() as always, contextlib.ExitStack() as on_error:
         try:
             kill_pipe = KillPipe()
@@ -97,73 +114,50 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> Child:
             report, childs_report = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             always.callback(os.close, childs_report)
             on_error.callback(os.close, report)
+            become = prepare(program, stdout, stderr, kill_pipe.far_end, childs_report)
             pid = os.fork()
         except OSError as error:
-            raise explain(error, launch) from None
+            raise explain(error, launch.argv[0], launch.cwd) from None
         if pid == 0:
-            try:
-                gc.disable()  # A finalizer could close a number that has been reused.
-                _prepare_process(launch, parent, tag, kill_pipe)
-                _prepare_descriptors(launch, stdout, stderr, kill_pipe.far_end, childs_report)
-                if launch.cwd is not None:
-                    os.chdir(launch.cwd)
-                shortage.retry(lambda: os.execvpe(launch.argv[0], list(launch.argv), launch.env))
-            except Exception as error:
-                refusal = explain(error, launch)
-                os.write(childs_report, f"{refusal.exit_code} {refusal}".encode(errors="replace")[: select.PIPE_BUF])
-            finally:
-                os._exit(126)
+            become()
         on_error.pop_all()
     return Child(pid, kill_pipe, report)
 
 
-def _prepare_process(launch: Launch, parent: int, tag: int, kill_pipe: KillPipe) -> None:
-    os.setsid()
-    linux.signal_on_parent_death(signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-    kill_pipe.arm()
-    descendants.set_own_tag(tag)
-    if launch.cpus:
-        os.sched_setaffinity(0, launch.cpus)
-    # Python ignores these two for itself.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    if launch.stop_signal and signal.getsignal(launch.stop_signal) is signal.SIG_IGN:
-        signal.signal(launch.stop_signal, signal.SIG_DFL)
-    if launch.shielded:
-        # Both ignore and block it: installing a handler undoes the first, and some runtimes undo the second.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * launch.shielded)
+def program_of(launch: Launch, tag: int) -> Program:
+    """Raises SpawnError for a command or an environment that no program can be given."""
+    try:
+        if "=" in "".join(launch.env):
+            raise ValueError("illegal environment variable name")
+        argv, env = _encoded(launch.argv), _encoded(list(map("=".join, launch.env.items())))
+        cwd = None if launch.cwd is None else os.fsencode(launch.cwd)
+    except ValueError as error:
+        raise explain(error, launch.argv[0], launch.cwd) from None
+    return Program(
+        paths=_paths_of(launch.argv[0], launch.env.get("PATH", os.defpath)),
+        argv=argv,
+        env=env,
+        cwd=cwd,
+        stdin=launch.stdin if launch.stdin is not None else 0 if launch.shares_stdin else subprocess.DEVNULL,
+        inherits=launch.inherits,
+        cpus=launch.cpus,
+        # Python ignores the first two for itself.
+        default_signals=tuple(map(int, filter(None, (signal.SIGPIPE, signal.SIGXFSZ, launch.stop_signal)))),
+        shielded=launch.shielded,
+        file_limit=launch.file_limit,
+        tag=tag,
+        supervisor=os.getpid(),
+    )
 
 
-def _prepare_descriptors(launch: Launch, stdout: int, stderr: int, kill_pipe: int, report: int) -> None:
-    sources = {1: stdout, 2: stderr} | ({} if launch.shares_stdin else {0: subprocess.DEVNULL})
-    sources |= {} if launch.stdin is None else {0: launch.stdin}
-    for number, source in sources.items():
-        if source == subprocess.DEVNULL:
-            # Closed first, since no other number may be free.
-            os.close(number)
-            source = os.open(os.devnull, os.O_RDWR)
-        os.dup2(source, number)
-    for number in (0, 1, 2, kill_pipe, *launch.inherits):
-        os.set_inheritable(number, True)
-    # Now and not at the exec, so that a child that waits for a disk keeps no other process's pipe open.
-    linux.close_all_but({0, 1, 2, kill_pipe, report, *launch.inherits})
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.file_limit[0], hard), min(launch.file_limit[1], hard)))
+def _encoded(texts: Sequence[str]) -> list[bytes]:
+    encoded = os.fsencode("\0".join(texts)).split(b"\0") if texts else []
+    if len(encoded) != len(texts):
+        raise ValueError("embedded null byte")
+    return encoded
 
 
-def explain(error: Exception, launch: Launch) -> SpawnError:
-    program = launch.argv[0]
-    if not isinstance(error, OSError):
-        return SpawnError(f"cannot run {program}: {error}", 126)
-    if launch.cwd is not None and error.filename == launch.cwd:
-        return SpawnError(f"cannot enter the folder {launch.cwd}: {error.strerror}", 126)
-    hint = ""
-    if error.errno == errno.ENOEXEC:
-        hint = "; a script needs a #! line"
-    elif error.errno == errno.ENOENT and os.path.exists(os.path.join(launch.cwd or "", program)):
-        hint = "; check its #! line" if "/" in program else f"; it is not on PATH, so write ./{program}"
-    exit_code = 127 if error.errno == errno.ENOENT else 126
-    return SpawnError(f"cannot run {program}: {error.strerror}{hint}", exit_code, error.errno)
+@functools.lru_cache(16)
+def _paths_of(program: str, search_path: str) -> list[bytes]:
+    folders = [""] if "/" in program else search_path.split(os.pathsep)
+    return [os.fsencode(os.path.join(folder, program)) for folder in folders]

@@ -14,13 +14,13 @@ def test_the_runtime_has_few_loose_files():
 
 def test_only_these_files_of_the_runtime_send_signals():
     """Anything else posts an event, so that the core decides and its property tests see the signal."""
-    sending = r"os\.kill(pg)?\(|descendants\.(send|kill_trees|clear)\(|\.signal\((?!sig\w+[.\w]*,)"
+    sending = r"os\.kill(pg)?\(|descendants\.(send\w*|kill_trees|clear)\(|\.signal\((?!sig\w+[.\w]*,)"
     sending += r"|(processes|cgroup)\.(kill|terminate|forward)\("
     runtime = SOURCE / "runtime"
     senders = {str(path.relative_to(runtime)) for path in runtime.rglob("*.py") if re.search(sending, path.read_text())}
     carry_out_actions = {"units/manager.py", "processes/children.py"}
     signal_our_own = {"warm/template.py", "nodes/store_helper.py", "units/store_server.py"}
-    signal_our_own |= {"supervisor.py", "guardian/detach.py"}
+    signal_our_own |= {"supervisor.py", "guardian/detach.py", "processes/forks.py"}
     ask_for_stacks = {"probe/inspector.py", "processes/probe_client.py"}
     act_when_the_supervisor_cannot = {"guardian/guard.py", "notices/from_guardian.py"}
     outside_any_job = {"exec/keeper.py", "exec/outer.py"}

@@ -15,9 +15,10 @@ from msgspec import Struct
 from ...plan.model import Plan
 from ...report.wording import commands, plain, span
 from ...system import descendants, linux, procfs, shell_scripts, wrappers
+from ...system.before_exec import explain
 from ...system.procfs import ProcessInfo
 from ...system.signals import Received, SignalQueue
-from ...system.spawn import Launch, explain
+from ...system.spawn import Launch
 from ..link import Link
 from ..processes.member import named
 from ..startup.run import FORWARDED
@@ -267,7 +268,7 @@ def _start(command: Command) -> int:
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
             os.execvpe(launch.argv[0], list(launch.argv), launch.env)
     except Exception as error:
-        refusal = explain(error, launch)
+        refusal = explain(error, launch.argv[0], launch.cwd)
         say(command, str(refusal), "error")
         os._exit(refusal.exit_code)
     finally:

@@ -72,6 +72,7 @@ class ProbeDispatcher:
         self.hangs = HangWatch(settings, framework, members, self.inspector, journal, post, peers)
         self.agreement = StopAgreement(peers)
         self._group_is_stopping = False
+        self._not_told_of_an_exit: set[ProbeClient] = set()
 
     def begin_attempt(self, placement: Placement) -> None:
         self.dead_peers.begin_attempt(placement)
@@ -118,11 +119,8 @@ class ProbeDispatcher:
             self._tell_that_a_peer_left()
 
     def _tell_that_a_peer_left(self) -> None:
-        for member in self._members.values():
-            for client in member.reports.clients.values():
-                if Fact.LISTENING in client.facts and not client.knows_a_peer_left:
-                    client.knows_a_peer_left = True
-                    client.order("peer_gone")
+        while self._not_told_of_an_exit:
+            self._not_told_of_an_exit.pop().order("peer_gone")
 
     def _reclaim(self, owners: str) -> None:
         if names := self._segments[owners].reclaim(self._settings.keep_shm, self.server.drain_all()):
@@ -133,6 +131,8 @@ class ProbeDispatcher:
             # Accepted from any process, even one that exited before we could tell whose it was.
             for each in self._segments.values():
                 each.note_released(message.name, message.at)
+        if message is None:
+            self._not_told_of_an_exit.discard(client)
         member = self._members.get(client.tree.unit) if client.tree.unit else None
         if member is None or member.tree is not client.tree:
             return
@@ -218,6 +218,8 @@ class ProbeDispatcher:
                 if member.readiness:
                     member.readiness.notified()
                 client.order("noted")
+            case Fact.LISTENING:
+                self._not_told_of_an_exit.add(client)
             case Fact.FRAMEWORK if is_rank:
                 self.hangs.on_framework()
             case Fact.SIGTERM_PENDING:

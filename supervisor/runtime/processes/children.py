@@ -14,7 +14,7 @@ from ...system import descendants, procfs, wrappers
 from ...system.linux import scratch_file
 from ...system.procfs import ProcessInfo
 from ...system.reaper import Reaper
-from ...system.spawn import KillPipe, Launch, SpawnError, spawn
+from ...system.spawn import Child, KillPipe, Launch, SpawnError, spawn
 from .retrying import retrying
 from .tree import Tree as Tree
 
@@ -41,7 +41,11 @@ class Processes:
     def start(self, tree: Tree, launch: Launch, stdout: int, stderr: int) -> None:
         """Raises SpawnError if no process can be made. Whether it can run its program, the tree's callbacks tell."""
         tag = self.new_tag()
-        tree.starting = child = spawn(launch, stdout, stderr, tag)
+        self.await_start(tree, spawn(launch, stdout, stderr, tag), tag)
+
+    def await_start(self, tree: Tree, child: Child, tag: int) -> None:
+        """Make a child of ours that is about to begin its program the launched process of a tree."""
+        tree.starting = child
         self._register(tree, child.pid, tag, child.kill_pipe)
         self._loop.add_reader(child.fileno(), self.check_start, tree)
 
@@ -230,11 +234,13 @@ class Processes:
                 signum = signal.SIGKILL
             elif process.identity in tree.loader_workers:
                 continue
-            elif procfs.ignores(process.pid, signum) and (not tree.whole or process.parent == os.getpid()):
-                # It inherited the ignoring, from nohup or a shell's `&`. A server's child may ignore it on purpose.
+            elif signum != signal.SIGTERM and _has_inherited_ignoring(tree, process, signum):
                 signum = signal.SIGTERM
             tree.signalled.add(process.identity)
-            descendants.send(process, signum, signal.SIGCONT)
+            if self._running.get(process.pid) is tree:
+                descendants.send_to_child(process.pid, signum, signal.SIGCONT)
+            else:
+                descendants.send(process, signum, signal.SIGCONT)
 
     def _sweep_soon(self) -> None:
         if self._ending and self._sweep_handle is None:
@@ -299,3 +305,8 @@ class Processes:
             del self._by_session[tree.pid]
         if tree.kill_pipe:
             tree.kill_pipe.close()
+
+
+def _has_inherited_ignoring(tree: Tree, process: ProcessInfo, signum: int) -> bool:
+    """From nohup or a shell's `&`. A server's child may ignore the signal on purpose."""
+    return procfs.ignores(process.pid, signum) and (not tree.whole or process.parent == os.getpid())

@@ -32,7 +32,6 @@ class ProbeClient:
         self.nested: Nested | None = None
         self.counts = Counts()
         self.facts: set[Fact] = set()
-        self.knows_a_peer_left = False
         #: The descriptors that came with the current message. Those left in the list are closed afterwards.
         self.attached: list[int] = []
         self.dump_file: int | None = None

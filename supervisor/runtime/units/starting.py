@@ -20,6 +20,7 @@ from ..journal import Journal
 from ..output.routing import Router
 from ..probe.hangs import HangWatch
 from ..processes.children import Processes
+from ..processes.forks import Forks
 from ..processes.member import Member
 from ..processes.readiness import ReadinessCheck
 from ..processes.retrying import retrying
@@ -45,6 +46,7 @@ class UnitStarter:
         post: Callable[[ev.Event], None],
     ) -> None:
         self._processes = processes
+        self._forks = Forks(processes)
         self._journal = journal
         self._router = router
         self._starter = starter
@@ -118,19 +120,24 @@ class UnitStarter:
     async def _try_to_start(
         self, member: Member, launch: Launch, command: PythonCommand | Cold, local_rank: int
     ) -> None:
-        for descriptor in (1, 2)[len(member.streams) :]:
-            stream = self._router.open(member.role, member.unit, member.attempt, member.rank, local_rank, descriptor)
-            member.streams.append(stream)
+        open_outputs = functools.partial(self._open_outputs, member, local_rank)
         if template := self._starter.assign_template(command, member, launch):
+            open_outputs()
             member.is_warm = await self._starter.start_warm(template, member, launch)
             launch = template.watched(launch)
         if not member.is_warm:
-            self._processes.start(member.tree, launch, *(stream.process_end for stream in member.streams))
+            await self._forks.start(member.tree, launch, open_outputs)
         member.starting = None
         for stream in member.streams:
             stream.close_process_end()
         if member.is_warm:
             self._on_start(member)
+
+    def _open_outputs(self, member: Member, local_rank: int) -> list[int]:
+        for descriptor in (1, 2)[len(member.streams) :]:
+            stream = self._router.open(member.role, member.unit, member.attempt, member.rank, local_rank, descriptor)
+            member.streams.append(stream)
+        return [stream.process_end for stream in member.streams]
 
     def _on_shortage(self, error: Exception) -> None:
         if time.monotonic() > self._shortage_told_at + shortage.RETRY_LIMIT:

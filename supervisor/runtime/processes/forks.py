@@ -1,0 +1,130 @@
+"""Has `system/fork_server.py` fork the processes that start together, if they are many."""
+
+import asyncio
+import collections
+import contextlib
+import os
+import resource
+import socket
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+
+from ...system import fork_server, linux, shortage
+from ...system.before_exec import Program
+from ...system.spawn import HeldChild, Launch, SpawnError, program_of
+from .children import Processes, Tree
+
+#: Below this, the supervisor has forked them itself before the server has started.
+_FEWEST = 24
+#: The server's own Python may be on a disk that has stalled.
+_ANSWER_WAIT = 3.0
+
+
+class _Request:
+    def __init__(self, program: Program, open_outputs: Callable[[], Sequence[int]]) -> None:
+        self.program = program
+        self.open_outputs = open_outputs
+        self.child: HeldChild | None = None
+        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def discard(self) -> None:
+        if child := self.child:
+            self.child = None
+            child.discard()
+
+    def answer(self) -> None:
+        if not (self.child and self.child.pid):
+            self.discard()
+        if not self.answered.done():
+            self.answered.set_result(None)
+
+
+class Forks:
+    """The server lasts only while processes wait for it. Whatever goes wrong with it, they are forked without it."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._waiting: collections.deque[_Request] = collections.deque()
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self, tree: Tree, launch: Launch, open_outputs: Callable[[], Sequence[int]]) -> None:
+        """As `Processes.start`. `open_outputs` gives stdout and stderr, the same ones at each call.
+
+        If this is cancelled, the program never begins.
+        """
+        request = _Request(program_of(launch, self._processes.new_tag()), open_outputs)
+        if not launch.inherits and launch.stdin is None:
+            self._waiting.append(request)
+            self._task = self._task or asyncio.ensure_future(self._serve())
+            try:
+                await request.answered
+            except asyncio.CancelledError:
+                request.discard()
+                raise
+        if request.child and request.child.release():
+            self._processes.await_start(tree, request.child, request.program.tag)
+        else:
+            request.discard()
+            self._processes.start(tree, launch, *open_outputs())
+
+    async def _serve(self) -> None:
+        try:
+            if len(self._waiting) >= _FEWEST:
+                with contextlib.suppress(OSError, SpawnError, asyncio.TimeoutError), self._server() as (line, sheet):
+                    try:
+                        while self._waiting:
+                            await self._fork_batch(line, sheet)
+                    finally:
+                        # The last batch takes its forks now. Until then they would be killed with the server.
+                        await asyncio.sleep(0)
+        finally:
+            self._task = None
+            while self._waiting:
+                self._waiting.popleft().answer()
+
+    @contextlib.contextmanager
+    def _server(self) -> Iterator[tuple[socket.socket, int]]:
+        line, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with line, far_end, open(linux.scratch_file(), "rb") as sheet:
+            launch = Launch(
+                argv=fork_server.command(far_end.fileno(), sheet.fileno()),
+                # Otherwise each fork would look up the same symbols again.
+                env={**os.environ, "LD_BIND_NOW": "1"},
+                inherits=(far_end.fileno(), sheet.fileno()),
+                file_limit=resource.getrlimit(resource.RLIMIT_NOFILE),
+            )
+            tree = Tree(lambda _: None, lambda: None, whole=True)
+            self._processes.start(tree, launch, subprocess.DEVNULL, subprocess.DEVNULL)
+            far_end.close()
+            line.setblocking(False)
+            try:
+                yield line, sheet.fileno()
+            finally:
+                self._processes.kill(tree)
+
+    async def _fork_batch(self, line: socket.socket, sheet: int) -> None:
+        batch: list[_Request] = []
+        try:
+            children, descriptors = [], []
+            while self._waiting and len(batch) < fork_server.LARGEST_BATCH:
+                if not (request := self._waiting.popleft()).answered.cancelled():
+                    batch.append(request)
+                    outputs = request.open_outputs()
+                    request.child = child = HeldChild()
+                    children.append(child)
+                    descriptors += [*outputs, *child.far_ends]
+                    if shortage.is_near_limit(max(child.far_ends)):
+                        break
+            fork_server.write_sheet(sheet, [tuple(each.program) for each in batch])
+            socket.send_fds(line, [b"."], descriptors, socket.MSG_NOSIGNAL)
+            for child in children:
+                child.close_far_ends()
+            answered = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(line, 1), _ANSWER_WAIT)
+            pids = fork_server.read_sheet(sheet) if answered else []
+            for child, pid in zip(children, pids, strict=False):
+                child.pid = pid
+            if len(pids) < len(batch) or not answered:
+                raise SpawnError("the server cannot fork", 126)
+        finally:
+            for request in batch:
+                request.answer()
