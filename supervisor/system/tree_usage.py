@@ -4,7 +4,8 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from . import procfs
 
@@ -15,14 +16,14 @@ _FORKED = 0x40
 _LARGEST_TO_ASK = 2 * 2**30
 
 
-class Usage(NamedTuple):
+class Usage(Struct, frozen=True):
     memory: int
     #: Percent of a core.
     cpu: float
     pids: frozenset[int]
 
 
-class _Process(NamedTuple):
+class _Process(Struct, frozen=True):
     pid: int
     parent: int
     #: In ticks since the machine started.

@@ -4,7 +4,8 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ...inside.listener import TICK
 from ..records.collectives import GroupCount
@@ -20,7 +21,7 @@ _EARLY = 0.1
 _STEPS_TO_GO_ON = 2
 
 
-class _Report(NamedTuple):
+class _Report(Struct, frozen=True):
     at: float
     done: int
     #: For each group: the collectives begun, and `done` when the last of them began.
@@ -28,7 +29,7 @@ class _Report(NamedTuple):
     done_then: tuple[int, ...]
 
 
-class _Mark(NamedTuple):
+class _Mark(Struct, frozen=True):
     at: float
     steps: int
 
@@ -107,7 +108,7 @@ class History:
 
 
 def _group_track(group: GroupCount, index: int, reports: Sequence[_Report], pipes: Iterable[GroupCount]) -> GroupTrack:
-    gone_on = (each.done - each.done_then[index] >= _STEPS_TO_GO_ON for each in reports)
+    gone_on = (abs(each.done - each.done_then[index]) >= _STEPS_TO_GO_ON for each in reports)
     return GroupTrack(
         _key(group),
         _as_increases([each.begun[index] for each in reports]),

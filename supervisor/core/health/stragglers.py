@@ -6,12 +6,11 @@ Each step counts once however long it takes, so a rank that saves or evaluates n
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import median_high, median_low
 
 from msgspec import Struct
 
 from ..records.health import Track
-from .waiting import Waits
+from .waiting import Waits, median_high
 
 Key = tuple[str, int]
 
@@ -101,7 +100,8 @@ class StragglerFinder:
         if len(tracks) < 2:
             return
         ranks = {(each.role, each.rank): self._ranks[each.role, each.rank] for each in tracks}
-        usual = max(0.0, median_low(each.late_looks for each in ranks.values()))
+        # The lower median, since half of the ranks may be on one slow node.
+        usual = max(0.0, sorted(each.late_looks for each in ranks.values())[(len(ranks) - 1) // 2])
         for key, rank in ranks.items():
             paused_until, pause = self._pauses.get(key, (0.0, _FIRST_PAUSE / 2))
             if key in self.found and rank.recent < _RECOVERED_AT:

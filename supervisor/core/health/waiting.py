@@ -4,9 +4,8 @@ A rank that waits has begun a collective, and the one that it waits for has not.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from statistics import median_high
 
 from msgspec import Struct
 
@@ -23,6 +22,12 @@ class Waits(Struct):
     waiting: set[int] = set()
     #: Half of a group or more waited for it, and it was not itself waiting in another.
     awaited: set[int] = set()
+
+
+def median_high(values: Iterable[float]) -> float:
+    """As in `statistics`, whose import would slow every launch."""
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]
 
 
 def waits_of(tracks: Sequence[Track], clock_error: float) -> dict[int, Waits]:

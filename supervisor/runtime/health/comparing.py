@@ -28,7 +28,7 @@ from ..processes.member import Member
 from ..processes.probe_client import ProbeClient
 
 #: Seconds between comparisons for each rank, so that a large job costs its first node no more than a small one.
-_GAP_FOR_EACH_RANK = 0.03
+GAP_FOR_EACH_RANK = 0.03
 #: etcd keeps every message until its owner compacts it, so there comparisons grow rarer with the job's age, up to this.
 _ETCD_GAP_FOR_EACH_RANK, _ETCD_GAP_FOR_EACH_NODE, _ETCD_SHARE_OF_AGE = 3.0, 8.0, 0.1
 #: How long a sample waits for the comparison.
@@ -135,7 +135,7 @@ class Comparer:
 
     def _gap(self, ranks: int, nodes: int) -> float:
         longest = (_ETCD_GAP_FOR_EACH_RANK * ranks + _ETCD_GAP_FOR_EACH_NODE * nodes) * self._uses_etcd
-        return max(_GAP_FOR_EACH_RANK * ranks, min(longest, _ETCD_SHARE_OF_AGE * (time.monotonic() - self._began_at)))
+        return max(GAP_FOR_EACH_RANK * ranks, min(longest, _ETCD_SHARE_OF_AGE * (time.monotonic() - self._began_at)))
 
     async def _on_tracks_wanted(self, question: Details) -> NodeTracks | None:
         return self._own_tracks(question) if question["attempt"] == self._attempt else None

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 GpuFigures = tuple[float | None, int | None]
 
 #: The share of a core that may go to asking the kernel which of a fork's pages are its own.
-_PAGE_WALKS = 0.002
+_PAGE_WALKS = 0.001
 _MOST_WALKS_AT_ONCE = 8
 #: How long a sample waits for the GPUs' driver.
 _GPU_WAIT = 1.0
@@ -36,7 +36,8 @@ class Meters:
         """A rank that has gone is left out."""
         self._trees = {each: self._trees.get(each) or TreeMeter(each.tree.pid) for each in ranks}
         known = {each: [*each.reports.clients, *each.pool_workers] for each in ranks}
-        training = {pid for each in ranks for pid in (*each.reports.programs, each.reports.trainer) if pid}
+        clients = (client for each in ranks for client in each.reports.clients.values())
+        training = {each.pid for each in clients if each.is_program or any(each.counts.position)}
         return await asyncio.to_thread(self._read, known, training)
 
     def _read(self, known: Mapping[Member, list[int]], training: set[int]) -> dict[Member, Usage]:
@@ -65,9 +66,14 @@ class Meters:
 
             meter = self._gpu_meter = self._gpu_meter or GpuMeter()
             self._has_gpus = bool(meter.gpus)
-            users = [GpuUser(rank.tree.pid, index, each.pids) for index, (rank, each) in enumerate(usage.items())]
+            users = [GpuUser(rank.tree.pid, _local_rank(rank), each.pids) for rank, each in usage.items()]
             return meter.read(users) if meter.gpus else ()
         return ()
+
+
+def _local_rank(rank: Member) -> int:
+    """Of a rank inside a launcher we know only the global one, which gives the same GPU where nodes are alike."""
+    return rank.unit.position if rank.owner == rank.unit else rank.rank
 
 
 def _may_use_gpus(ranks: Mapping[Member, Usage]) -> bool:
