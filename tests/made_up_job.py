@@ -1,7 +1,5 @@
 """The journal and health of a job that is too long or too large to run in a test."""
 
-from msgspec.structs import replace
-
 from rankwarden.core.records import journal as j
 from rankwarden.core.records.health import NodeHealth, Sample
 from rankwarden.core.records.outcome import Cause, Culprit, Verdict
@@ -44,9 +42,10 @@ class MadeUpJob:
             is_culprit = name["rank"] == culprit
             self.add(end - is_culprit, j.ProcessExited(name, int(is_culprit), last))
         if culprit is not None:
-            blamed = Culprit(role=self.role, rank=culprit, pid=100 + culprit, cause=Cause.EXIT, message="exited")
+            who = {"role": self.role, "rank": culprit, "pid": 100 + culprit, "host": "here"}
+            blamed = Culprit(**who, cause=Cause.EXIT, message="exited", traceback=traceback)
             self.add(end - 1, j.FailureNoticed(names[culprit], number))
-            self.add(end, j.AttemptFailed(number, Verdict(replace(blamed, traceback=traceback), ()), None))
+            self.add(end, j.AttemptFailed(number, Verdict(blamed, ()), None))
         return self
 
     def sample(self, times, node=0, ranks=None, **measures):

@@ -21,10 +21,15 @@ _EVIDENCE, _LEAST_EVIDENCE = 1_000_000, 1000
 def page(timeline: Timeline, running: bool) -> str:
     report = timeline.overview(running)
     room = max(_LEAST_EVIDENCE, _EVIDENCE // max(1, len(report["attempts"])))
+    last_failed = next((each for each in reversed(report["attempts"]) if each["culprit"]), None)
+    attempts = [
+        {**each, "culprit": _explained(each["culprit"], report, _EVIDENCE if each is last_failed else room)}
+        for each in report["attempts"]
+    ]
     data = {
         **{key: value for key, value in report.items() if key not in ("health", "stragglers", "victims")},
         "culprit": _explained(report["culprit"], report, _EVIDENCE),
-        "attempts": [{**each, "culprit": _explained(each["culprit"], report, room)} for each in report["attempts"]],
+        "attempts": attempts,
         "part_names": part_names(report),
         "plots": plots(report),
         **drawn_processes(timeline.lives, timeline.attempts),

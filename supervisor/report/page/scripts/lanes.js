@@ -44,7 +44,7 @@ function drawLanes() {
   element("lanes").style.height = `${lanes.length * laneHeight + 4}px`;
   const pen = blank("lanes", lanes.length * laneHeight + 4), axis = blank("axis", 20), { left, width } = laneArea();
   const xOf = (time) => left + ((time - view.from) / (view.to - view.from)) * width;
-  const [starting, running, stopping, culprit] = ["starting", "training", "restarting", "stalled"].map(colour);
+  const [starting, running, stopping, culprit, paper] = ["starting", "training", "restarting", "stalled", "paper"].map(colour);
   const bar = (top, height, from, to, fill, least = 0) => {
     if (to < view.from || from > view.to) return;
     const x = xOf(Math.max(from, view.from));
@@ -86,6 +86,7 @@ function drawLanes() {
   lanes.forEach((lane, index) => {
     for (const life of lane.lives.filter((each) => each.isCulprit)) {
       const end = life.exited ?? duration;
+      if (spread) bar(index * laneHeight - spread - 1, thickness + 2 * spread + 2, life.raised ?? end, end, paper, isCrowded ? 4 : 6);
       bar(index * laneHeight - spread, thickness + 2 * spread, life.raised ?? end, end, culprit, isCrowded ? 3 : 5);
     }
   });

@@ -142,7 +142,7 @@ function seriesOf(measure, shown) {
   const band = bands[measure], edge = (values) => ({ values, stroke: `${colour("faint")}40`, width: 0.5, points: { show: false } });
   return [
     ...(band ? [edge(band.high), edge(band.low), line(band.median, colour("text"), 1.5)] : []),
-    ...shown.map(({ rank, stroke, isChosen }) => line(lines[measure][rank], view.chosen && !isChosen ? `${stroke}55` : stroke, isChosen ? 2.5 : 1.5)),
+    ...shown.map(({ rank, stroke, isChosen }) => line(lines[measure][rank], view.chosen && !isChosen ? `${stroke}77` : stroke, isChosen ? 2.5 : 1.5)),
   ];
 }
 
@@ -153,7 +153,12 @@ function drawPlot(figure, measure, shown) {
   const readout = add(heading, "span", hint, "note");
   const axis = { font: FONT, stroke: colour("faint"), grid: { stroke: colour("grid"), width: 1 }, ticks: { show: false } };
   const timeAxis = (chart) => timeTicks(chart.bbox.width / uPlot.pxRatio);
-  const heights = (_, low, high) => (measure === "step" && low > high / 2 ? [low - 1, high + 1] : [0, Math.max(top, high * 1.08) || 1]);
+  const heights = (_, low, high) => {
+    if (measure === "step" && low > high / 2) return [low - 1, high + 1];
+    const most = Math.max(top, high * 1.08) || 1;
+    // A little below 0, so that a line at 0 is drawn whole.
+    return [-most / 40, most];
+  };
   const chart = new uPlot({
     width: figure.clientWidth,
     height: PLOT_HEIGHT,
@@ -202,6 +207,6 @@ function drawPlots() {
   plottedWidth = holder.clientWidth;
   if (measures.length) drawLegend(shown);
   element("no-plots").textContent = !rankNames.length
-    ? "There are no plots of the ranks: the run folder has no samples of their health. The job was too short, or an earlier release ran it."
+    ? "There are no plots of the ranks: the run folder has no samples of their health. They have not run for long enough, or an earlier release ran the job."
     : report.counts_steps ? "" : "There is no plot of the step rate, since no steps were seen. A script can report them with rankwarden.heartbeat(step).";
 }

@@ -19,11 +19,13 @@ function showFigures() {
   }
 }
 
+const unbroken = (text) => text.replace(/(?<=\d) (?=(s|min|h|d|MiB|GiB)\b)/g, "\u00a0");
+
 function showCondition() {
   element("condition").classList.add(report.condition);
   element("answer").textContent = report.summary;
   for (const finding of report.findings) {
-    const item = add(element("findings"), "li", finding.text), [first] = finding.processes;
+    const item = add(element("findings"), "li", unbroken(finding.text)), [first] = finding.processes;
     if (first && rankNames.includes(nameOf(first))) {
       add(item, "button", `Show ${nameOf(first)}`).onclick = () => show({ chosen: nameOf(first) });
     }
