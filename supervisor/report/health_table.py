@@ -2,23 +2,22 @@
 
 from collections.abc import Sequence
 from operator import itemgetter
-from statistics import linear_regression, median_low
+from statistics import median_low
 
 from rich.console import RenderableType
 
 from ..core.health.thinning import summed_up
 from ..core.records.health import NodeHealth, Sample
-from .health import by_rank
+from .health import by_rank, sample_json
 from .health_wording import GPU, PACE, Column, figures, known, percent, size
 from .status import cell, table
 from .timeline import Timeline
+from .trends import memory_growth
 from .wording import Entry, plural, span
 
 #: With more ranks than this, only those with a column's highest or lowest figure are shown.
 _MOST_RANKS = 16
 _MOST_STRAGGLERS = 10
-#: Memory grows as a script starts, so growth is that of the second half of an attempt, if it lasted this long.
-_SECONDS_FOR_GROWTH = 60.0
 _COLUMNS: Sequence[Column] = (
     ("STEP", "step", str),
     *PACE,
@@ -40,7 +39,9 @@ def health_section(timeline: Timeline) -> list[RenderableType]:
     if len(rows) > _MOST_RANKS:
         by_key = {key: [row for row in rows if row[key] is not None] for _, key, _ in columns}
         extremes = [pick(having, key=itemgetter(key)) for key, having in by_key.items() for pick in (min, max)]
-        medians = {key: median_low(row[key] for row in having) for key, having in by_key.items()}
+        medians = {
+            key: median_low(row[key] for row in having) for key, having in by_key.items() if 2 * len(having) > len(rows)
+        }
         shown = [*(row for row in rows if row in extremes), medians | {"rank": "median"}]
     for row in shown:
         grid.add_row(*map(cell, (*map(row.get, names), *figures(columns, row))))
@@ -55,17 +56,9 @@ def _summary(role: str, rank: int, seen: Sequence[tuple[NodeHealth, Sample]], la
 
 
 def _growth(seen: Sequence[tuple[NodeHealth, Sample]]) -> float | None:
-    """Bytes an hour, in the latest attempt that lasted long enough."""
-    by_attempt: dict[int, list[tuple[float, int]]] = {}
-    for line, sample in seen:
-        if sample.memory is not None:
-            by_attempt.setdefault(line.attempt, []).append((line.time, sample.memory))
-    for points in reversed(by_attempt.values()):
-        began, ended = points[0][0], points[-1][0]
-        later = {at - began: memory for at, memory in points if at >= (began + ended) / 2}
-        if ended - began >= _SECONDS_FOR_GROWTH and len(later) > 1:
-            return 3600 * linear_regression(list(later), list(later.values())).slope
-    return None
+    """Bytes an hour."""
+    growth = memory_growth([sample_json(*each) for each in seen], "memory")
+    return 3600 * (growth.last - growth.first) / growth.seconds if growth and growth.seconds else None
 
 
 def _stragglers(timeline: Timeline) -> list[RenderableType]:
