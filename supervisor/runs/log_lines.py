@@ -11,7 +11,7 @@ from .log_part import OpenParts
 from .rotated import RotatedLog
 
 #: The bytes that the logs that are read side by side may hold in all: in chunks, and in unfinished lines.
-_MEMORY_FOR_CHUNKS, _MEMORY_FOR_LINES = 16 * 2**20, 64 * 2**20
+_MEMORY_FOR_CHUNKS, _MEMORY_FOR_LINES = 64 * 2**20, 64 * 2**20
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 4096, 2**20
 
 

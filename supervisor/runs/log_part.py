@@ -63,7 +63,7 @@ class LogPart:
         self._last_bytes = b""
         self._is_gone = False
         self._index_descriptor: int | None = None
-        self._index = TimeIndex(self._open_index)
+        self._index = TimeIndex(self._open_index, self.size)
         #: The bytes that the index was found not to cover, and when the file had last changed then.
         self._without_times, self._changed = range(0), 0
         open_parts.use(self)

@@ -1,7 +1,8 @@
 """The file beside a log that says when its bytes were read.
 
 It is a list of entries, each of two 64-bit numbers: an offset in the log, and the time of the bytes between the
-previous entry's offset and that one. Both only go up, so both can be searched. An entry is written before its bytes.
+previous entry's offset and that one. Both only go up, so both can be searched. An entry is written before its bytes,
+and the last one may reach beyond the log's end, until the next one corrects it.
 
 A time is in microseconds since 1970. A negative one means that the time is unknown, but no later than its magnitude.
 """
@@ -32,8 +33,8 @@ def now() -> int:
 class TimeIndex:
     """Reads one. `descriptor` gives None while there is no file."""
 
-    def __init__(self, descriptor: Callable[[], int | None]) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: Callable[[], int | None], log_size: Callable[[], int]) -> None:
+        self._descriptor, self._log_size = descriptor, log_size
         #: The block that was read last, and the offset of the first byte that it describes.
         self._ends: tuple[int, ...] = ()
         self._times: tuple[int, ...] = ()
@@ -53,10 +54,11 @@ class TimeIndex:
         return self._search(lambda _, time: abs(time) >= moment)[1]
 
     def _read_block(self, offset: int) -> None:
+        size = self._log_size()
         number, _ = self._search(lambda end, _: end > offset)
         first = number - number % _ENTRIES_IN_A_BLOCK
         entries = [each for each in self._read(first, _ENTRIES_IN_A_BLOCK) if each[0] > 0]
-        self._ends, self._times = tuple(end for end, _ in entries), tuple(time for _, time in entries)
+        self._ends, self._times = tuple(min(end, size) for end, _ in entries), tuple(time for _, time in entries)
         self._start = self._end_before(first)
 
     def _search(self, is_reached: Callable[[int, int], bool]) -> tuple[int, int]:

@@ -10,6 +10,9 @@ from ...runs.time_index import ENTRY, SECOND
 _FREE_SIZE, _SHARE = 256 * 1024, 1 / 8
 #: Beyond that, writes within this time share an entry.
 _COARSE_STEP = SECOND
+#: The entry of a write this large also covers that much more, for large writes within that time. In a flood, a system
+#: call for each would cost a fifth of the speed.
+_FLOOD_WRITE, _FLOOD_ROOM, _FLOOD_STEP = 16 * 1024, 4 * 2**20, SECOND // 100
 _SHARE_OF_DESCRIPTORS = 1 / 16
 
 
@@ -27,10 +30,13 @@ class IndexWriter:
         self._descriptor: int | None = None
         #: The number of entries, or None if the file has to be asked.
         self._count: int | None = None
-        self._last_end = self._last_time = 0
+        self._last_start = self._last_end = self._last_time = 0
 
     def note(self, start: int, end: int, time: int) -> None:
         """The log is about to get the bytes between those offsets."""
+        is_covered = start and self._count and end <= self._last_end
+        if is_covered and end - start >= _FLOOD_WRITE and 0 < time < self._last_time + _FLOOD_STEP:
+            return
         try:
             self._write(self._open(start), start, end, time)
         except OSError:
@@ -68,18 +74,20 @@ class IndexWriter:
         count = self._count or 0
         # The clock may have been set back.
         latest = max(abs(time), abs(self._last_time))
-        time, gap = latest if time > 0 else -latest, b""
+        time, before = latest if time > 0 else -latest, b""
         is_large = count * ENTRY.size > _FREE_SIZE + start * _SHARE
-        if start < self._last_end:
-            # The log did not take all the bytes of the last entry.
-            count -= 1
+        if end - start >= _FLOOD_WRITE and count * ENTRY.size < self._max_size:
+            end += _FLOOD_ROOM
+        if start <= self._last_end and is_large and 0 < time < self._last_time + _COARSE_STEP:
+            count, time, start = count - 1, self._last_time, self._last_start
+        elif start < self._last_end:
+            # The last entry covers more than the log got.
+            count, before = count - 1, ENTRY.pack(start, self._last_time) * (start != self._last_start)
         elif count * ENTRY.size >= self._max_size:
             return
         elif start > self._last_end:
-            gap = ENTRY.pack(start, -latest)
-        elif is_large and 0 < time < self._last_time + _COARSE_STEP:
-            count, time = count - 1, self._last_time
-        data = gap + ENTRY.pack(end, time)
+            before = ENTRY.pack(start, -latest)
+        data = before + ENTRY.pack(end, time)
         is_whole = os.pwrite(descriptor, data, count * ENTRY.size) == len(data)
         self._count = count + len(data) // ENTRY.size if is_whole else None
-        self._last_end, self._last_time = end, time
+        self._last_start, self._last_end, self._last_time = start, end, time

@@ -214,6 +214,14 @@ def test_lines_that_waited_for_a_full_disk_keep_their_times(folder):
     assert stamps == [stamp(line[0]) for line in job.lines[:256]] + [b"unknown "] * 44
 
 
+def test_an_index_does_not_grow_while_its_log_takes_nothing(tmp_path):
+    index = times.IndexWriter(str(tmp_path / "index"), 100, set())
+    for start, end in [(0, 5), *[(5, 9)] * 10]:
+        index.note(start, end, 1)
+    index.close()
+    assert list(time_index.ENTRY.iter_unpack((tmp_path / "index").read_bytes())) == [(5, 1), (9, 1)]
+
+
 def test_an_index_that_cannot_be_written_costs_only_times(folder):
     (job := folder(ranks=1)).begin(0)
     (index := Path(time_index.index_of(str(job.log((0, True, 0)))))).parent.mkdir(parents=True)
@@ -235,6 +243,20 @@ def test_an_index_stays_small_and_right_to_a_second(folder, monkeypatch):
     assert os.path.getsize(time_index.index_of(str(job.log((0, True, 0))))) < 8000 / 5
     shown = [datetime.fromisoformat(line.split()[0]) for line in job.call("-t").stdout.splitlines()]
     assert all(abs(line[0] - each.timestamp()) <= 1.01 for line, each in zip(job.lines, shown, strict=True))
+
+
+def test_a_flood_shares_entries_and_the_line_after_it_has_its_own_time(folder):
+    (job := folder(ranks=1)).begin(0)
+    for _ in range(20):
+        job.write((0, True, 0), b"x" * 20_000 + b"\n", after=0.001)
+    job.flush()
+    part = LogPart(log := str(job.log((0, True, 0))), 0, OpenParts())
+    assert os.path.getsize(time_index.index_of(log)) <= 3 * time_index.ENTRY.size
+    size, flooded = part.size(), part.time_at(part.size() - 1)[1]
+    job.write((0, True, 0), b"later\n")
+    job.end()
+    assert (part.time_at(size)[1], part.time_at(size - 1)[1]) == (time_index.now(), flooded)
+    part.close()
 
 
 def test_times_do_not_go_back_with_the_clock(folder):
