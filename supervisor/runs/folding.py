@@ -113,17 +113,17 @@ class Folding:
         shown: list[Lines | _Showing] = []
         firsts: dict[object, _Showing] = {}
         for item in held:
-            if isinstance(item, Lines) or self._is_new(item, firsts, now):
+            if isinstance(item, Lines) or self._is_new(item, firsts):
                 shown += [*self._references(), item]
         self.due = now + _REFERENCE_DELAY if self._repeats else None
         return [item if isinstance(item, Lines) else _lines_of(item) for item in shown]
 
-    def _is_new(self, showing: _Showing, firsts: dict[object, _Showing], now: float) -> bool:
+    def _is_new(self, showing: _Showing, firsts: dict[object, _Showing]) -> bool:
         """Otherwise its rank is added to a block that is about to be shown, or to a reference."""
         key, rank = showing.block.key(), showing.block.source.rank
         seen = self._seen.pop(key, None)
-        if seen is None or now > seen.first_time + _REMEMBERED_FOR:
-            seen = _Seen(now)
+        if seen is None or abs(self._held_since - seen.first_time) > _REMEMBERED_FOR:
+            seen = _Seen(self._held_since)
         self._seen[key] = seen
         if len(self._seen) > _MOST_REMEMBERED:
             del self._seen[next(iter(self._seen))]

@@ -25,17 +25,20 @@ def for_a_terminal(pieces: Iterable[Piece | None], timestamps: bool) -> Iterator
     def draw(shown: list[Lines]) -> bytes:
         return b"".join(drawn(each.stamp + each.label, each.text) for each in shown)
 
-    folding = Folding()
+    # Lines are folded by their own times, so that what ranks printed hours apart stays apart.
+    folding, now = Folding(), 0.0
     for piece in pieces:
         if piece:
+            before, now = now, piece.time / SECOND if piece.time > 0 else now
+            yield draw(folding.flush(before) if now < before - 1 else folding.tick(now))
             lines = Lines(piece.source.label, piece.text, _stamp(piece.time) if timestamps else b"")
             # With no label there is only one process.
             may_fold = piece.source.label and piece.text.endswith(b"\n")
-            yield draw(folding.add(lines, piece.source if may_fold else None, time.monotonic()))
+            yield draw(folding.add(lines, piece.source if may_fold else None, now))
         else:
-            yield draw(folding.tick(time.monotonic()))
+            yield draw(folding.tick(now := time.time()))
             yield None
-    yield draw(folding.flush(time.monotonic()))
+    yield draw(folding.flush(now))
 
 
 def noting_unknown_times(pieces: Iterable[Piece | None], on_first: Callable[[], None]) -> Iterator[Piece | None]:

@@ -6,6 +6,8 @@ import pytest
 
 from rankwarden.runs.folding import Folding, Lines
 from rankwarden.runs.labels import Source, labelled
+from rankwarden.runs.log_lines import Piece
+from rankwarden.runs.log_text import for_a_terminal
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "job.py", line 3, in <module>\n    step()\nValueError: bad\n'
 CHAINED = f"{TRACEBACK}\nDuring handling of the above exception, another exception occurred:\n\n{TRACEBACK}"
@@ -119,6 +121,12 @@ def test_it_is_shown_again_for_the_same_rank_a_new_attempt_or_much_later(rank, a
     terminal.wait(pause)
     terminal.write(rank, TRACEBACK, attempt=attempt)
     assert terminal.wait(0.25) == of(0, TRACEBACK) + of(rank, TRACEBACK)
+
+
+def test_logs_keeps_apart_what_was_printed_hours_apart():
+    sources = [Source("r", rank, 0, "stderr", b"[r:%d] " % rank) for rank in range(3)]
+    pieces = [Piece(time, WARNING.encode(), source) for time, source in zip((1, 2, 10**10), sources, strict=True)]
+    assert b"".join(for_a_terminal(pieces, timestamps=False)).decode() == of("0,1", WARNING) + of(2, WARNING)
 
 
 def test_a_tracebacks_end_is_awaited_but_not_for_long():
