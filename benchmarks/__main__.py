@@ -4,12 +4,12 @@ import sys
 
 from rankwarden.system import linux
 
-from . import diagnosis, endurance, kept_state, nodes, starts, supervision, watching
+from . import diagnosis, endurance, kept_state, logs, nodes, starts, supervision, watching
 from .common import measure
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for module in (supervision, watching, starts, diagnosis, kept_state, nodes, endurance)
+    for module in (supervision, watching, starts, diagnosis, kept_state, nodes, logs, endurance)
     for benchmark in module.BENCHMARKS
 }
 
