@@ -90,7 +90,8 @@ class Comparer:
         if self._placement.node or self._task or time.monotonic() < self._next_at:
             return
         ranks = self._running()
-        if self._journal.job.state != "stopping" and any(any(each.reports.counts.position) for each in ranks):
+        is_running = self._journal.job.state not in ("stopping", "restarting")
+        if is_running and any(any(each.reports.counts.position) for each in ranks):
             self._task = task = asyncio.ensure_future(self._compare_guarded())
             await asyncio.wait([task], timeout=_WAIT)
 
