@@ -25,7 +25,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0
 
 
 class Finding(Struct, frozen=True):
-    #: The share of a usual step for which it is late.
+    #: About what share of a usual step it is late by.
     share: float
     #: The others wait for it in collectives. Otherwise it only makes fewer steps.
     is_awaited: bool
@@ -109,7 +109,7 @@ class StragglerFinder:
                 self._pauses[key] = now + pause, pause
                 del self.found[key], self._ranks[key]
             elif key not in self.found and now >= paused_until and _stands_out(rank, usual):
-                self.found[key] = Finding(round(rank.share, 2), is_awaited)
+                self.found[key] = Finding(round(max(rank.share, rank.recent), 1), is_awaited)
 
 
 def _stands_out(rank: _Lateness, usual: float) -> bool:

@@ -189,9 +189,9 @@ class Comparer:
             if key not in self._reported and len(self._reported) < _MOST_REPORTED:
                 self._reported[key], share = each, each.finding.share
                 if each.finding.is_awaited:
-                    how = f"other ranks wait for it for {share:.0%} of each step"
+                    how = f"other ranks wait for it for about {share:.0%} of each step"
                 else:
-                    how = f"it makes {share:.0%} fewer steps than the other ranks"
+                    how = f"it makes about {share:.0%} fewer steps than the other ranks"
                 message = f"{self._name(each)} is a straggler: {how}"
                 self._journal.record(j.Straggler(each.role, each.rank, each.node, each.host, message, share))
 

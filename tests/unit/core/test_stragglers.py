@@ -126,7 +126,7 @@ def test_ranks_that_are_late_in_turn_are_no_stragglers():
 @pytest.mark.parametrize("piped", ["world", "pipe"])
 def test_the_stages_of_a_pipeline_are_no_stragglers(piped):
     def one_step(job, step):
-        job.work(lambda rank: 0.4 - 0.15 * rank)
+        job.work((0.6, 0.2, 0.1).__getitem__)
         job.count(piped, [0, 1, 1, 2])
         job.meet("world")
 
