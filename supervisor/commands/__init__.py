@@ -10,8 +10,8 @@ import click
 from ..plan.errors import PlanError, UserError
 from .help_sections import COMMANDS, write_sections
 
-#: At Python's 700, a tenth of the time of our imports, and of a large job's start, goes to collections.
-_OBJECTS_PER_COLLECTION = 20_000
+#: At Python's 700, a tenth of the time of our imports goes to collections that find nothing.
+_OBJECTS_PER_COLLECTION = 100_000
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
 _COMMANDS = {
     "run": "run",

@@ -11,8 +11,13 @@ from .record import JobRecord
 from .stacks import show
 from .wording import commands, culprit_line, plain, plural, ranges, span, who
 
+#: A large job has thousands of these, so they skip the search for a case.
+_ROUTINE = {j.ProcessReady, j.ProcessSignalled, j.ProcessExited}
+
 
 def describe(record: Record, job: JobRecord) -> str | None:
+    if type(record) in _ROUTINE:
+        return None
     text = _text(record, job) or kept_state.message(record)
     return text and plain(f"rankwarden: {'warning: ' * (record.level == 'warning')}{text}")
 

@@ -61,7 +61,7 @@ class RunFolder:
         self.draft = path / ".result.json.draft"
 
     def logs_of(self, unit: UnitId, attempt: int) -> Path:
-        return self.logs / file_name(unit.role) / f"attempt_{attempt}" / str(unit.position)
+        return self.logs / f"{file_name(unit.role)}/attempt_{attempt}/{unit.position}"
 
     def is_in_use(self) -> bool | None:
         """None where the file system has no locks."""

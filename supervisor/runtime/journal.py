@@ -65,7 +65,7 @@ class Journal:
         await asyncio.sleep(0)
 
     def _publish(self, record: Record, line: str) -> None:
-        self._file.put(line.encode() + b"\n")
+        self._file.put_soon(line.encode() + b"\n")
         with guarded():
             self.job.apply(record)
         with guarded():

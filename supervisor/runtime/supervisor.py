@@ -49,6 +49,8 @@ from .units.preflight import Preflights
 from .warm.starter import Starter
 
 _PRUNING_WAIT, _LINK_PAUSE = 1.0, 0.01
+#: At Python's 700, a tenth of the time of a large job's start goes to collections.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
@@ -56,6 +58,7 @@ def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
     warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
     # The modules last as long as we do, so no collection need look at them.
     gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     uvloop.new_event_loop().run_until_complete(_supervise(run, link, signals))
 
 

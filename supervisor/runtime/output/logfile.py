@@ -98,18 +98,26 @@ class LogFile:
         #: What could not be written yet, with its times, and whether something after that was lost.
         self._waiting: list[tuple[int, bytearray]] = []
         self._has_gap = False
-        self._is_finished = False
+        self._is_used = self._is_finished = False
 
     def offer(self, data: bytes) -> None:
         if data:
+            self._is_used = True
             self._disk.writer.offer(functools.partial(self._write, time_index.now()), data)
 
     def put(self, data: bytes = b"") -> None:
         """Write what must not be dropped. With no data, just make the file."""
+        self._is_used = True
         self._disk.writer.put(functools.partial(self._write, time_index.now()), data)
 
+    def put_soon(self, data: bytes) -> None:
+        """As `put`, for many small writes to a file with no index."""
+        self._is_used = True
+        self._disk.writer.put_soon(self._write_untimed, data)
+
     def close(self) -> None:
-        self._disk.writer.put(self._finish)
+        if self._is_used:
+            self._disk.writer.put(self._finish)
 
     def write_what_waits(self) -> None:
         """On the writer's thread."""
@@ -124,6 +132,9 @@ class LogFile:
     def _finish(self, _: bytes) -> None:
         self._is_finished = True
         self._close()
+
+    def _write_untimed(self, data: bytes) -> None:
+        self._write(0, data)
 
     def _write(self, time: int, data: bytes | bytearray) -> None:
         # It may be that of an earlier process with the same log, whose bytes have to come first.

@@ -13,6 +13,7 @@ DISK_BACKLOG = 64 * 2**20
 STALL = 5.0
 # Bytes counted for each queued write on top of its data, so that many tiny writes also reach the limit.
 _OVERHEAD = 200
+_LONGEST_JOINED = 16 * 1024
 
 
 class Writer:
@@ -51,6 +52,21 @@ class Writer:
         self._queued += len(data) + _OVERHEAD
         with self._has_work:
             self._queue.append((write, data))
+            self._has_work.notify()
+
+    def put_soon(self, write: Callable[[bytes], object], data: bytes) -> None:
+        """As `put`, but what comes for one `write` within a turn of the loop is joined, and wakes the thread once."""
+        with self._has_work:
+            if self._queue and self._queue[-1][0] == write and len(self._queue[-1][1]) < _LONGEST_JOINED:
+                self._queue[-1] = write, self._queue[-1][1] + data
+            else:
+                self._queue.append((write, data))
+                self._queued += _OVERHEAD
+                self._loop.call_soon(self._wake_thread)
+            self._queued += len(data)
+
+    def _wake_thread(self) -> None:
+        with self._has_work:
             self._has_work.notify()
 
     def offer(self, write: Callable[[bytes], None], data: bytes) -> None:

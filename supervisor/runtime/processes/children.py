@@ -18,6 +18,9 @@ from ...system.spawn import Child, KillPipe, Launch, SpawnError, spawn
 from .retrying import retrying
 from .tree import Tree as Tree
 
+#: Seconds of pause that a quiet time saves up, so that the few sweeps of an ordinary stop wait for nothing.
+_SWEEP_CREDIT = 1.0
+
 
 class Processes:
     def __init__(self) -> None:
@@ -252,7 +255,8 @@ class Processes:
         began = time.thread_time()
         adopted = self._adopted()
         # A sweep takes longer with more children. Pausing in proportion keeps it to 5% of our time.
-        self._next_sweep_at = time.monotonic() + 20 * (time.thread_time() - began)
+        earliest = max(self._next_sweep_at, time.monotonic() - _SWEEP_CREDIT)
+        self._next_sweep_at = earliest + 20 * (time.thread_time() - began)
         emptied = []
         for tree in list(self._ending):
             roots = adopted[tree]
