@@ -18,7 +18,7 @@ def launch(bench):
     ours, theirs = map(median, zip(*runs, strict=True))
     ratio = theirs / ours
     yield Figure(
-        "Launch 8 ranks of `true`", f"{ours:.3f} s", f"{theirs:.2f} s", f"{ratio:.1f}x faster", "7x", ratio >= 7
+        "Launch 8 ranks of `true`", f"{ours:.3f} s", f"{theirs:.2f} s", f"{ratio:.1f}x faster", "10x", ratio >= 10
     )
 
 
@@ -116,13 +116,14 @@ def scale(bench):
             process.wait()
             return time.perf_counter() - began
 
-    base, hundred, thousand = (median(cycle(OURS, count) for _ in range(3)) for count in (1, 100, 1000))
-    for count, seconds in ((100, hundred), (1000, thousand)):
-        theirs = cycle(TORCHRUN, count)
-        yield Figure(
-            f"Start and stop {count:,} ranks", f"{seconds:.2f} s", f"{theirs:.2f} s", f"{theirs / seconds:.1f}x"
-        )
-    small, large = (hundred - base) / 99 * 1000, (thousand - base) / 999 * 1000
+    base, ours = median(cycle(OURS, 1) for _ in range(3)), {}
+    for count, target in ((100, 0), (1000, 2)):
+        runs = [[cycle(launcher, count) for launcher in (OURS, TORCHRUN)] for _ in range(3)]
+        ours[count], theirs = map(median, zip(*runs, strict=True))
+        name, ratio = f"Start and stop {count:,} ranks", theirs / ours[count]
+        times = f"{ours[count]:.2f} s", f"{theirs:.2f} s"
+        yield Figure(name, *times, f"{ratio:.1f}x", f"{target}x" if target else "", ratio >= target)
+    small, large = ((seconds - base) / (count - 1) * 1000 for count, seconds in ours.items())
     growth = large / small
     name = "Cost of one more rank, at 100 and at 1,000"
     yield Figure(name, f"{small:.1f} ms, {large:.1f} ms", "", f"{growth:.2f}x", "linear: under 1.5x", growth < 1.5)

@@ -1,11 +1,14 @@
 """What a new process of the job does between its fork and its exec.
 
 Each page that a fork touches is copied, which costs more than the fork itself. So the parent prepares a list of calls
-to libc, and the fork runs as little Python as it can. `fork_server.py` runs this without site-packages, so it and what
-it imports use the standard library alone.
+to libc, and the fork runs as little Python as it can.
+
+`fork_server.py` runs this without site-packages. Each import also makes its forks dearer: `typing`, `signal`,
+`contextlib` and `socket` would together add a third to their cost.
 """
 
-import contextlib
+from __future__ import annotations
+
 import ctypes
 import errno
 import fcntl
@@ -13,14 +16,40 @@ import gc
 import itertools
 import os
 import resource
-import select
-import signal
-from collections.abc import Callable, Collection, Iterator, Sequence
 from ctypes import c_char_p, c_long, c_uint, c_ulong, c_void_p
-from typing import NamedTuple, NoReturn
 
-from . import linux, shortage
+from .retries import retry
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Iterator, Sequence
+    from typing import NoReturn, TypedDict
+
+    _Call = tuple[Callable[..., object], tuple[object, ...]]
+
+    class Program(TypedDict):
+        """A `Launch` in plain types."""
+
+        #: Where the program may be, in the order of PATH.
+        paths: list[bytes]
+        argv: list[bytes]
+        #: As NAME=value.
+        env: list[bytes]
+        cwd: bytes | None
+        stdin: int
+        inherits: tuple[int, ...]
+        cpus: frozenset[int] | None
+        #: Signals, each with SIG_DFL or SIG_IGN.
+        dispositions: dict[int, int]
+        #: The arguments of sigprocmask.
+        mask: tuple[int, bytes, None]
+        file_limit: tuple[int, int]
+        tag: int
+        supervisor: int
+
+
+#: The most that one write puts in a pipe whole.
+LONGEST_REPORT = 4096
 #: As `subprocess.DEVNULL`.
 _DEVNULL = -3
 # Linux has not enforced this limit since 2.4.25, but every descendant still inherits it. So it can hold a tag that
@@ -28,9 +57,8 @@ _DEVNULL = -3
 _RLIMIT_LOCKS = 10  # `inside/warm/after_fork.py` sets it too, and cannot import this.
 #: The same on every architecture. It came in Linux 5.9.
 _CLOSE_RANGE = c_long(436)
-_SIGKILL = int(signal.SIGKILL)
-_KILL_ON_PARENT_DEATH = (linux.PR_SET_PDEATHSIG, *map(c_ulong, (_SIGKILL, 0, 0, 0)))
-_NO_SIGNAL, _ONLY_SIGTERM = linux.signal_set([]), linux.signal_set([signal.SIGTERM])
+_SIGKILL, _PR_SET_PDEATHSIG = 9, 1
+_KILL_ON_PARENT_DEATH = (_PR_SET_PDEATHSIG, *map(c_ulong, (_SIGKILL, 0, 0, 0)))
 
 # These keep the GIL, and errno is not saved.
 _libc = ctypes.PyDLL(None)
@@ -39,28 +67,6 @@ _syscall, _execve = _libc.syscall, _libc.execve
 _F_SETOWN = fcntl.F_SETOWN
 #: Without Python's work after a fork, so only for a process that has one thread. Returns -1 if it fails.
 bare_fork: Callable[[], int] = _libc.fork
-
-_Call = tuple[Callable[..., object], tuple[object, ...]]
-
-
-class Program(NamedTuple):
-    """A `Launch` in plain types."""
-
-    #: Where the program may be, in the order of PATH.
-    paths: list[bytes]
-    argv: list[bytes]
-    #: As NAME=value.
-    env: list[bytes]
-    cwd: bytes | None
-    stdin: int
-    inherits: tuple[int, ...]
-    cpus: frozenset[int] | None
-    #: These get their default action.
-    default_signals: tuple[int, ...]
-    shielded: bool
-    file_limit: tuple[int, int]
-    tag: int
-    supervisor: int
 
 
 class SpawnError(Exception):
@@ -72,17 +78,17 @@ class SpawnError(Exception):
 
 def prepare(program: Program, stdout: int, stderr: int, kill_pipe: int, report: int) -> Callable[[], NoReturn]:
     """Returns the function for the fork to call. That runs the program, or writes to `report` why it cannot."""
-    sources = {1: stdout, 2: stderr} | ({0: program.stdin} if program.stdin else {})
-    inherited = {0, 1, 2, kill_pipe, *program.inherits}
+    sources = {1: stdout, 2: stderr} | ({0: program["stdin"]} if program["stdin"] else {})
+    inherited = {0, 1, 2, kill_pipe, *program["inherits"]}
     calls = [*_process_calls(program, kill_pipe), *_descriptor_calls(sources, inherited, report)]
     close_others = closer_of_all_but({report, *inherited})
     ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    last_calls = [_set_limit(resource.RLIMIT_NOFILE, *(min(each, ceiling) for each in program.file_limit))]
-    if program.cwd is not None:
-        last_calls.append((os.chdir, (program.cwd,)))
-    argv, env = _strings(program.argv), _strings(program.env)
-    last_calls += [(_execve, (path, argv, env)) for path in program.paths]
-    supervisor, stop_collecting = program.supervisor, gc.disable
+    last_calls = [_set_limit(resource.RLIMIT_NOFILE, *(min(each, ceiling) for each in program["file_limit"]))]
+    if program["cwd"] is not None:
+        last_calls.append((os.chdir, (program["cwd"],)))
+    argv, env = _strings(program["argv"]), _strings(program["env"])
+    last_calls += [(_execve, (path, argv, env)) for path in program["paths"]]
+    supervisor, stop_collecting = program["supervisor"], gc.disable
 
     def become() -> NoReturn:
         try:
@@ -99,11 +105,11 @@ def prepare(program: Program, stdout: int, stderr: int, kill_pipe: int, report: 
             for function, arguments in last_calls:
                 function(*arguments)
             # No exec has worked. This tries them again, and raises the reason.
-            variables = dict(entry.split(b"=", 1) for entry in program.env)
-            shortage.retry(lambda: os.execvpe(program.argv[0], program.argv, variables))
+            variables = dict(entry.split(b"=", 1) for entry in program["env"])
+            retry(lambda: os.execvpe(program["argv"][0], program["argv"], variables))
         except Exception as error:
-            refusal = explain(error, program.argv[0], program.cwd)
-            os.write(report, f"{refusal.exit_code} {refusal}".encode(errors="replace")[: select.PIPE_BUF])
+            refusal = explain(error, program["argv"][0], program["cwd"])
+            os.write(report, f"{refusal.exit_code} {refusal}".encode(errors="replace")[:LONGEST_REPORT])
         finally:
             os._exit(126)
 
@@ -126,15 +132,12 @@ def closer_of_all_but(kept: Collection[int]) -> Callable[[], None]:
 def _process_calls(program: Program, kill_pipe: int) -> Iterator[_Call]:
     yield _fcntl, (kill_pipe, fcntl.F_SETSIG, _SIGKILL)
     yield _fcntl, (kill_pipe, fcntl.F_SETFL, os.O_ASYNC)
-    yield _set_limit(_RLIMIT_LOCKS, program.tag, resource.getrlimit(_RLIMIT_LOCKS)[1])
-    if program.cpus:
-        yield os.sched_setaffinity, (0, program.cpus)
-    for signum in program.default_signals:
-        yield _libc.signal, (signum, c_void_p(int(signal.SIG_DFL)))
-    if program.shielded:
-        # Both ignore and block it: installing a handler undoes the first, and some runtimes undo the second.
-        yield _libc.signal, (int(signal.SIGTERM), c_void_p(int(signal.SIG_IGN)))
-    yield _libc.sigprocmask, (int(signal.SIG_SETMASK), _ONLY_SIGTERM if program.shielded else _NO_SIGNAL, None)
+    yield _set_limit(_RLIMIT_LOCKS, program["tag"], resource.getrlimit(_RLIMIT_LOCKS)[1])
+    if program["cpus"]:
+        yield os.sched_setaffinity, (0, program["cpus"])
+    for signum, disposition in program["dispositions"].items():
+        yield _libc.signal, (signum, c_void_p(disposition))
+    yield _libc.sigprocmask, program["mask"]
 
 
 def _descriptor_calls(sources: dict[int, int], inherited: Collection[int], report: int) -> Iterator[_Call]:
@@ -149,7 +152,7 @@ def _set_limit(which: int, soft: int, hard: int) -> _Call:
     return _libc.setrlimit, (which, (c_ulong * 2)(soft, hard))
 
 
-def _strings(items: Sequence[bytes]) -> "ctypes.Array[c_char_p]":
+def _strings(items: Sequence[bytes]) -> ctypes.Array[c_char_p]:
     """Ends with a null pointer."""
     return (c_char_p * (len(items) + 1))(*items)
 
@@ -167,8 +170,7 @@ def _close_one_by_one(kept: Collection[int]) -> None:
     os.closerange(lowest, lowest + 1)
     for descriptor in os.listdir("/proc/self/fd"):
         if int(descriptor) not in kept:
-            with contextlib.suppress(OSError):
-                os.close(int(descriptor))
+            _libc.close(int(descriptor))
 
 
 def explain(error: Exception, command: str | bytes, folder: str | bytes | None) -> SpawnError:

@@ -5,16 +5,20 @@ orphaned, so that the supervisor adopts them, and each waits for the supervisor'
 parent, and never begins before the supervisor knows its pid.
 """
 
+from __future__ import annotations
+
+import _socket  # Not `socket`; see `before_exec.py`.
 import gc
 import marshal
 import os
-import signal
-import socket
 import sys
-from collections.abc import Sequence
-from typing import Any
 
-from .before_exec import Program, bare_fork, closer_of_all_but, prepare
+from .before_exec import bare_fork, closer_of_all_but, prepare
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
 
 #: One message carries at most 253 descriptors.
 LARGEST_BATCH = 32
@@ -42,15 +46,13 @@ def read_sheet(sheet: int) -> list[Any]:
 
 def serve(line_number: str, sheet_number: str) -> None:
     """It leaves at the first error, and the supervisor then forks for itself."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.disable()
-    line, sheet = socket.socket(fileno=int(line_number)), int(sheet_number)
+    line, sheet = _socket.socket(fileno=int(line_number)), int(sheet_number)
     while True:
-        word, descriptors, flags, _ = socket.recv_fds(line, 1, LARGEST_BATCH * _DESCRIPTORS_EACH)
-        if not word or flags & socket.MSG_CTRUNC:
+        word, attached, flags, _ = line.recvmsg(1, _socket.CMSG_SPACE(4 * LARGEST_BATCH * _DESCRIPTORS_EACH))
+        if not word or flags & _socket.MSG_CTRUNC:
             break
+        descriptors = [number for *_, data in attached for number in memoryview(data).cast("i")]
         if (parent := bare_fork()) == 0:
             _fork_batch(sheet, descriptors)
         for descriptor in descriptors:
@@ -69,9 +71,9 @@ def _fork_batch(sheet: int, descriptors: Sequence[int]) -> None:
         # A report that a sibling still held open would hide from the supervisor that a program has begun.
         all_closed, not_closed = os.pipe()
         forks, pids, read, close = [], [], os.read, os.close
-        for place, fields in enumerate(read_sheet(sheet)):
+        for place, program in enumerate(read_sheet(sheet)):
             own = descriptors[place * _DESCRIPTORS_EACH :][:_DESCRIPTORS_EACH]
-            forks.append((closer_of_all_but({0, 1, 2, not_closed, *own}), own[-1], prepare(Program(*fields), *own)))
+            forks.append((closer_of_all_but({0, 1, 2, not_closed, *own}), own[-1], prepare(program, *own)))
         for close_others, report, become in forks:
             if (pid := bare_fork()) < 0:
                 break

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 if not hasattr(os, "memfd_create"):
     import tempfile
 
-PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None, use_errno=True)
 _prctl = _libc.prctl
@@ -27,7 +27,7 @@ def become_subreaper() -> bool:
 
 
 def signal_on_parent_death(signum: int) -> None:
-    _prctl(PR_SET_PDEATHSIG, signum, 0, 0, 0)
+    _prctl(_PR_SET_PDEATHSIG, signum, 0, 0, 0)
 
 
 def queue_signal(pid: int, signum: int) -> None:

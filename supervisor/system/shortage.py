@@ -1,51 +1,26 @@
 """Running short of processes, descriptors or memory: errors that may pass, and descriptors kept for them."""
 
 import contextlib
-import errno
 import importlib
 import os
 import resource
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
+
+from .retries import NO_DESCRIPTOR
+from .retries import RETRY_LIMIT as RETRY_LIMIT
+from .retries import is_shortage as is_shortage
+from .retries import pauses as pauses
+from .retries import retry as retry
 
 T = TypeVar("T")
 
-#: Seconds for which a call is tried again.
-RETRY_LIMIT = 30.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-_NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
-_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS, *_NO_DESCRIPTOR)
 _SPARES, _HEADROOM = 4, 64
 
 _spares: list[int] = []
 _using_spares = threading.RLock()
-
-
-def is_shortage(error: BaseException) -> bool:
-    return getattr(error, "errno", None) in _SHORTAGES or (type(error) is RuntimeError and "new thread" in str(error))
-
-
-def pauses() -> Iterator[float]:
-    """How long to wait before each further try."""
-    pause, deadline = _FIRST_PAUSE, time.monotonic() + RETRY_LIMIT
-    while time.monotonic() < deadline:
-        yield pause
-        pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def retry(call: Callable[[], T]) -> T:
-    """It sleeps between tries, so it is not for the loop while a job runs."""
-    for pause in pauses():
-        try:
-            return call()
-        except Exception as error:
-            if not is_shortage(error):
-                raise
-        time.sleep(pause)
-    return call()
 
 
 def import_module(name: str, package: str | None) -> None:
@@ -78,7 +53,7 @@ def with_spare_descriptor(call: Callable[[], T]) -> T:
     try:
         return call()
     except OSError as error:
-        if error.errno not in _NO_DESCRIPTOR:
+        if error.errno not in NO_DESCRIPTOR:
             raise
     with _using_spares:
         try:

@@ -3,16 +3,22 @@
 import contextlib
 import functools
 import os
-import select
 import signal
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from .before_exec import Program, explain, prepare
+from .before_exec import LONGEST_REPORT, explain, prepare
 from .before_exec import SpawnError as SpawnError
+from .linux import signal_set
+
+if TYPE_CHECKING:
+    from .before_exec import Program
+
+_NO_SIGNAL, _ONLY_SIGTERM = signal_set([]).raw, signal_set([signal.SIGTERM]).raw
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -62,7 +68,7 @@ class Child:
     def refusal(self) -> SpawnError | None:
         """Why it could not begin, or None if it has begun or was killed. Raises BlockingIOError before that."""
         try:
-            code, _, message = os.read(self._report, select.PIPE_BUF).decode(errors="replace").partition(" ")
+            code, _, message = os.read(self._report, LONGEST_REPORT).decode(errors="replace").partition(" ")
         except ConnectionResetError:
             return None  # It was killed before it had read the word to begin.
         return SpawnError(message, int(code)) if code else None
@@ -124,7 +130,7 @@ def spawn(launch: Launch, stdout: int, stderr: int, tag: int) -> Child:
     return Child(pid, kill_pipe, report)
 
 
-def program_of(launch: Launch, tag: int) -> Program:
+def program_of(launch: Launch, tag: int) -> "Program":
     """Raises SpawnError for a command or an environment that no program can be given."""
     try:
         if "=" in "".join(launch.env):
@@ -133,21 +139,26 @@ def program_of(launch: Launch, tag: int) -> Program:
         cwd = None if launch.cwd is None else os.fsencode(launch.cwd)
     except ValueError as error:
         raise explain(error, launch.argv[0], launch.cwd) from None
-    return Program(
-        paths=_paths_of(launch.argv[0], launch.env.get("PATH", os.defpath)),
-        argv=argv,
-        env=env,
-        cwd=cwd,
-        stdin=launch.stdin if launch.stdin is not None else 0 if launch.shares_stdin else subprocess.DEVNULL,
-        inherits=launch.inherits,
-        cpus=launch.cpus,
-        # Python ignores the first two for itself.
-        default_signals=tuple(map(int, filter(None, (signal.SIGPIPE, signal.SIGXFSZ, launch.stop_signal)))),
-        shielded=launch.shielded,
-        file_limit=launch.file_limit,
-        tag=tag,
-        supervisor=os.getpid(),
-    )
+    # Python ignores the first two for itself.
+    defaults = filter(None, (signal.SIGPIPE, signal.SIGXFSZ, launch.stop_signal))
+    dispositions = dict.fromkeys(map(int, defaults), int(signal.SIG_DFL))
+    if launch.shielded:
+        # Both ignore and block it: installing a handler undoes the first, and some runtimes undo the second.
+        dispositions[int(signal.SIGTERM)] = int(signal.SIG_IGN)
+    return {
+        "paths": _paths_of(launch.argv[0], launch.env.get("PATH", os.defpath)),
+        "argv": argv,
+        "env": env,
+        "cwd": cwd,
+        "stdin": launch.stdin if launch.stdin is not None else 0 if launch.shares_stdin else subprocess.DEVNULL,
+        "inherits": launch.inherits,
+        "cpus": launch.cpus,
+        "dispositions": dispositions,
+        "mask": (int(signal.SIG_SETMASK), _ONLY_SIGTERM if launch.shielded else _NO_SIGNAL, None),
+        "file_limit": launch.file_limit,
+        "tag": tag,
+        "supervisor": os.getpid(),
+    }
 
 
 def _encoded(texts: Sequence[str]) -> list[bytes]:

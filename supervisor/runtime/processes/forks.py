@@ -8,20 +8,25 @@ import resource
 import socket
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ...system import fork_server, linux, shortage
-from ...system.before_exec import Program
 from ...system.spawn import HeldChild, Launch, SpawnError, program_of
 from .children import Processes, Tree
 
+if TYPE_CHECKING:
+    from ...system.before_exec import Program
+
 #: Below this, the supervisor has forked them itself before the server has started.
-_FEWEST = 24
+_FEWEST = 6
+#: One server leaves cores idle while it forks, so this many get a second.
+_FEWEST_FOR_TWO = 200
 #: The server's own Python may be on a disk that has stalled.
 _ANSWER_WAIT = 3.0
 
 
 class _Request:
-    def __init__(self, program: Program, open_outputs: Callable[[], Sequence[int]]) -> None:
+    def __init__(self, program: "Program", open_outputs: Callable[[], Sequence[int]]) -> None:
         self.program = program
         self.open_outputs = open_outputs
         self.child: HeldChild | None = None
@@ -40,7 +45,7 @@ class _Request:
 
 
 class Forks:
-    """The server lasts only while processes wait for it. Whatever goes wrong with it, they are forked without it."""
+    """A server lasts only while processes wait for it. Whatever goes wrong with it, they are forked without it."""
 
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
@@ -62,25 +67,28 @@ class Forks:
                 request.discard()
                 raise
         if request.child and request.child.release():
-            self._processes.await_start(tree, request.child, request.program.tag)
+            self._processes.await_start(tree, request.child, request.program["tag"])
         else:
             request.discard()
             self._processes.start(tree, launch, *open_outputs())
 
     async def _serve(self) -> None:
+        servers = sum(len(self._waiting) >= fewest for fewest in (_FEWEST, _FEWEST_FOR_TWO))
         try:
-            if len(self._waiting) >= _FEWEST:
-                with contextlib.suppress(OSError, SpawnError, asyncio.TimeoutError), self._server() as (line, sheet):
-                    try:
-                        while self._waiting:
-                            await self._fork_batch(line, sheet)
-                    finally:
-                        # The last batch takes its forks now. Until then they would be killed with the server.
-                        await asyncio.sleep(0)
+            await asyncio.gather(*(self._use_a_server() for _ in range(servers)))
         finally:
             self._task = None
             while self._waiting:
                 self._waiting.popleft().answer()
+
+    async def _use_a_server(self) -> None:
+        with contextlib.suppress(OSError, SpawnError, asyncio.TimeoutError), self._server() as (line, sheet):
+            try:
+                while self._waiting:
+                    await self._fork_batch(line, sheet)
+            finally:
+                # The last batch takes its forks now. Until then they would be killed with the server.
+                await asyncio.sleep(0)
 
     @contextlib.contextmanager
     def _server(self) -> Iterator[tuple[socket.socket, int]]:
@@ -115,7 +123,7 @@ class Forks:
                     descriptors += [*outputs, *child.far_ends]
                     if shortage.is_near_limit(max(child.far_ends)):
                         break
-            fork_server.write_sheet(sheet, [tuple(each.program) for each in batch])
+            fork_server.write_sheet(sheet, [each.program for each in batch])
             socket.send_fds(line, [b"."], descriptors, socket.MSG_NOSIGNAL)
             for child in children:
                 child.close_far_ends()

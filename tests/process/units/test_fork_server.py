@@ -49,7 +49,7 @@ def instead_of_the_server(script):
 
 
 def in_the_server(statement):
-    edit = f"word.replace('serve(', {f'import os, socket; {statement}; serve('!r})"
+    edit = f"word.replace('serve(', {f'import os, system.fork_server as server; {statement}; serve('!r})"
     return f"fork_server.command = lambda *given, real=fork_server.command: [{edit} for word in real(*given)]"
 
 
@@ -123,7 +123,8 @@ def test_each_rank_runs_once_without_the_server(lab, changes):
 
 
 def test_a_stop_while_the_forks_are_held_lets_none_begin(lab):
-    mute = in_the_server("socket.socket.send = lambda *_: open('forked', 'w')")
+    stall = "lambda *given, real=os.waitpid: (real(*given), open('forked', 'w'), time.sleep(1000))"
+    mute = in_the_server(f"import time; os.waitpid = {stall}")
     prefix = launcher(mute, "forks._ANSWER_WAIT = 1000")
     job = lab.start("--nproc-per-node", MANY, "--no-python", "touch", "began", prefix=prefix)
     lab.await_marks("forked")
@@ -134,7 +135,7 @@ def test_a_stop_while_the_forks_are_held_lets_none_begin(lab):
 
 def test_a_rank_that_ends_before_a_slow_sibling_has_run_is_known_to_have_begun(lab):
     slow = "lambda real=os.fork: (pid := real()) or time.sleep(0.3 * (os.getpid() % 8 == 0)) or 0"
-    prefix = launcher(in_the_server(f"import time; sys.modules['system.fork_server'].bare_fork = {slow}"))
+    prefix = launcher(in_the_server(f"import time; server.bare_fork = {slow}"))
     job = lab.run("--nproc-per-node", MANY, "--no-python", "true", prefix=prefix)
     assert (job.status, len(job.events("process_started"))) == (0, MANY)
 
