@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from .labels import Source
 
-MAY_START_A_BLOCK = re.compile(rb"Traceback \(most|Warning|WARN|W[0-9]{4} [0-9]")
+#: torch's C++ code writes 1 March as W301, and its Python code as W0301.
+MAY_START_A_BLOCK = re.compile(rb"Traceback \(most|Warning|WARN|W[0-9]{3,4} [0-9]")
 
 #: Only this much of a line is searched, which bounds the time that a pattern can take.
 _HEAD = 400
@@ -16,10 +17,10 @@ _TRACEBACK = re.compile(rb"( *\+ Exception Group )?Traceback \(most recent call 
 _CHAINED = (b"During handling of the above exception", b"The above exception was the direct cause")
 _PYTHON_WARNING = re.compile(rb"([^/ ]{1,100}:[0-9]+): (\w*Warning): ")
 _SOURCE_LINE = re.compile(rb"  \S")
-_LOGGED_WARNING = re.compile(rb"\[?W[0-9]{4} [0-9]|Warning\b|.{0,100}?\bWARN(ING)?\b")
+_LOGGED_WARNING = re.compile(rb"\[?W[0-9]{3,4} [0-9]|Warning\b|.{0,100}?\bWARN(ING)?\b")
 #: A logger's time, and the pid that torch puts after it. They differ between ranks that say the same.
 _LOGGED_TIME = re.compile(
-    rb"\A\[?W[0-9]{4} [0-9:.]+( +[0-9]+ )?|\A(.{0,30}?)[0-9]{2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?(?=.{0,100}WARN)"
+    rb"\A\[?W[0-9]{3,4} [0-9:.]+( +[0-9]+ )?|\A(.{0,30}?)[0-9]{2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?(?=.{0,100}WARN)"
 )
 #: The most lines that a message is taken to have after its first.
 _MESSAGE_LINES = 30

@@ -69,6 +69,7 @@ def test_lines_that_come_one_by_one_with_torchs_prefix():
     "form",
     [
         "[rank{0}]:[W1231 07:41:5{0}.12345{0} reducer.cpp:14] Warning: unused\n",
+        "[rank{0}]:[W403 07:41:5{0}.12345{0} reducer.cpp:14] Warning: unused\n",
         "[rank{0}]:W1231 07:41:5{0}.123000 90{0} torch/x.py:14] unused\n",
         "2026-12-31 07:41:5{0},12{0} WARNING unused\n",
     ],
