@@ -27,6 +27,8 @@ _REFUSED = {
     **dict.fromkeys(("module", "no_python", "run_path"), "that is for the launch line to say"),
 }
 _OWN_SETTINGS = ("grace", "kill_timeout", "signals_to_handle", "log_format")
+#: Their placeholders are checked only in a plan.
+_HOOKS = ("on_event", "on_finish")
 
 
 @click.command(cls=JobCommand, unlisted=[*_REFUSED, *SLURM_ONLY], context_settings={"allow_interspersed_args": False})
@@ -56,6 +58,7 @@ def exec(command: tuple[str, ...], **flags: object) -> None:
         path=list(map(os.path.abspath, sys.path)),
         flags=given,
         address=f"rankwarden-exec-{os.urandom(12).hex()}",
+        event_folder=os.getcwd() if "on_event" in given else None,
         shims=make_shims(scripts),
     )
     env, file_limit = with_handover(os.environ, handover, scripts), resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -71,5 +74,6 @@ def _from_any_folder(name: str, value: object) -> object:
 
 def _own_plan(flags: Mapping[str, object]) -> Plan:
     """Checks each option's value. Whether they go together depends on the launch line."""
-    settings = Settings(**{name: value for name, value in read_flags(flags, {}).items() if name in _OWN_SETTINGS})
+    values = read_flags(flags, {})
+    settings = Settings(**{name: values[name] for name in values.keys() & {*_OWN_SETTINGS, *_HOOKS}})
     return plan_script(settings, "exec", (), own_python=sys.executable, environ={}, count_devices=count_devices)

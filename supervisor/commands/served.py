@@ -49,6 +49,9 @@ def main(python: str, how: str, *words: str) -> NoReturn:
     sys.executable = python
     try:
         plan = _plan(words if answer is not None else words[len(words) - int(number) :], handover.flags)
+        if hook := plan.settings.on_event:
+            # The script may have changed its folder.
+            plan = replace(plan, settings=replace(plan.settings, on_event=replace(hook, folder=handover.event_folder)))
         job = prepare(_among_others(plan, handover.address, has_caller=answer is not None))
     except _Refused as refusal:
         if answer is None:

@@ -97,6 +97,8 @@ def variables(value: object) -> dict[str, str]:
 class Hook(Struct, frozen=True):
     command: tuple[str, ...]
     timeout: float = 60.0
+    #: Where it runs, if not in the job's own folder.
+    folder: str | None = None
 
 
 #: How long `on_event` may delay the exit of a job that is over. Someone is waiting for one that was stopped.

@@ -51,6 +51,10 @@ def stop_and_wait(job: KnownJob) -> None:
         # Once a job has written its result, it takes no more requests and is about to exit.
         if job.is_running() and not job.read(job.folder.result.exists):
             raise
+    # A hook of this job would wait for the job, and the job for it.
+    with contextlib.suppress(psutil.Error):
+        if any(each in processes for each in psutil.Process().parents()):
+            return
     while any(map(_is_alive, processes)) if processes else job.is_running():
         time.sleep(0.02)
 

@@ -49,6 +49,8 @@ class Handover(Struct, frozen=True, kw_only=True):
     flags: dict[str, object]
     address: str
     shims: str | None = None
+    #: Where `exec` was started, if it was given `--on-event`.
+    event_folder: str | None = None
 
 
 def make_shims(scripts: str) -> str | None:

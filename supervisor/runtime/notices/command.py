@@ -25,4 +25,4 @@ def launch_for(notice: Notice, hook: Hook, launcher: Launcher) -> Iterator[Launc
     with open(scratch_file(), "wb") as line:
         line.write(json.dumps(notice).encode() + b"\n")
         line.seek(0)
-        yield replace(launch, env=env, stdin=line.fileno())
+        yield replace(launch, env=env, cwd=hook.folder or launch.cwd, stdin=line.fileno())

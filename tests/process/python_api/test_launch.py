@@ -198,3 +198,9 @@ def test_a_function_that_uses_torch_starts_and_restarts_warm_and_passes_tensors(
     job = Job(types.SimpleNamespace(pid=None), here / "run")
     assert [each["start"] for each in job.events("process_started")] == ["warm"] * 4
     assert job.events("template_ready")[0]["modules"] > 500 and not job.events("not_preloaded", "warm_start_differs")
+
+
+def test_on_event_has_been_told_of_the_end_when_launch_returns(here):
+    result = rankwarden.launch(lambda: None, on_event=["tee", "-a", Path("told")])
+    started, finished = map(json.loads, (here / "told").read_text().splitlines())
+    assert (started["event"], finished["result"]) == ("started", dict(result))
