@@ -117,6 +117,7 @@ class Status(Fields):
     last_failure: str | None
     last_failure_time: float | None
     stalled_since: float | None
+    last_progress: float | None
     warnings: list[OpenWarning]
     step: int | None
     command: str | None

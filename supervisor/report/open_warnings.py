@@ -73,7 +73,8 @@ class OpenWarnings:
                 about = _subject(record, roles)
                 for subject in (about, None) if about else list(warnings):
                     warnings.pop(subject, None)
-        if type(record) in _CLOSED_BY:
+        would_never_close = isinstance(record, j.GroupStill) and not record.end_is_recorded
+        if type(record) in _CLOSED_BY and not would_never_close:
             self._add(_opened_by(record, roles))
 
     def _add(self, warning: OpenWarning) -> None:

@@ -227,6 +227,7 @@ class JobRecord:
             "last_failure": culprit_line(culprit, self.roles) if culprit else None,
             "last_failure_time": failed_at,
             "stalled_since": None if over else self.warnings.since(j.GroupStill),
+            "last_progress": None,
             "warnings": [] if over else self.warnings.for_status(),
             "step": self.step,
             "command": command_line(role["command"]) if (role := main_role(roles)) else None,

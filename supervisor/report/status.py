@@ -19,6 +19,8 @@ _STYLES = {
     **dict.fromkeys(("failed", "crashed", "stuck"), "red"),
 }
 _LONGEST_COMMAND, _MOST_WARNINGS = 2000, 20
+#: A shorter time without progress is not mentioned.
+_SHORTEST_PAUSE = 60.0
 _OWN_USE: Sequence[Column] = (("CPU", "cpu_percent", percent), ("MEMORY", "memory_bytes", size))
 _WITH_CHILDREN: Column = ("IN ALL", "memory", size)
 
@@ -34,7 +36,7 @@ def status_view(status: Entry) -> RenderableType:
         cell(f"{exit_code}{stall}{step}, {age}, {plural(status['attempts'], 'attempt')}, on {status['host']}"),
     )
     notes = [*_commands(status["roles"]), *(f"port {name}: {number}" for name, number in status["ports"].items())]
-    notes += [*_last_failure(status), *map(_warning, status["warnings"][:_MOST_WARNINGS])]
+    notes += [*_pause(status), *_last_failure(status), *map(_warning, status["warnings"][:_MOST_WARNINGS])]
     if left_out := len(status["warnings"][_MOST_WARNINGS:]):
         notes.append(f"and {plural(left_out, 'more warning')}; --json has them")
     if kept := status.get("kept_state"):
@@ -71,9 +73,17 @@ def remarks_on(status: Entry) -> list[str]:
     stalls = [each for each in status["warnings"] if each["kind"] == event_of(GroupStill)]
     return [
         *(f"stalled for {_time_since(each['since'])}: {each['message']}" for each in stalls),
+        *_pause(status),
         *_last_failure(status),
         *(_warning(each) for each in status["warnings"] if each not in stalls),
     ]
+
+
+def _pause(status: Entry) -> Iterator[str]:
+    """For a job that has had no warning of it, as with `--hang-warning 0`."""
+    moment = status.get("last_progress")
+    if moment and not status["stalled_since"] and time.time() - moment >= _SHORTEST_PAUSE:
+        yield f"last progress seen{' on this node' * (len(status['nodes']) > 1)}: {_time_since(moment)} ago"
 
 
 def _last_failure(status: Entry) -> Iterator[str]:

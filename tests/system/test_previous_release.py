@@ -277,6 +277,7 @@ def fields(value, path=""):
 ADDED_FIELDS = {f"{event}.verdict.warm_start_differed: bool" for event in ("attempt_failed", "job_finished")}
 ADDED_FIELDS |= {"job_finished.fatal_status: NoneType"}
 ADDED_FIELDS |= {"failure_noticed.will_restart: bool", "job_finished.step: int", "attempt_started.warnings: list"}
+ADDED_FIELDS |= {f"{event}.end_is_recorded: bool" for event in ("group_still", "group_hung")}
 
 
 def test_journal_entries_keep_their_keys_types_and_levels(lab, old):

@@ -43,6 +43,12 @@ class ProgressClock:
         self._gaps: deque[float] = deque(maxlen=50)
         self._longest_gap = 0.0
         self._warned = False
+        self._moved_at: float | None = None
+
+    @property
+    def last_progress(self) -> float | None:
+        """None during start-up. Unlike `since`, it is not moved on by a pause that has a reason."""
+        return self._moved_at if self.under_way else None
 
     @property
     def counted(self) -> bool:
@@ -143,4 +149,4 @@ class ProgressClock:
         if self.under_way and now - self.since > _BURST:
             self._gaps.append(now - self.since)
             self._longest_gap = max(self._longest_gap, now - self.since)
-        self.since, self._warned = now, False
+        self.since, self._moved_at, self._warned = now, now, False

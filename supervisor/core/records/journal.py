@@ -184,6 +184,8 @@ class GroupStill(Record, tag="group_still"):
     usual_step: float
     reason: str | None
     stacks: list[FoldedStack]
+    #: GroupMoved will say when it is over. Earlier releases did not record that.
+    end_is_recorded: bool = False
 
 
 class GroupHung(GroupStill, tag="group_hung"):

@@ -50,7 +50,8 @@ def handlers(job: Job, parts: Parts) -> Mapping[str, Handler]:
         return {**{key: getattr(journal.job, key) for key in DESCRIPTION}, "overview": overview()}
 
     def overview() -> dict[str, Any]:
-        return journal.job.overview() | parts.state.status() | {"step": parts.units.step}
+        live = {"step": parts.units.step, "last_progress": parts.probes.hangs.last_progress}
+        return journal.job.overview() | parts.state.status() | live
 
     async def status(_: Mapping[str, Any]) -> Mapping[str, object]:
         answers = [each for each in (await peers.ask("status")).values() if each]

@@ -87,6 +87,12 @@ class HangWatch:
         settings = self._settings
         return ProgressClock(time.monotonic(), settings.hang_timeout, settings.hang_warning, settings.start_timeout)
 
+    @property
+    def last_progress(self) -> float | None:
+        """Of this node's ranks, in seconds since 1970."""
+        moment = None if self._closed else self.clock.last_progress
+        return None if moment is None else time.time() - (time.monotonic() - moment)
+
     def on_start(self, member: Member) -> None:
         if member.role.kind is not Kind.RANK:
             return
@@ -270,7 +276,8 @@ class HangWatch:
         """From this node's own check, or from another node's."""
         if self._closed and not news["to_fail"]:
             return
-        self._journal.record(from_fields(j.GroupHung if news["to_fail"] else j.GroupStill, news["entry"]))
+        entry = {**news["entry"], "end_is_recorded": not news["to_fail"]}
+        self._journal.record(from_fields(j.GroupHung if news["to_fail"] else j.GroupStill, entry))
         self.clock.note_warning()
         if not news["to_fail"]:
             self._stall.begin(news["entry"]["seconds"], self._placement.node)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 from harness import wait_for
 from rankwarden.report.health import latest_health
@@ -56,3 +57,33 @@ def test_a_job_is_shown_as_stalled_running_restarting_and_silent(lab):
     job.signal(signal.SIGTERM).wait()
     shown = lab.rankwarden("status").stdout
     assert f"at step {job.events('job_finished')[0]['step']}," in shown and " ago: rank 1 (pid" in shown
+
+
+PRINTS = """
+    for line in range(20):
+        print(line)
+        time.sleep(0.15)
+    mark("silent")
+    await_mark("go")
+    print("again")
+    idle()
+"""
+
+
+def test_a_job_that_only_prints_is_stalled_until_its_next_line(lab):
+    job = lab.start("--hang-warning=1", lab.script(PRINTS))
+    lab.await_marks("silent")
+    wait_for(lambda: len(job.events("group_still")) > len(job.events("group_moved")))
+    assert " stalled " in lab.rankwarden("ls").stdout
+    (lab / "go").touch()
+    job.await_event("group_moved", len(job.events("group_still")))
+    job.signal(signal.SIGTERM).wait()
+
+
+def test_with_no_hang_warning_the_time_of_the_last_progress_is_known(lab):
+    job = lab.start("--hang-warning=0", lab.script(PRINTS))
+    lab.await_marks("silent")
+    asked = time.time()
+    seen = json.loads(lab.rankwarden("status", "--json").stdout)
+    job.signal(signal.SIGTERM).wait()
+    assert seen["state"] == "running" and seen["started"] + 2 < seen["last_progress"] < asked

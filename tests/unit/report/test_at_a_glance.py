@@ -14,6 +14,7 @@ from rankwarden.report import job_table
 from rankwarden.report.latest_state import latest_state
 from rankwarden.report.notices import Notices
 from rankwarden.report.record import JobRecord
+from rankwarden.report.status import status_view
 from rankwarden.report.wording import command_line
 
 ROLES = [
@@ -25,7 +26,7 @@ SINK, RANK0, RANK1 = (
     for role, rank in (("tracker", 0), ("trainer", 0), ("trainer", 1))
 )
 VERDICT = Verdict(Culprit(role="trainer", rank=1, cause=Cause.EXCEPTION, message="ValueError: " + "bad batch " * 30))
-STILL = j.GroupStill(RANK1, 30, 0.1, "it is in a sleep", [])
+STILL = j.GroupStill(RANK1, 30, 0.1, "it is in a sleep", [], end_is_recorded=True)
 
 
 def header(name="train", host="here"):
@@ -72,6 +73,18 @@ def test_the_state(records, state):
     )
 
 
+def test_a_stall_in_the_journal_of_a_release_that_recorded_no_end_of_it_is_not_shown():
+    status = folded(j.GroupStill(RANK1, 30, 0.1, None, [])).status()
+    assert (status["state"], status["warnings"]) == ("running", [])
+
+
+@pytest.mark.parametrize(("records", "seconds", "count"), [([], 5, 0), ([], 7200, 1), ([STILL], 7200, 0)])
+def test_a_long_pause_with_no_warning_is_mentioned(records, seconds, count):
+    status = folded(*records).status() | {"last_progress": time.time() - seconds}
+    for text in (job_table.for_a_pipe([status])[1], status_view(status).renderables):
+        assert str(text).count("last progress seen: 2 h") == str(text).count("last progress") == count
+
+
 def test_a_warning_about_a_process_is_closed_only_by_that_process():
     job = folded(j.ProcessSlowToExit(RANK0, (), 30), j.ProcessExited(RANK1, 0, None))
     assert [each["message"] for each in job.status()["warnings"]] == ["trainer rank 0 is slow to exit"]
@@ -102,7 +115,7 @@ def test_warnings_that_outlast_a_restart_are_found_in_the_last_attempt_alone(tmp
     records += [j.LogsUnwritable("full"), j.StoreLost()]
     for number in range(1, 20):
         records += attempt(number, JobRecord.of(records))
-    records += [j.GroupStill(None, 30, 0, None, [], time=100.0), *[j.SignalForwarded(10, 2)] * 50]
+    records += [j.GroupStill(None, 30, 0, None, [], True, time=100.0), *[j.SignalForwarded(10, 2)] * 50]
     lines = (json.dumps({"event": event_of(type(each)), **fields_of(each), "time": each.time}) for each in records)
     (tmp_path / "events.jsonl").write_text("\n".join(lines) + "\n")
     job = latest_state(tmp_path / "events.jsonl")

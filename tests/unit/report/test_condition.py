@@ -94,5 +94,5 @@ def test_a_job_that_has_not_ended_is_judged_as_it_is_now():
     assert judged(job) == ("healthy", "Yes. It is running, and nothing stands out.")
     assert judged(job, now=None)[0] == "unhealthy"
     assert judged(job.add(10, j.LogsUnwritable("full")))[1] == "Not entirely. It is running, with 1 open warning."
-    job.add(70, j.GroupStill(None, 30, 1, None, []))
+    job.add(70, j.GroupStill(None, 30, 1, None, [], end_is_recorded=True))
     assert judged(job) == ("unhealthy", "No. It has made no progress for 1 min.")
