@@ -16,13 +16,13 @@ from .output.consoles import Consoles
 from .output.logfile import Disk, LogFile
 from .startup.run import Run
 
-# structlog imports rich if it can, for pretty tracebacks. That alone would double our start-up time.
-_rich_was_loaded = "rich" in sys.modules
-sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+# structlog imports these if it can, for features that we do not use. rich alone would double our start-up time.
+_unwanted = {"rich", "greenlet"} - sys.modules.keys()
+sys.modules.update(dict.fromkeys(_unwanted))  # type: ignore[arg-type]
 import structlog  # noqa: E402
 
-if not _rich_was_loaded:
-    del sys.modules["rich"]
+for _name in _unwanted:
+    del sys.modules[_name]
 
 
 class Journal:

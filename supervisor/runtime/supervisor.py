@@ -20,6 +20,7 @@ from ..hosts.base import Services, means_ready
 from ..report.wording import plural
 from ..runs import pruning
 from ..system import linux
+from ..system.fork_client import ForkServer
 from ..system.signals import SignalQueue
 from ..system.spawn import Launch
 from ..system.threads import Threads
@@ -39,6 +40,7 @@ from .peers import Peers
 from .probe.dispatch import ProbeDispatcher
 from .processes import readiness
 from .processes.children import Processes
+from .processes.forks import Forks
 from .processes.member import Member
 from .startup.run import Run
 from .state.holder import StateHolder
@@ -53,26 +55,27 @@ _PRUNING_WAIT, _LINK_PAUSE = 1.0, 0.01
 _OBJECTS_PER_COLLECTION = 20_000
 
 
-def supervise(run: Run, link: Link, signals: SignalQueue) -> None:
+def supervise(run: Run, link: Link, signals: SignalQueue, hello: Mapping[str, Any], early: ForkServer | None) -> None:
+    """`hello` is the guardian's first message."""
     # Between fork and exec our children take no lock that another thread could hold.
     warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
     # The modules last as long as we do, so no collection need look at them.
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    uvloop.new_event_loop().run_until_complete(_supervise(run, link, signals))
+    uvloop.new_event_loop().run_until_complete(_supervise(run, link, signals, hello, early))
 
 
-async def _supervise(run: Run, link: Link, signals: SignalQueue) -> None:
+async def _supervise(
+    run: Run, link: Link, signals: SignalQueue, hello: Mapping[str, Any], early: ForkServer | None
+) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(Threads())
     is_subreaper = linux.become_subreaper()
-    if (hello := link.receive(wait=True)) is None:
-        return
     pipes = [descriptor for descriptor in (0, 1, 2) if not stat.S_ISREG(os.fstat(descriptor).st_mode)]
     journal = Journal(run)
     record_loop_errors(journal.record)
     readiness.import_libraries(run.plan.roles)
-    parts = _build_parts(run, journal, link)
+    parts = _build_parts(run, journal, link, early)
     job = Job(parts)
     receiver = SignalReceiver(link, signals, job, parts)
     parts.processes.before_reaping += [receiver.take, parts.probes.server.drain]
@@ -109,7 +112,7 @@ async def _leave(link: Link, guardian: int, pipes: Sequence[int]) -> None:
         os.close(descriptor)
 
 
-def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
+def _build_parts(run: Run, journal: Journal, link: Link, early: ForkServer | None) -> Parts:
     """Each part is given only parts that come before it."""
     plan, framework = run.plan, frameworks.load(run.plan.settings.framework)
     lifecycle, events, processes, peers = Lifecycle(plan), EventQueue(), Processes(), Peers()
@@ -120,7 +123,10 @@ def _build_parts(run: Run, journal: Journal, link: Link) -> Parts:
     state = StateHolder(run, journal, peers)
     probes = ProbeDispatcher(plan.settings, framework, members, processes, journal, peers, starter, state, events.post)
     launcher = Launcher(run, framework, probes.server.address)
-    units = UnitManager(run, framework, members, processes, journal, router, starter, probes, launcher, events.post)
+    forks = Forks(processes, early)
+    units = UnitManager(
+        run, framework, members, processes, forks, journal, router, starter, probes, launcher, events.post
+    )
     collector = EvidenceCollector(framework, members, probes, launcher, units.store)
     HealthWatch(run, members, journal, peers, lambda: launcher.layout.placement).start()
     cluster = None

@@ -20,12 +20,11 @@ for _ in 1 2 3 4 5 6 7 8 9 10; do find "$1" -depth -type d -delete && exit; slee
 
 
 class Cgroup:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, pipe: int) -> None:
         self.path = path
-        # The cleaner runs once every copy of its stdin pipe is closed. Our forks hold a copy too.
         self._cleaner = subprocess.Popen(
             ["/bin/sh", "-c", _CLEANER, "cgroup-janitor", path],
-            stdin=subprocess.PIPE,
+            stdin=pipe,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd="/",
@@ -38,8 +37,11 @@ class Cgroup:
         return self._cleaner.pid
 
     @classmethod
-    def create(cls, name: str) -> "Cgroup | None":
-        """Makes a child of our own cgroup. Returns None without permission, or if the kernel lacks `cgroup.kill`."""
+    def create(cls, name: str, pipe: int) -> "Cgroup | None":
+        """Makes a child of our own cgroup. Returns None without permission, or if the kernel lacks `cgroup.kill`.
+
+        It is killed and removed when `pipe` ends.
+        """
         if (parent := own_cgroup()) is None:
             return None
         path = os.path.join(parent, name)
@@ -47,7 +49,7 @@ class Cgroup:
             os.mkdir(path)
             with contextlib.suppress(OSError):
                 if os.path.exists(f"{path}/cgroup.kill"):
-                    return cls(path)
+                    return cls(path, pipe)
             os.rmdir(path)
         return None
 

@@ -1,6 +1,7 @@
 """The process that the user starts. It passes signals on, and clears up if the supervisor dies."""
 
 import contextlib
+import importlib
 import math
 import os
 import select
@@ -31,15 +32,19 @@ def guard(run: Run, ready_pipe: int | None = None) -> NoReturn:
     # After `helper & exec rankwarden ...`, or as PID 1, some of our children are not the job's.
     has_other_children = os.getpid() == 1 or bool(descendants.own_children())
     linux.become_subreaper()
-    wants_cgroup = run.plan.settings.cgroup and run.host.allows_cgroup
-    cgroup = Cgroup.create(f"rankwarden-{run.job_id}") if wants_cgroup else None
+    # The cgroup's cleaner runs once both of us have closed this.
+    cleaners_end, _ = os.pipe()
 
     link, supervisor_link = Link.pair()
     supervisor = fork_or_refuse()
     if supervisor == 0:
         link.close()
+        os.close(cleaners_end)
         _become_supervisor(run, supervisor_link, signals)
     supervisor_link.close()
+    wants_cgroup = run.plan.settings.cgroup and run.host.allows_cgroup
+    cgroup = Cgroup.create(f"rankwarden-{run.job_id}", cleaners_end) if wants_cgroup else None
+    os.close(cleaners_end)
     contained = cgroup is not None and cgroup.add_process(supervisor)
     link.send(cgroup=cgroup.path if cgroup and contained else None, guardian=os.getpid())
 
@@ -82,9 +87,15 @@ def _become_supervisor(run: Run, link: Link, signals: SignalQueue) -> NoReturn:
         os.setsid()
         # If the guardian dies, wake a suspended supervisor, so that it sees the closed link.
         linux.signal_on_parent_death(signal.SIGCONT)
-        from ..supervisor import supervise
+        # Meanwhile the guardian moves us to the cgroup, which has to come before our first child.
+        importlib.import_module("asyncio")
+        if hello := link.receive(wait=True):
+            from ..startup.early_server import start_early
 
-        supervise(run, link, signals)
+            fork_server = start_early(run.plan)
+            from ..supervisor import supervise
+
+            supervise(run, link, signals, hello, fork_server)
     except BaseException:
         shortage.release_descriptors()
         from .postmortem import record_internal_error

@@ -3,14 +3,12 @@
 import asyncio
 import collections
 import contextlib
-import os
-import resource
 import socket
-import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ...system import fork_server, linux, shortage
+from ...system import fork_server, shortage
+from ...system.fork_client import ForkServer
 from ...system.spawn import HeldChild, Launch, SpawnError, program_of
 from .children import Processes, Tree
 
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
     from ...system.before_exec import Program
 
 #: Below this, the supervisor has forked them itself before the server has started.
-_FEWEST = 6
+_FEWEST = 12
 #: One server leaves cores idle while it forks, so this many get a second.
 _FEWEST_FOR_TWO = 200
 #: The server's own Python may be on a disk that has stalled.
@@ -47,10 +45,11 @@ class _Request:
 class Forks:
     """A server lasts only while processes wait for it. Whatever goes wrong with it, they are forked without it."""
 
-    def __init__(self, processes: Processes) -> None:
+    def __init__(self, processes: Processes, early: ForkServer | None) -> None:
         self._processes = processes
         self._waiting: collections.deque[_Request] = collections.deque()
         self._task: asyncio.Task[None] | None = None
+        self._unused = [self._own(early)] if early else []
 
     async def start(self, tree: Tree, launch: Launch, open_outputs: Callable[[], Sequence[int]]) -> None:
         """As `Processes.start`. `open_outputs` gives stdout and stderr, the same ones at each call.
@@ -72,43 +71,31 @@ class Forks:
             request.discard()
             self._processes.start(tree, launch, *open_outputs())
 
+    def _own(self, server: ForkServer) -> tuple[ForkServer, Tree]:
+        tree = Tree(lambda _: None, lambda: None, whole=True)
+        self._processes.await_start(tree, server.child, server.tag)
+        return server, tree
+
     async def _serve(self) -> None:
-        servers = sum(len(self._waiting) >= fewest for fewest in (_FEWEST, _FEWEST_FOR_TWO))
+        servers, self._unused = self._unused, []
         try:
-            await asyncio.gather(*(self._use_a_server() for _ in range(servers)))
+            with contextlib.suppress(OSError, SpawnError):
+                for fewest in (_FEWEST, _FEWEST_FOR_TWO)[len(servers) :]:
+                    if len(self._waiting) >= fewest:
+                        servers.append(self._own(ForkServer(self._processes.new_tag())))
+            await asyncio.gather(*(self._use(*each) for each in servers))
         finally:
             self._task = None
             while self._waiting:
                 self._waiting.popleft().answer()
 
-    async def _use_a_server(self) -> None:
-        with contextlib.suppress(OSError, SpawnError, asyncio.TimeoutError), self._server() as (line, sheet):
-            try:
-                while self._waiting:
-                    await self._fork_batch(line, sheet)
-            finally:
-                # The last batch takes its forks now. Until then they would be killed with the server.
-                await asyncio.sleep(0)
-
-    @contextlib.contextmanager
-    def _server(self) -> Iterator[tuple[socket.socket, int]]:
-        line, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with line, far_end, open(linux.scratch_file(), "rb") as sheet:
-            launch = Launch(
-                argv=fork_server.command(far_end.fileno(), sheet.fileno()),
-                # Otherwise each fork would look up the same symbols again.
-                env={**os.environ, "LD_BIND_NOW": "1"},
-                inherits=(far_end.fileno(), sheet.fileno()),
-                file_limit=resource.getrlimit(resource.RLIMIT_NOFILE),
-            )
-            tree = Tree(lambda _: None, lambda: None, whole=True)
-            self._processes.start(tree, launch, subprocess.DEVNULL, subprocess.DEVNULL)
-            far_end.close()
-            line.setblocking(False)
-            try:
-                yield line, sheet.fileno()
-            finally:
-                self._processes.kill(tree)
+    async def _use(self, server: ForkServer, tree: Tree) -> None:
+        with contextlib.closing(server), contextlib.suppress(OSError, SpawnError, asyncio.TimeoutError):
+            while self._waiting:
+                await self._fork_batch(server.line, server.sheet)
+        # The last batch takes its forks now. Until then they would be killed with the server.
+        await asyncio.sleep(0)
+        self._processes.kill(tree)
 
     async def _fork_batch(self, line: socket.socket, sheet: int) -> None:
         batch: list[_Request] = []

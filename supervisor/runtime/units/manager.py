@@ -25,6 +25,7 @@ from ..output.routing import Router
 from ..probe.dispatch import ProbeDispatcher
 from ..processes import inner_ranks
 from ..processes.children import Processes, Tree
+from ..processes.forks import Forks
 from ..processes.member import Member, named
 from ..startup.run import Run
 from ..warm.starter import Starter
@@ -57,6 +58,7 @@ class UnitManager:
         framework: Framework,
         members: dict[UnitId, Member],
         processes: Processes,
+        forks: Forks,
         journal: Journal,
         router: Router,
         starter: Starter,
@@ -78,7 +80,9 @@ class UnitManager:
         self._post = post
         self._present: set[UnitId] = set()
         self._hints = WrapperHints(journal, run.plan.settings.probe)
-        self._unit_starter = UnitStarter(processes, journal, router, starter, probes.hangs, launcher, self._hints, post)
+        self._unit_starter = UnitStarter(
+            processes, forks, journal, router, starter, probes.hangs, launcher, self._hints, post
+        )
         self._evidence_reads = BoundedWait(_EVIDENCE_WAIT)
 
     def begin_attempt(self, attempt: int, agreed: AttemptPlacement | None) -> str | None:

@@ -37,6 +37,7 @@ class UnitStarter:
     def __init__(
         self,
         processes: Processes,
+        forks: Forks,
         journal: Journal,
         router: Router,
         starter: Starter,
@@ -46,7 +47,7 @@ class UnitStarter:
         post: Callable[[ev.Event], None],
     ) -> None:
         self._processes = processes
-        self._forks = Forks(processes)
+        self._forks = forks
         self._journal = journal
         self._router = router
         self._starter = starter

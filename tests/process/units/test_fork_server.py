@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
 from harness import descendants, wait_for
@@ -29,15 +30,15 @@ def launcher(*changes):
     code = f"""
 import os, sys
 from rankwarden.commands import main
-from rankwarden.runtime import supervisor
 from rankwarden.runtime.processes import forks
+from rankwarden.runtime.startup import early_server
 from rankwarden.system import fork_server, linux
-def supervise(*given, real=supervisor.supervise):
+def start_early(plan, real=early_server.start_early):
     counter = os.open("forks", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.register_at_fork(before=lambda: os.write(counter, b"."))
     {"; ".join(changes)}
-    real(*given)
-supervisor.supervise = supervise
+    return real(plan)
+early_server.start_early = start_early
 del sys.argv[1]
 main()
 """
@@ -138,6 +139,15 @@ def test_a_rank_that_ends_before_a_slow_sibling_has_run_is_known_to_have_begun(l
     prefix = launcher(in_the_server(f"import time; server.bare_fork = {slow}"))
     job = lab.run("--nproc-per-node", MANY, "--no-python", "true", prefix=prefix)
     assert (job.status, len(job.events("process_started"))) == (0, MANY)
+
+
+def test_a_restart_of_hundreds_gets_new_servers_and_leaves_none(lab):
+    script = lab.file("rank.sh", "[ $RANK$RANKWARDEN_ATTEMPT = 1990 ] && exit 3; exec sleep 1000")
+    job = lab.start("--nproc-per-node=200", "--max-restarts=1", "--no-python", "sh", script, prefix=launcher())
+    supervisor = psutil.Process(job.supervisor_pid)
+    wait_for(lambda: sum(each["attempt"] for each in job.events("process_started")) == 200, "the restart", pause=0.2)
+    wait_for(lambda: len(supervisor.children()) == 200, "only ranks", pause=0.2)
+    assert (job.signal(signal.SIGTERM).wait().result["leftovers"], forks(lab)) == ([], 4)
 
 
 def test_it_needs_no_more_descriptors_than_a_job_is_promised(lab):
