@@ -5,6 +5,8 @@ loaded that takes about a second, nearly all of it spent freeing the libraries.
 
 When a restart or a loader is waiting, Python first finalizes the script's own objects. If nothing is then left that
 would act at exit, the libraries are not freed. Otherwise they are unfrozen and freed after all.
+
+Python's last work is to free its own tables, such as that of all names. That too is skipped, if the status is certain.
 """
 
 from __future__ import annotations
@@ -17,8 +19,9 @@ import sys
 import weakref
 from collections.abc import Callable
 from stat import S_ISREG
-from types import ModuleType
+from types import FunctionType, ModuleType
 
+from .. import outcome
 from ..compat.cpython import finalization
 from . import fork_safety, libraries
 from .finalizers import still_to_finalize
@@ -30,8 +33,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _libc = ctypes.CDLL(None)
-# This also looks both up before the freeze. A ctypes function that is made later counts as the script's native code.
-_CAN_SKIP = hasattr(_libc, "on_exit") and hasattr(_libc, "fcloseall")
+# This also looks them up before the freeze. A ctypes function that is made later counts as the script's native code.
+_CAN_SKIP = all(hasattr(_libc, name) for name in ("on_exit", "fcloseall", "exit"))
 _LAST_MODULE = "_rankwarden_probe.last"
 _kept_alive: list[object] = []
 
@@ -48,7 +51,7 @@ def prepare(frozen: FrozenObjects, preloader: Preloader) -> None:
         preloader.release_main()
         # Python collects what it can, and then clears the modules that are left, newest first.
         last = sys.modules[_LAST_MODULE] = ModuleType(_LAST_MODULE)
-        vars(last)["decision"] = _DecideWhenFreed(frozen.module_ids, unfreeze, weakref.ref(last))
+        vars(last)["decision"] = _DecideWhenFreed(frozen.module_ids, unfreeze, weakref.ref(last), _will_exit_with_1())
         _kept_alive.append(last)
     else:
         unfreeze()
@@ -57,8 +60,11 @@ def prepare(frozen: FrozenObjects, preloader: Preloader) -> None:
 class _DecideWhenFreed:
     """Python frees this after the script's own objects, and before it clears any library's module."""
 
-    def __init__(self, frozen: set[int], unfreeze: Callable[[], None], module: weakref.ref[ModuleType]) -> None:
+    def __init__(
+        self, frozen: set[int], unfreeze: Callable[[], None], module: weakref.ref[ModuleType], exits_with_1: bool
+    ) -> None:
         self._frozen, self._unfreeze, self._module = frozen, unfreeze, module
+        self._exits_with_1 = exits_with_1
 
     def __del__(self) -> None:
         objects = gc.get_objects()
@@ -75,6 +81,45 @@ class _DecideWhenFreed:
         # The C library runs these newest first, and gives `_exit` the real status.
         for function in (_libc._exit, _libc.fcloseall):
             _libc.on_exit(function, None)
+        if self._exits_with_1:
+            os.register_at_fork(after_in_child=_ExitWhenFreed())
+
+
+class _ExitWhenFreed:
+    """Python frees its fork hooks once it has cleared every module and thread, and flushed the standard streams."""
+
+    def __init__(self) -> None:
+        # The built-in names are gone by then, and this module's may be.
+        self._collect, self._exit = gc.collect, _libc.exit
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        self._collect()
+        self._exit(1)
+
+
+def _will_exit_with_1() -> bool:
+    """True after an uncaught error, if no code of the script's has had a chance to choose another status."""
+    if not (outcome.raised and isinstance(getattr(sys, "last_value", None), Exception)):
+        return False
+    hook: Any = getattr(sys, "excepthook", None)
+    # `init_process_group` wraps the hook that it finds.
+    while type(hook) is FunctionType and hook.__module__ == "torch.distributed.distributed_c10d":
+        hook = next((cell.cell_contents for cell in hook.__closure__ or () if callable(cell.cell_contents)), None)
+    if hook is not sys.__excepthook__ or outcome.requested_code is not None or sys.flags.inspect:
+        return False
+    # Python exits with 120 if it cannot flush these.
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
+        return False
+    try:
+        for stream in streams:
+            stream.flush()
+    except (AttributeError, OSError, ValueError):
+        return False
+    return True
 
 
 def _has_own_native_code(frozen: FrozenObjects) -> bool:

@@ -422,6 +422,33 @@ def test_a_survivor_with_nothing_left_to_finalize_does_not_free_the_libraries(la
     assert job.log(0, attempt=1).read_text() == "full exit\n"
 
 
+# It prints to stderr as the very last thing that Python does.
+AT_PYTHONS_END = "import ctypes; ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).malloc_stats)"
+HOOK_THAT_EXITS = "leave = lambda: exec('raise SystemExit(7)'); sys.excepthook = lambda *_: leave()"
+
+
+@pytest.mark.parametrize(
+    ("more", "error", "status"),
+    [
+        ("pass", "ValueError", 1),
+        ("pass", "KeyboardInterrupt", -signal.SIGINT),
+        ("pass", "SystemExit(5)", 5),
+        (HOOK_THAT_EXITS, "ValueError", 7),
+    ],
+    ids=["an error", "an interrupt", "an exit", "a hook that exits"],
+)
+def test_a_survivor_skips_pythons_last_work_only_if_its_status_is_certain(lab, library, more, error, status):
+    library(AT_PYTHONS_END, "timm")
+    script = SURVIVOR.format(f"{more}; import signal; signal.signal(15, lambda *_: exec('raise {error}'))")
+    job = lab.run("--nproc-per-node", 2, "--max-restarts", 1, lab.file("job.py", script))
+    assert [entry["status"] for entry in job.events("process_exited")] == [1, status, 0, 0]
+    if more != HOOK_THAT_EXITS:  # Python then never frees the script's objects.
+        assert sorted(job.log(0).read_text().splitlines()) == ["atexit", "destructor", "generator"]
+        assert ((lab / "plain").read_text(), gzip.decompress((lab / "packed").read_bytes())) == ("kept", b"kept too")
+    stderr = job.log(0, "stderr").read_text()
+    assert ("Arena" in stderr, "Exception ignored" in stderr) == (status != 1, False)
+
+
 def test_a_library_that_adds_packages_to_the_path_is_preloaded_once(lab, library):
     lab.file("site-packages/timm/vendor/extra-1.dist-info/METADATA", "")
     library(
