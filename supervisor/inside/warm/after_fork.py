@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG, _PR_SET_MM, _PR_SET_MM_MAP = 1, 35, 14
 _RLIMIT_LOCKS = 10
-_MOST_DESCRIPTORS = 12
+#: As many as the supervisor has forked ahead in one request.
+_MOST_DESCRIPTORS = 16
 #: Together less than the supervisor waits for a fork.
 _FORK_TRIES, _FORK_PAUSE = 200, 0.1
 _libc = ctypes.CDLL(None)
@@ -50,17 +51,22 @@ def fork() -> int:
     return os.fork()
 
 
-def reparent_to(supervisor: int) -> None:
-    """Become a child of the supervisor, which is the nearest subreaper."""
+def fork_orphans(descriptors: list[int], supervisor: int) -> int:
+    """Fork once for each descriptor, and exit. Each fork returns its own, once the supervisor has adopted it."""
     first_fork = os.getpid()
-    if fork():
-        os._exit(0)
+    while fork():
+        os.close(descriptors.pop(0))
+        if not descriptors:
+            os._exit(0)
+    for other in descriptors[1:]:
+        os.close(other)
     os.setsid()
     while os.getppid() == first_fork:
         time.sleep(0.0003)
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != supervisor:
         os._exit(1)
+    return descriptors[0]
 
 
 def apply_request(request: dict[str, Any], descriptors: Sequence[int], supervisor_socket: c_socket.socket) -> None:

@@ -73,22 +73,23 @@ class Template:
                 if not (kind := self._socket.recv(32, c_socket.MSG_PEEK)):
                     os._exit(0)
                 self._preloader.check_files(kind)
-            (descriptor,) = after_fork.receive(self._socket)
+            descriptors = after_fork.receive(self._socket)
             if kind.isdigit():
                 self._config["taught"] = int(kind)
-                self._history.read(descriptor)
+                self._history.read(descriptors[0])
                 self._learn()
             elif fork := after_fork.fork():
                 self._forks.append(fork)
                 self._config["starts"] = 0
-                os.close(descriptor)
+                for descriptor in descriptors:
+                    os.close(descriptor)
             else:
-                self._become_rank(c_socket.socket(fileno=descriptor))
+                self._become_rank(descriptors)
                 return
             self._reap(until_asked=True)
 
     def _reap(self, until_asked: bool) -> None:
-        """Each fork forks again and exits, so that the supervisor adopts the second one."""
+        """Each fork forks again and exits, so that the supervisor adopts its forks."""
         with contextlib.suppress(ChildProcessError):
             while self._forks and not (until_asked and select.select([self._socket], [], [], 0)[0]):
                 os.waitpid(self._forks.pop(), 0)
@@ -102,9 +103,9 @@ class Template:
         modules = len(sys.modules) + len(self._preloader.graph.modules)
         self._send(ready=True, modules=modules, left_out=self._preloader.left_out())
 
-    def _become_rank(self, supervisor_socket: c_socket.socket) -> None:
+    def _become_rank(self, sockets: list[int]) -> None:
         self._socket.close()
-        after_fork.reparent_to(self._supervisor)
+        supervisor_socket = c_socket.socket(fileno=after_fork.fork_orphans(sockets, self._supervisor))
         self._frozen.unfreeze_main()
         made_at = time.monotonic()
         body, *descriptors = after_fork.receive(supervisor_socket) or os._exit(0)

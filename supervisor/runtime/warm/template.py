@@ -137,11 +137,15 @@ class Template:
     def fork_ahead(self, count: int, attempt: int) -> None:
         """For a restart, while the last attempt's processes are still ending."""
         self.send_reports()
-        with contextlib.suppress(OSError):
-            while self._socket and not self.cold and len(self._forked_ahead) < min(count, _MOST_FORKED_AHEAD):
+        if self._socket is None or self.cold:
+            return
+        with contextlib.suppress(OSError), contextlib.ExitStack() as closing:
+            far_ends = []
+            while len(self._forked_ahead) < min(count, _MOST_FORKED_AHEAD):
                 self._forked_ahead.append(fork := Fork())
-                with fork.far_end:
-                    socket.send_fds(self._socket, [b"ahead %d" % attempt], [fork.far_end.fileno()])
+                far_ends.append(closing.enter_context(fork.far_end).fileno())
+            if far_ends:
+                socket.send_fds(self._socket, [b"ahead %d" % attempt], far_ends)
 
     async def _instruct(
         self, fork: Fork, request: Mapping[str, object], descriptors: Sequence[int], order: bytes = b""
