@@ -87,6 +87,11 @@ class Baseline:
             if libraries.namespace_of(module).get("__name__") != "__main__" and not libraries.is_probe(name):
                 self.group_of(name).add(name, module)
 
+    def prepare(self) -> None:
+        """In the template, once it has loaded what it will."""
+        self.standard.prepare()
+        self.installed.prepare()
+
     def swapped(self, among: Collection[str] | None = None) -> list[str]:
         """The modules that have been replaced in `sys.modules`."""
         known = self.modules

@@ -67,7 +67,7 @@ class ConflictFinder:
                     if not isinstance(reason, PossibleConflict):
                         return layer, reason
                     possible = possible or (layer, reason)
-        return self.path_conflict(modules, layers, process.changes.path) or possible
+        return self.path_conflict(self._graph.sought_on_path(modules, layers), layers, process.changes.path) or possible
 
     def variable_conflicts(
         self, layer: Layer, differing: Collection[str], environment: Mapping[str, str], together: Collection[Layer]
@@ -82,9 +82,7 @@ class ConflictFinder:
             if not is_launchers and name not in layer.variables and _may_read(layer, name):
                 yield PossibleConflict(f"it may read {name} when it is imported, and that has another value here")
 
-    def path_conflict(self, modules: list[str], layers: list[Layer], path: list[str]) -> tuple[Layer, str] | None:
-        sought = {name: self._graph.layer_of[name] for name in modules if "." not in name}
-        sought |= {name: layer for layer in layers for name in layer.missed if "." not in name}
+    def path_conflict(self, sought: dict[str, Layer], layers: list[Layer], path: list[str]) -> tuple[Layer, str] | None:
         to_look_up = set()
         if [folder for folder in dict.fromkeys(path) if folder in self._folders] != list(self._folders):
             to_look_up = set(sought)

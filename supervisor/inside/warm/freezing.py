@@ -16,7 +16,7 @@ from .. import listener
 from ..compat.cpython import FINALIZER_TABLE, finalization
 from ..compat.cpython.threads import count_other_threads
 from ..compat.torch.state import UNREGISTER_OPERATORS
-from . import fork_safety
+from . import fork_safety, holes
 from .finalizers import still_to_finalize
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", bool)
@@ -42,7 +42,11 @@ class FrozenObjects:
         modules = {**sys.modules, **hidden}
         self._postpone_unregistering(modules)
         self._freeze(gc.get_objects(), modules.values())
+        del modules
         self.shared_libraries = fork_safety.shared_libraries()
+        # This empties Python's lists of free objects. They are scattered, and a fork would copy a page for each.
+        gc.collect()
+        holes.fill()
         _malloc_trim(0)
 
     def unfreeze_main(self) -> None:

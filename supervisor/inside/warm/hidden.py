@@ -162,7 +162,7 @@ class HiddenLayers:
     def _show(self, modules: list[str], layers: list[Layer]) -> None:
         fresh = [layer for layer in layers if layer not in self._done]
         bindings = filter(None, map(self._graph.bindings.get, modules))
-        repeats = [effect for name, effect in self._graph.repeats.items() if name in modules]
+        repeats = filter(None, map(self._graph.repeats.get, modules))
         effects = in_order([*(each for layer in fresh for each in layer.effects), *bindings, *repeats])
         self._done.update(fresh)
         self._hidden.difference_update(modules)

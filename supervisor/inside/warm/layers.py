@@ -104,6 +104,11 @@ class ImportGraph:
         self.bindings.clear()
         self.repeats.clear()
 
+    def sought_on_path(self, modules: Iterable[str], layers: list[Layer]) -> dict[str, Layer]:
+        """The top-level names that importing these modules looks for, whether it finds them or not."""
+        found = {name: self.layer_of[name] for name in modules if "." not in name}
+        return found | {name: layer for layer in layers for name in layer.missed if "." not in name}
+
     def layers_of(self, names: list[str]) -> list[Layer]:
         return list(dict.fromkeys(map(self.layer_of.__getitem__, names)))
 

@@ -11,7 +11,7 @@ from . import libraries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
     from typing import Any
 
 MODULE, CLASS, OBJECT, TABLE = "module", "class", "object", "table"
@@ -75,6 +75,8 @@ class Namespaces:
         self._spaces: list[Namespace] = []
         self._containers: list[object] = []
         self._places, self._counters = memory.numbers(), memory.numbers()
+        #: Reads the first counters, those that `prepare` has put in order.
+        self._read_prepared: Callable[[], Any] = memory.numbers
         self._known: set[object] = set()
         self._differing: dict[Namespace, list[str]] = {}
 
@@ -94,13 +96,30 @@ class Namespaces:
                 self._add_data(name, key, value)
         self._counters += memory.read_counters(self._places[first:], self._containers[first:])
 
+    def prepare(self) -> None:
+        """In the template. Ordered by address, the counters can be read in one call."""
+        if not memory.has_counters:
+            return
+        # A table that has several names has one place, so all but one of them go last.
+        by_place = {place: position for position, place in enumerate(self._places)}
+        order = [by_place[place] for place in sorted(by_place)]
+        order += sorted(set(range(len(self._spaces))).difference(order))
+        self._spaces, self._containers = [self._spaces[at] for at in order], [self._containers[at] for at in order]
+        self._places = memory.numbers(self._places[at] for at in order)
+        self._counters = memory.numbers(self._counters[at] for at in order)
+        for position, space in enumerate(self._spaces):
+            space.position = position
+        self._read_prepared = memory.reader_of(self._places[: len(by_place)])
+
     def differences(self) -> list[tuple[Namespace, str]]:
         """The names that are not as in the baseline."""
-        counters = memory.read_counters(self._places, self._containers)
+        counters = self._read_prepared()
+        counters += memory.read_counters(self._places[len(counters) :], self._containers[len(counters) :])
         for first in range(0, len(counters), _CHUNK):
             if counters[first : first + _CHUNK] != self._counters[first : first + _CHUNK]:
-                for space in self._spaces[first : first + _CHUNK]:
-                    if counters[space.position] != self._counters[space.position]:
+                for position in range(first, min(first + _CHUNK, len(counters))):
+                    if counters[position] != self._counters[position]:
+                        space = self._spaces[position]
                         self._differing[space] = space.differing_keys()
         self._counters = counters
         return [(space, key) for space, keys in self._differing.items() for key in keys]
@@ -137,6 +156,7 @@ class Namespaces:
     def release(self) -> None:
         for held in (self._spaces, self._containers, self._differing):
             held.clear()
+        self._read_prepared = memory.numbers
         self._places, self._counters = memory.numbers(), memory.numbers()
 
     def _add_class(self, module: str, name: str, kind: type) -> None:

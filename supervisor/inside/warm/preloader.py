@@ -90,6 +90,7 @@ class Preloader:
         # Only now, since a library may have added to the path.
         self.conflict_finder = ConflictFinder(self.graph, sys.path, self._varying)
         self._leading_conflict_finder = ConflictFinder(self.visible, sys.path, self._varying)
+        self._leading_sought = self.visible.sought_on_path(self.visible.modules, self.visible.layers)
         self.baseline = Baseline()
         self.hidden = HiddenLayers(self.graph, self.baseline, self.conflict_finder)
         self._environment = environment()
@@ -111,6 +112,7 @@ class Preloader:
         rejected |= self._rejected_entries()
         for by_name in (sys.modules, self.baseline.modules):
             pack_keys(by_name)
+        self.baseline.prepare()
         findings.stamps = self._stamps() | findings.stamps
         if rejected:
             findings.excluded = rejected | findings.excluded
@@ -128,8 +130,8 @@ class Preloader:
         if start_id and start_id != self._checked_start_id:
             stamps, self._checked_start_id = stamps | self.history.findings.stamps, start_id
         path = list(map(os.path.abspath, sys.path))
-        modules, layers = list(self.visible.modules), self.visible.layers
-        if not is_current(stamps) or self._leading_conflict_finder.path_conflict(modules, layers, path):
+        conflict = self._leading_conflict_finder.path_conflict(self._leading_sought, self.visible.layers, path)
+        if conflict or not is_current(stamps):
             self.history.forget_findings()
             raise StartOver
 

@@ -13,7 +13,7 @@ from .importing import import_unlisted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
     from typing import Any
 
 _WORD = 8
@@ -63,6 +63,13 @@ has_counters = _counters_move()
 def read_counters(places: Sequence[int], containers: Sequence[Any]) -> Any:
     """One number for each container, which changes when the container does."""
     return numbers(map(_words.__getitem__, places) if has_counters else map(_summary, containers))
+
+
+def reader_of(places: Sequence[int]) -> Callable[[], Any]:
+    """As `read_counters` for places that rise, and several times as quick. Only if `has_counters`."""
+    gaps = (_WORD * (place - before - 1) for before, place in zip((-1, *places), places))
+    unpack = import_unlisted("_struct").Struct("=" + "".join(f"{gap}xQ" for gap in gaps)).unpack_from
+    return lambda: numbers(unpack(_words))
 
 
 def numbers(values: Iterable[int] = ()) -> Any:

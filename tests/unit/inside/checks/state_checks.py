@@ -270,6 +270,13 @@ def check_that_counters_follow_their_containers():
         assert [each for each in range(3) if memory.read_counters(places, containers)[each] != before[each]] == [index]
 
 
+def check_reading_many_counters_at_once():
+    if memory.has_counters:
+        containers = sorted(({"a": 1}, [1, 2], {1, 2, 3}, vars(os)), key=id)
+        places = memory.numbers(map(memory.counter_of, containers))
+        assert memory.reader_of(places)() == memory.read_counters(places, containers)
+
+
 def check_classes():
     kind = type("Kind", (), {})
     assert (memory.is_heap_type(kind), memory.is_heap_type(int)) == (True, False)
