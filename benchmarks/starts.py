@@ -67,7 +67,9 @@ def faster(name, ours, theirs, target=None):
     )
 
 
-def compare(bench, title, script, ranks, runs=1, targets=(None,) * 4):
+def compare(bench, title, script, ranks, runs=1, targets=()):
+    """`targets` may have a ratio for `restart`, `first_restart`, `launch`, `first_launch` and `memory`."""
+    target = dict(targets).get
     empty, ours, theirs = [], [], []
     for _ in range(runs):
         shutil.rmtree(bench.folder / "cache", ignore_errors=True)
@@ -76,31 +78,37 @@ def compare(bench, title, script, ranks, runs=1, targets=(None,) * 4):
         theirs.append(measure_job(bench, TORCHRUN, script, ranks, crashes=1))
     launch, memory = ([median(run[field] for run in side) for side in (ours, theirs)] for field in (0, 1))
     first, later, peers = (median(seconds for run in side for seconds in run[2]) for side in (empty, ours, theirs))
-    yield faster(f"{title}: SIGKILL to the next step", later, peers, targets[0])
-    yield faster(f"{title}: the same, the first time in its very first run", first, peers, targets[0])
-    yield faster(f"{title}: launch to first step", *launch, targets[1])
-    yield faster(f"{title}: the same with an empty cache", median(run[0] for run in empty), launch[1], targets[2])
+    yield faster(f"{title}: SIGKILL to the next step", later, peers, target("restart"))
+    yield faster(f"{title}: the same, the first time in its very first run", first, peers, target("first_restart"))
+    yield faster(f"{title}: launch to first step", *launch, target("launch"))
+    yield faster(
+        f"{title}: the same with an empty cache", median(run[0] for run in empty), launch[1], target("first_launch")
+    )
     ratio = memory[1] / memory[0]
     sizes = (f"{each:.0f} MiB" for each in memory)
     yield Figure(
         f"{title}: memory (PSS)",
         *sizes,
         f"{ratio:.1f}x smaller",
-        f"{targets[3]}x" * bool(targets[3]),
-        ratio >= (targets[3] or 0),
+        f"{target('memory')}x" * bool(target("memory")),
+        ratio >= target("memory", 0),
     )
 
 
 def restart(bench):
-    yield from compare(bench, "4 ranks", "ddp.py", 4, runs=3, targets=(20, 2.5, 1.3, 2.5))
+    targets = {"restart": 20, "first_restart": 20, "launch": 2.5, "first_launch": 1.3, "memory": 2.5}
+    yield from compare(bench, "4 ranks", "ddp.py", 4, runs=3, targets=targets)
 
 
 def one_rank_for_each_core(bench):
     """The usual setup. Also times a restart in a job's first run, when nothing is known about its imports."""
     ranks = len(os.sched_getaffinity(0))
     title = f"{ranks} ranks on {ranks} cores"
-    yield from compare(bench, title, "ddp.py", ranks, runs=3, targets=(20, None, 1.3, None))
-    yield from compare(bench, f"{title}, Trainer and datasets", "transformers_ddp.py", ranks, targets=(10, *[None] * 3))
+    targets = {"restart": 35, "first_restart": 20, "first_launch": 1.3}
+    yield from compare(bench, title, "ddp.py", ranks, runs=3, targets=targets)
+    yield from compare(bench, f"{title}, Lightning", "lightning_ddp.py", ranks, targets={"restart": 20})
+    targets = {"restart": 10, "first_restart": 10}
+    yield from compare(bench, f"{title}, Trainer and datasets", "transformers_ddp.py", ranks, targets=targets)
 
 
 def more_ranks(bench):
