@@ -93,7 +93,9 @@ class Leader:
     def post(self, question: Question, now: float) -> None:
         if (key := (question.asker, question.number)) not in self._asked_at:
             self._asked_at[key] = now
-            self._board.questions = (*self._board.questions, question)
+            for earlier in filter(question.replaces, self._board.questions):
+                del self._asked_at[earlier.asker, earlier.number]
+            self._board.questions = (*(each for each in self._board.questions if not question.replaces(each)), question)
 
     def lose(self, node_id: str) -> None:
         self._gone.add(node_id)

@@ -17,6 +17,8 @@ from ..plan.values import MAX_PROCESSES
 Name = Annotated[str, Meta(max_length=255)]
 Count = Annotated[int, Meta(ge=0, le=MAX_PROCESSES)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
+#: Kinds of question that are asked every few seconds for as long as a job runs. Only the newest matters.
+_PERIODIC = ("tracks", "waits")
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -110,6 +112,9 @@ class Question(Struct, frozen=True, kw_only=True, tag="question"):
     number: int
     what: Name
     details: dict[str, Any] = {}
+
+    def replaces(self, earlier: "Question") -> bool:
+        return self.what in _PERIODIC and (self.asker, self.what) == (earlier.asker, earlier.what)
 
 
 class Answer(Struct, frozen=True, kw_only=True, tag="answer"):

@@ -13,6 +13,9 @@ from .leader import Leader
 from .messages import Answer, Board, Message, Question, Report
 from .stores.base import LEADER
 
+#: A leader of an earlier release keeps every question for a node timeout, until its board is too long for the store.
+_MOST_UNREPLACED = 12
+
 
 class Outbox(Protocol):
     def send(self, to: str, text: str) -> None: ...
@@ -85,7 +88,9 @@ class Node:
             self._outbox.send(LEADER, self._encode(stamped))
 
     def ask(self, question: Question, now: float) -> None:
-        self._unposted.append((question, now))
+        if self.board and sum(map(question.replaces, self.board.questions)) >= _MOST_UNREPLACED:
+            return
+        self._unposted = [*(each for each in self._unposted if not question.replaces(each[0])), (question, now)]
         self._post(question, now)
 
     def _post(self, question: Question, now: float) -> None:

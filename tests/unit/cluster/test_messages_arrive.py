@@ -120,3 +120,23 @@ def test_a_question_outlives_its_leader_and_is_posted_once(reached_the_old_leade
         new.on_mail(text, 1.0)
     new.decide(1.0)
     assert CODEC.decode(new.boards[-1]).questions == (QUESTION,)
+
+
+def test_comparisons_of_the_ranks_do_not_pile_up_on_the_board():
+    """Other questions stay for a node timeout, which may be a day."""
+    leader = leader_of()
+    leader.ask(QUESTION, 0.0)
+    for number in range(2, 40):
+        leader.ask(Question(asker="a", number=number, what=("tracks", "waits")[number % 2]), 0.0)
+        leader.decide(0.0)
+    assert [each.number for each in CODEC.decode(leader.boards[-1]).questions] == [1, 38, 39]
+
+
+def test_nor_on_the_board_of_an_earlier_release():
+    node, board = Wired("b"), Board(job="job", sites=(Site(id="b", host="h", address="h", counts={"rank": 1}),))
+    for number in range(100):
+        node.on_board(CODEC.encode(board), 0.0)
+        node.sent.clear()
+        node.ask(Question(asker="b", number=number, what="tracks"), 0.0)
+        board.questions, board.version = (*board.questions, *map(CODEC.decode, node.sent)), board.version + 1
+    assert 3 < len(board.questions) < 20
