@@ -37,7 +37,7 @@ class MadeUpJob:
             self.add(start + 2, j.GroupProgressed())
         first, last = steps or (None, None)
         if first is not None:
-            self.add(start + 2, j.StartStepLearnt(number, first))
+            self.add(start + 2, j.StartStepLearnt(number, first, self.role))
         for name in names if end else ():
             is_culprit = name["rank"] == culprit
             self.add(end - is_culprit, j.ProcessExited(name, int(is_culprit), last))
@@ -51,6 +51,7 @@ class MadeUpJob:
     def sample(self, times, node=0, ranks=None, **measures):
         """Each measure is a number, or a function of the rank and the time."""
         measures = {"step": 1, "memory": 500 * MIB, "rate": 2} | measures
+        measures.setdefault("allocated", measures["memory"])
         for at in times:
             samples = [
                 Sample(rank, **{name: each(rank, at) if callable(each) else each for name, each in measures.items()})

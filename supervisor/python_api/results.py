@@ -64,9 +64,11 @@ class Health(Fields):
     """A rank's latest sample. None is unknown."""
 
     time: float
+    seconds: float
     attempt: int
     step: int | None
     memory: int | None
+    allocated: int | None
     cpu: float | None
     rate: float | None
     waited: float | None

@@ -64,4 +64,4 @@ def health_json(lines: Iterable[NodeHealth]) -> list[dict[str, Any]]:
 def sample_json(line: NodeHealth, sample: Sample) -> dict[str, Any]:
     fields = msgspec.structs.asdict(sample)
     del fields["rank"]
-    return {"time": line.time, "attempt": line.attempt, **fields}
+    return {"time": line.time, "seconds": line.seconds, "attempt": line.attempt, **fields}

@@ -1,5 +1,7 @@
 """Stalls, stragglers and lost steps, over the whole of a job. Times are seconds from its start."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from ..core.records import journal as j
@@ -26,6 +28,27 @@ class Stalls:
             ends = _ends_of_attempts(report)
             spans += [(at, max(at, ends.get(attempt, at))) for attempt, at in unended.items() if at is not None]
         return spans
+
+
+class Steps:
+    """Each attempt's first and last step. Roles count differently, so the first role that tells its step is used."""
+
+    def __init__(self) -> None:
+        #: By role, and then by attempt.
+        self._starts: dict[str, dict[int, int]] = defaultdict(dict)
+        self._lasts: dict[str, dict[int, int]] = defaultdict(dict)
+
+    def begin(self, attempt: int, role: str, step: int) -> None:
+        self._starts[role].setdefault(attempt, step)
+
+    def reach(self, attempt: int, role: str, *steps: int | None) -> None:
+        if known := [each for each in (self._lasts[role].get(attempt), *steps) if each is not None]:
+            self._lasts[role][attempt] = max(known)
+
+    def of(self, attempt: int, roles: Sequence[Entry]) -> tuple[int | None, int | None]:
+        for name in (role["name"] for role in roles if role["name"] in self._starts):
+            return self._starts[name].get(attempt), self._lasts[name].get(attempt)
+        return None, max((each[attempt] for each in self._lasts.values() if attempt in each), default=None)
 
 
 def straggling_ranks(report: Entry) -> list[dict[str, Any]]:

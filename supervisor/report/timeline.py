@@ -15,7 +15,7 @@ from ..core.records.state_journal import StateResumed
 from .condition import condition
 from .health import health_json
 from .record import JobRecord
-from .setbacks import Stalls, count_lost_steps
+from .setbacks import Stalls, Steps, count_lost_steps
 from .time_spent import time_spent
 
 REPORT_VERSION = 1
@@ -89,9 +89,6 @@ class Attempt(Struct, kw_only=True):
     #: Of the restart that followed it.
     recovery: Recovery | None = None
 
-    def reach(self, *steps: int | None) -> None:
-        self.last_step = max((each for each in (self.last_step, *steps) if each is not None), default=None)
-
 
 class Timeline:
     def __init__(
@@ -110,6 +107,7 @@ class Timeline:
         self._attempts: dict[int, Attempt] = {}
         self._agreed_at: dict[int, float] = {}
         self._stalls = Stalls()
+        self._steps = Steps()
         #: The samples of all nodes, on the first one's clock, in seconds since 1970.
         self.health: list[NodeHealth] = []
         for number, journal in enumerate(journals):
@@ -118,6 +116,9 @@ class Timeline:
             self._fold(records, offset)
             self._add_health(health[number] if health else (), 0 if offset is None else offset + self.job.started)
         self.attempts = [self._attempts[number] for number in sorted(self._attempts)]
+        for attempt in self.attempts:
+            start, attempt.last_step = self._steps.of(attempt.number, self.job.roles)
+            attempt.start_step = start if attempt.resumed_step is None else attempt.resumed_step
         until = now if now and self.job.outcome is None else self.job.updated
         # The journal of a job that crashed may have been quiet for days.
         until = max([until, *(line.time for line in self.health if self.job.outcome is None)])
@@ -146,12 +147,12 @@ class Timeline:
         return report | condition(report, status["warnings"])
 
     def _add_health(self, lines: Iterable[NodeHealth], shift: float) -> None:
-        latest = self._attempts.get(max(self._attempts, default=0))
+        latest = max(self._attempts, default=0)
         for line in lines:
             self.health.append(replace(line, time=round(line.time + shift, 3)))
             # An attempt that still runs, or whose supervisor was killed, has no exits to give its last step.
-            if latest and line.attempt == latest.number:
-                latest.reach(*(each.step for samples in line.samples.values() for each in samples))
+            for role, samples in line.samples.items() if line.attempt == latest else ():
+                self._steps.reach(latest, role, *(each.step for each in samples))
 
     def _offset_of(self, records: Iterable[Record]) -> float:
         """From that node's clock to the job's. All nodes learn of a round within milliseconds of each other."""
@@ -183,7 +184,9 @@ class Timeline:
                         setattr(life, _MOMENTS[type(record)], at)
                         if isinstance(record, j.ProcessExited):
                             life.status, life.step = record.status, record.step
-                            self._attempts[life.attempt].reach(record.step if life.kind == "rank" else None)
+                            self._steps.reach(life.attempt, life.role, record.step if life.kind == "rank" else None)
+                    case j.StartStepLearnt(number, step, role):
+                        self._steps.begin(number, role, step)
                     case j.AttemptFailed(number, verdict):
                         self._attempts[number].culprit = msgspec.to_builtins(verdict.culprit)
                     # Every node records these.
@@ -235,9 +238,6 @@ def _follow(attempt: Attempt, record: Record, at: float) -> None:
             attempt.ready = max(attempt.ready or 0, at)
         case StateResumed(step, lost):
             attempt.resumed_step, attempt.steps_lost = step, lost
-            attempt.start_step = step
-        case j.StartStepLearnt(step=step) if attempt.start_step is None:
-            attempt.start_step = step
         case j.GroupProgressed():
             attempt.first_step = _earliest(attempt.first_step, at)
         case j.GroupHung() | j.NodeLost():

@@ -18,6 +18,8 @@ _LARGEST_TO_ASK = 2 * 2**30
 
 class Usage(Struct, frozen=True):
     memory: int
+    #: Without the pages of files.
+    allocated: int
     #: Percent of a core.
     cpu: float
     pids: frozenset[int]
@@ -65,7 +67,8 @@ class TreeMeter:
             if each.is_fork and each.pid != self._root
         }
         own = sum(max(0, each.anonymous - self._shared.get(key, (0,))[0]) for key, each in self._seen.items())
-        return Usage(own + max(each.mapped for each in found.values()), 100 * cpu, frozenset(found))
+        mapper = max(found.values(), key=lambda each: each.mapped)
+        return Usage(own + mapper.mapped, own + _shared_memory_of(mapper.pid), 100 * cpu, frozenset(found))
 
     def stalest_fork(self, spared: Collection[int]) -> tuple[float, tuple[int, int]] | None:
         """When it was last asked about, and the fork. It is never one of `spared`, nor a large one."""
@@ -99,3 +102,8 @@ def _read(pid: int) -> _Process | None:
     resident, mapped = int(pages[1]) * _PAGE, int(pages[2]) * _PAGE
     ticks, is_fork = sum(map(int, fields[11:15])), bool(int(fields[6]) & _FORKED)
     return _Process(pid, int(fields[1]), int(fields[19]), ticks, is_fork, resident - mapped, mapped)
+
+
+def _shared_memory_of(pid: int) -> int:
+    found = re.search(rb"^RssShmem:\s+([0-9]+)", procfs.read(f"/proc/{pid}/status"), re.MULTILINE)
+    return 1024 * int(found[1]) if found else 0

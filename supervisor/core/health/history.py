@@ -111,6 +111,7 @@ def _group_track(group: GroupCount, index: int, reports: Sequence[_Report], pipe
     gone_on = (abs(each.done - each.done_then[index]) >= _STEPS_TO_GO_ON for each in reports)
     return GroupTrack(
         _key(group),
+        group.size,
         _as_increases([each.begun[index] for each in reports]),
         sum(1 << tick for tick, has in enumerate(gone_on) if has),
         any(_share_several(group, each) for each in pipes),
@@ -118,8 +119,8 @@ def _group_track(group: GroupCount, index: int, reports: Sequence[_Report], pipe
 
 
 def _key(group: GroupCount) -> str:
-    """Groups of one name have no member in common."""
-    return f"{group.name}/{group.ranges[0][0] if group.ranges else ''}"
+    """In one world, groups of one name have no member in common."""
+    return f"{group.name}/{group.ranges[0][0] if group.ranges else ''}/{group.size}"
 
 
 def _share_several(one: GroupCount, other: GroupCount) -> bool:

@@ -44,7 +44,7 @@ def _merged(lines: Sequence[NodeHealth]) -> NodeHealth:
 def summed_up(samples: Sequence[tuple[float, Sample]]) -> dict[str, float | None]:
     """The most memory, and the means of the other figures. Each sample comes with the seconds that it stands for."""
     means = {name: _mean(samples, name) for name in ("cpu", "rate", "waited", "gpu")}
-    return means | {name: _most(samples, name) for name in ("memory", "gpu_memory")}
+    return means | {name: _most(samples, name) for name in ("memory", "gpu_memory", "allocated")}
 
 
 def _most(samples: Sequence[tuple[float, Sample]], name: str) -> float | None:

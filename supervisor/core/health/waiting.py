@@ -40,7 +40,10 @@ def waits_of(tracks: Sequence[Track], clock_error: float) -> dict[int, Waits]:
                 groups[group.key][place] = group
     found: dict[int, Waits] = defaultdict(Waits)
     held_up: dict[int, set[int]] = defaultdict(set)
-    for members in (each for each in groups.values() if len(each) > 1):
+    for members in groups.values():
+        # More members than it has means separate worlds, such as those of two torchruns inside the job.
+        if not 1 < len(members) <= min(each.size for each in members.values()):
+            continue
         # A rank whose counts are read late seems to be ahead.
         margin = _LEAST_LAG + clock_error + median_high(tracks[place].delay for place in members)
         may_blame = not any(each.spans_stages for each in members.values())

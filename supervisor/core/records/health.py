@@ -19,6 +19,8 @@ class Sample(Struct, frozen=True, array_like=True):
     #: Percent of the time for which its GPUs were busy.
     gpu: float | None = None
     gpu_memory: int | None = None
+    #: `memory` less the pages of mapped files, which grow as a data set is read and which the kernel can drop.
+    allocated: int | None = None
 
 
 class NodeHealth(Struct, frozen=True, kw_only=True):
@@ -38,6 +40,7 @@ class GroupTrack(Struct, frozen=True, array_like=True):
     """A rank's count of the collectives that it has begun in one process group."""
 
     key: str
+    size: int
     #: By tick. The first is a count, and the rest are increases, which keeps messages short.
     begun: list[int]
     #: A bit for each tick at which the rank had gone on with its work since the last of them, and so was not waiting.

@@ -221,10 +221,11 @@ class StragglerRecovered(Record, tag="straggler_recovered"):
 
 
 class StartStepLearnt(Record, tag="start_step"):
-    """The steps that were done before the attempt began. The last that it reached is in ProcessExited."""
+    """The steps that a role had done before the attempt began. The last that it reached is in ProcessExited."""
 
     attempt: int
     step: int
+    role: str
 
 
 class RanksLeftEarly(Record, tag="ranks_left_early"):

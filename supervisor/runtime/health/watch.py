@@ -51,8 +51,8 @@ class HealthWatch:
         self._sampling: asyncio.Task[None] | None = None
         self._gap = self._due = self._sampled_at = 0.0
         self._attempt = 0
-        self._knows_start_step = self._is_over = False
-        self._ever_sampled = False
+        self._roles_with_start_step: set[str] = set()
+        self._is_over = self._ever_sampled = False
 
     def start(self) -> None:
         self._journal.listeners.append(self._on_record)
@@ -60,7 +60,7 @@ class HealthWatch:
     def _on_record(self, record: Record) -> None:
         match record:
             case j.AttemptStarted(attempt):
-                self._attempt, self._knows_start_step = attempt, False
+                self._attempt, self._roles_with_start_step = attempt, set()
                 self._gap = _FIRST_GAP_AFTER_A_RESTART if self._ever_sampled else _FIRST_GAP
                 self._comparer.begin(self._placement())
             case j.ProcessStarted(kind=Kind.RANK.value):
@@ -72,7 +72,7 @@ class HealthWatch:
                 self._finish()
 
     def _running(self) -> list[Member]:
-        return [each for each in ranks_among(self._members.values()) if each.tree.pid and each.tree.status is None]
+        return [each for each in ranks_among(self._members.values()) if _is_running(each)]
 
     def _set_timer(self) -> None:
         """Never later than it was set for, or a job that keeps restarting would have no samples."""
@@ -86,7 +86,8 @@ class HealthWatch:
 
     def _on_timer(self) -> None:
         self._timer, self._gap = None, min(2 * self._gap, _GAP)
-        if self._running():
+        # A launcher may be between two programs, and no record tells of the next one's start.
+        if any(each.role.kind is Kind.RANK and _is_running(each) for each in self._members.values()):
             self._sampling = asyncio.ensure_future(self._sample_and_go_on())
         else:
             self._sampled_at = 0.0
@@ -109,7 +110,7 @@ class HealthWatch:
                 self._note_start_step(rank)
                 rate, (busy, gpu_memory) = rank.reports.history.take_rate(now), gpus.get(rank, (None, None))
                 figures = used.memory, round(used.cpu, 1), brief(rate), rank.waited, brief(busy), gpu_memory
-                samples[rank] = Sample(rank.rank, rank.reports.step, *figures)
+                samples[rank] = Sample(rank.rank, rank.reports.step, *figures, used.allocated)
         if samples:
             line = self._write(samples)
             for rank, sample in samples.items():
@@ -131,9 +132,9 @@ class HealthWatch:
     def _note_start_step(self, member: Member) -> None:
         step = member.reports.counts.start_step
         is_current = member.role.kind is Kind.RANK and member.attempt == self._attempt
-        if step is not None and is_current and not self._knows_start_step:
-            self._knows_start_step = True
-            self._journal.record(j.StartStepLearnt(self._attempt, step))
+        if step is not None and is_current and member.role.name not in self._roles_with_start_step:
+            self._roles_with_start_step.add(member.role.name)
+            self._journal.record(j.StartStepLearnt(self._attempt, step, member.role.name))
 
     def _finish(self) -> None:
         self._is_over = True
@@ -145,3 +146,7 @@ class HealthWatch:
         ranks: Sequence[Member] = () if self._ever_sampled else ranks_among(self._members.values())
         if samples := {each: Sample(each.rank, each.reports.step) for each in ranks if each.tree.pid}:
             self._write(samples)
+
+
+def _is_running(member: Member) -> bool:
+    return bool(member.tree.pid) and member.tree.status is None

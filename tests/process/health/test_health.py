@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import signal
+import sys
 import urllib.request
 from statistics import median
 
@@ -12,7 +13,7 @@ import psutil
 from lock_step import LOCK_STEP, samples_of
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import ROOT, descendants, wait_for
+from harness import ROOT, descendants, role, wait_for
 from rankwarden.report.health import read_health
 from rankwarden.runs.folder import RunFolder
 
@@ -151,3 +152,51 @@ def test_each_rank_has_its_own_gpu_and_a_driver_that_hangs_stops_nothing(lab):
     assert await_sample(job, 0, lambda each: each.time > first.time and each.gpu is None).memory
     (lab / "end").touch()
     assert (job.wait().status, job.events("internal_error")) == (0, [])
+
+
+def test_pages_of_a_file_are_memory_but_are_not_allocated(lab):
+    script = lab.script("""
+        import mmap, rankwarden
+        with open(sys.executable, "rb") as file:
+            maps = [mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) for _ in range(1 + 2**26 // file.seek(0, 2))]
+        for each in maps:
+            each[::4096]
+        shared = mmap.mmap(-1, 2**25)
+        shared[::4096] = bytes(2**13)
+        rankwarden.heartbeat()
+        idle()
+    """)
+    job = lab.start(script)
+    sample = await_sample(job, 0, lambda each: each.step)
+    assert 32 * MIB < sample.allocated < sample.memory - 60 * MIB
+    job.signal(signal.SIGTERM).wait()
+
+
+def test_samples_go_on_after_a_pause_between_a_launchers_programs(lab):
+    lab.file("train.py", "import rankwarden, time; rankwarden.heartbeat(step=7); time.sleep(1000)")
+    lab.file("prepare.py", "import rankwarden, sys; rankwarden.ready(); sys.exit(0)")
+    # The pause outlasts the gap between two of the first samples.
+    programs = f"export PMI_RANK=0; {sys.executable} prepare.py; sleep 2.5; {sys.executable} train.py"
+    job = lab.start("--framework=horovod", "--no-python", "sh", "-c", programs)
+    await_sample(job, 0, lambda each: each.step == 7)
+    job.signal(signal.SIGTERM).wait()
+
+
+def test_steps_are_lost_only_in_the_role_that_tells_its_step(lab):
+    actor = """
+        import rankwarden
+        for _ in range(5000):
+            rankwarden.heartbeat()
+        sys.modules["_rankwarden_probe.progress"].report()
+        mark(f"acted{ATTEMPT}")
+    """
+    learner = """
+        import rankwarden
+        for step in range(1 + 10 * ATTEMPT, 14 + 10 * ATTEMPT):
+            rankwarden.heartbeat(step=step)
+        await_mark(f"acted{ATTEMPT}")
+        sys.exit(not ATTEMPT)
+    """
+    seen = report(lab, lab.up(role("actor", actor), role("learner", learner), max_restarts=1).wait())
+    assert [(each["start_step"], each["last_step"]) for each in seen["attempts"]] == [(0, 13), (10, 23)]
+    assert seen["steps_lost"] == 3

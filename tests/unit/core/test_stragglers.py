@@ -153,6 +153,19 @@ def test_a_collective_that_runs_in_the_background_keeps_no_rank_waiting():
     assert changes == [] and waited[1] < 0.1
 
 
+@pytest.mark.parametrize("other_size", [2, 3])
+def test_ranks_of_separate_worlds_do_not_wait_for_each_other(other_size):
+    """As when two roles each run a torchrun. Their default groups have one name."""
+    tracks = []
+    for role, size, pace in (("train", 2, 1), ("serve", other_size, 9)):
+        history = History()
+        for tick in range(ROUND):
+            groups = (GroupCount("0", ((0, size, 1),), pace * tick),)
+            history.add(tick * TICK, Counts(steps=pace * tick, groups=groups))
+        tracks += [history.track(role, rank, range(ROUND), 0) for rank in range(size)]
+    assert not any(each.waiting or each.awaited for each in waits_of(tracks, 0).values())
+
+
 def test_a_node_that_reads_its_counts_early_is_no_straggler():
     job, early = Job(2).run(data_parallel(lambda *_: 0.02), 60), lambda rank: 0.03 * rank
     assert job.stragglers(early=early) == [{1}]

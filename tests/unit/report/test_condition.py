@@ -6,6 +6,7 @@ import random
 import pytest
 
 from made_up_job import MIB, MadeUpJob
+from rankwarden.core.health.thinning import thinned
 from rankwarden.core.records import journal as j
 
 TIMES = range(5, 1000, 5)
@@ -52,6 +53,32 @@ def test_a_leak_in_every_rank_is_one_finding():
         "The memory of all 20 ranks grew steadily, which may be a leak: "
         "from 510 MiB to 2.0 GiB in 13 min 10 s for rank 19."
     ]
+
+
+def test_an_attempt_that_ended_while_it_loaded_did_not_leak():
+    job = MadeUpJob().attempt(0, 200, steps=None).attempt(200, 1000).finish(1000)
+    job.sample(TIMES, step=lambda rank, at: at if at > 400 else None, memory=lambda rank, at: min(at, 200) * 20 * MIB)
+    assert texts(job.report()) == []
+
+
+def test_reading_through_a_mapped_data_set_is_no_leak():
+    assert texts(sampled(memory=lambda rank, at: (500 + at) * MIB, allocated=400 * MIB).report()) == []
+
+
+def test_an_elastic_job_is_compared_only_at_one_size():
+    job = MadeUpJob(2).attempt(0, 700).sample(range(5, 700, 5), rate=4)
+    job.ranks = 4
+    assert texts(job.attempt(700, 1000).sample(range(705, 1000, 5), rate=2.5).finish(1000).report()) == []
+
+
+@pytest.mark.parametrize(("slow_for", "findings"), [(900, 0), (20_000, 1)])
+def test_the_last_minutes_of_a_long_job_count_for_no_more_than_their_time(slow_for, findings):
+    """They keep all their samples. The job ends with ten minutes of saving."""
+    end = 50_000
+    job = MadeUpJob(1).attempt(0, end + 600).finish(end + 600)
+    job.sample(range(5, end + 600, 5), rate=lambda rank, at: 4 if at < end - slow_for else 2 * (at < end))
+    job.health = thinned(job.health, 720)
+    assert len(texts(job.report())) == findings
 
 
 def test_a_rank_that_steps_slowly_is_named():

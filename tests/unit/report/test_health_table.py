@@ -11,7 +11,8 @@ from rankwarden.report.timeline import Timeline
 
 def test_of_many_ranks_the_slowest_and_the_one_that_leaks_are_shown():
     def sample(rank, minute):
-        return Sample(rank, minute, (500 + 10 * minute * (rank == 70)) * 2**20, rate=0.25 if rank == 40 else 2)
+        memory = (500 + 10 * minute * (rank == 70)) * 2**20
+        return Sample(rank, minute, memory, rate=0.25 if rank == 40 else 2, allocated=memory - 2**27)
 
     lines = [
         NodeHealth(time=60 * at, seconds=60, attempt=0, node=0, samples={"r": [sample(rank, at) for rank in range(99)]})
