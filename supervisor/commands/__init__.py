@@ -1,17 +1,20 @@
 """The command line. Each command parses its arguments and calls the layers below."""
 
+# ruff: noqa: E402
+
 import gc
 import importlib
 import os
 import sys
+
+# At Python's 700, a tenth of the time of our imports goes to collections that find nothing.
+gc.set_threshold(100_000)
 
 import click
 
 from ..plan.errors import PlanError, UserError
 from .help_sections import COMMANDS, write_sections
 
-#: At Python's 700, a tenth of the time of our imports goes to collections that find nothing.
-_OBJECTS_PER_COLLECTION = 100_000
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
 _COMMANDS = {
     "run": "run",
@@ -70,7 +73,6 @@ def _require_working_folder() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         _require_working_folder()
         cli(prog_name="rankwarden")

@@ -79,6 +79,7 @@ async def _supervise(
     job = Job(parts)
     receiver = SignalReceiver(link, signals, job, parts)
     parts.processes.before_reaping += [receiver.take, parts.probes.server.drain]
+    parts.processes.after_reaping.append(parts.probes.server.drain)
     control = ControlServer(run.folder, run.job_id, handlers(job, parts))
     control.listen_directly()
     # Ahead of the journal's first line, from which other commands learn of the job.

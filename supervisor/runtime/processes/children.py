@@ -39,6 +39,8 @@ class Processes:
 
         #: Called before each reaping, to handle signals and messages that would change what an exit means.
         self.before_reaping: list[Callable[[], None]] = []
+        #: Called before exits are reported. A process may have sent a message and exited since `before_reaping`.
+        self.after_reaping: list[Callable[[], None]] = []
         self._loop.add_reader(self._reaper.fileno(), self.reap)
 
     def start(self, tree: Tree, launch: Launch, stdout: int, stderr: int) -> None:
@@ -152,8 +154,11 @@ class Processes:
                 self._ending[tree] = None
                 exited.append((tree, status))
         # All exits are noted first, so that none seems caused by the stop that the first one leads to.
-        for tree, status in exited:
+        for tree, _ in exited:
             self.check_start(tree)
+        for catch_up in self.after_reaping if exited else ():
+            catch_up()
+        for tree, status in exited:
             if tree.has_started:
                 tree.on_exit(status)
             else:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 #: Below this, the supervisor has forked them itself before the server has started.
 _FEWEST = 12
 #: One server leaves cores idle while it forks, so this many get a second.
-_FEWEST_FOR_TWO = 200
+_FEWEST_FOR_TWO = 100
 #: The server's own Python may be on a disk that has stalled.
 _ANSWER_WAIT = 3.0
 

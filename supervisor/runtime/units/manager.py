@@ -207,8 +207,6 @@ class UnitManager:
 
     def _on_exit(self, unit: UnitId, status: int) -> None:
         member = self.members[unit]
-        # It may have sent a message and exited after the drain that came before the reaping.
-        self._probes.server.drain()
         for stream in member.streams:
             stream.drain()
         needs_last_look = member.readiness is not None and member.readiness.needs_last_look

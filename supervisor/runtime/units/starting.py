@@ -31,6 +31,8 @@ from .wrapper_hints import WrapperHints
 
 #: A rank needs its error file's folder only if it fails, so it does not wait long for the disk that holds it.
 _FOLDER_WAIT = 1.0
+#: So that the first ranks of a large job start while the folders of the rest are being made.
+_PREPARED_AT_ONCE = 128
 
 
 class UnitStarter:
@@ -56,6 +58,7 @@ class UnitStarter:
         self._hints = hints
         self._post = post
         self._lookups, self._folders = Batch(), BoundedWait(_FOLDER_WAIT)
+        self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
         self._warm_ups: list[asyncio.Task[None]] = []
         self._shortage_told_at = -shortage.RETRY_LIMIT
 
@@ -96,9 +99,10 @@ class UnitStarter:
 
     async def _start(self, member: Member, launch: Launch, script: str | None, local_rank: int) -> None:
         try:
-            if member.error_file:
-                await self._folders.run(functools.partial(self._router.make_room_for, member.error_file))
-            launch, command = await self._lookups.run(functools.partial(self._look_up, member, launch, script))
+            async with self._preparing:
+                if member.error_file:
+                    await self._folders.run(functools.partial(self._router.make_room_for, member.error_file))
+                launch, command = await self._lookups.run(functools.partial(self._look_up, member, launch, script))
             await retrying(
                 functools.partial(self._try_to_start, member, launch, command, local_rank), self._on_shortage
             )

@@ -142,7 +142,7 @@ def test_a_rank_that_ends_before_a_slow_sibling_has_run_is_known_to_have_begun(l
 
 
 def test_a_restart_of_hundreds_gets_new_servers_and_leaves_none(lab):
-    script = lab.file("rank.sh", "[ $RANK$RANKWARDEN_ATTEMPT = 1990 ] && exit 3; exec sleep 1000")
+    script = lab.file("rank.sh", "[ $RANK.$RANKWARDEN_ATTEMPT = 199.0 ] && exit 3; exec sleep 1000")
     job = lab.start("--nproc-per-node=200", "--max-restarts=1", "--no-python", "sh", script, prefix=launcher())
     supervisor = psutil.Process(job.supervisor_pid)
     wait_for(lambda: sum(each["attempt"] for each in job.events("process_started")) == 200, "the restart", pause=0.2)
