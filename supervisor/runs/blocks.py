@@ -20,7 +20,8 @@ _SOURCE_LINE = re.compile(rb"  \S")
 _LOGGED_WARNING = re.compile(rb"\[?W[0-9]{3,4} [0-9]|Warning\b|.{0,100}?\bWARN(ING)?\b")
 #: A logger's time, and the pid that torch puts after it. They differ between ranks that say the same.
 _LOGGED_TIME = re.compile(
-    rb"\A\[?W[0-9]{3,4} [0-9:.]+( +[0-9]+ )?|\A(.{0,30}?)[0-9]{2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?(?=.{0,100}WARN)"
+    rb"\A\[?W[0-9]{3,4} [0-9]{2}:[0-9]{2}:[0-9.]+( +[0-9]+ )?"
+    rb"|\A(.{0,30}?)[0-9]{2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?(?=.{0,100}WARN)"
 )
 #: The most lines that a message is taken to have after its first.
 _MESSAGE_LINES = 30

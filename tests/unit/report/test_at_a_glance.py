@@ -104,6 +104,30 @@ def test_a_straggler_is_a_warning_and_a_notice_until_it_has_caught_up():
     assert (told[-1]["after"], told[-1]["message"]) == ("straggler", "train: rank 0 has caught up")
 
 
+def test_a_warning_that_is_repeated_keeps_its_first_time():
+    job = folded()
+    for moment in (100.0, 200.0):
+        job.apply(j.OnEventFailed("started", f"at {moment}", False, time=moment))
+    assert [(each["since"], each["message"][-5:]) for each in job.status()["warnings"]] == [(100, "200.0")]
+
+
+def test_a_failure_that_was_no_attempts_is_the_last_failure():
+    lost = Verdict(Culprit(cause=Cause.UNKNOWN, message="the store is lost"))
+    job = folded(j.AttemptFailed(0, VERDICT, None), j.JobFinished("failed", 1, lost))
+    assert job.status()["last_failure"] == "the store is lost"
+
+
+@pytest.mark.parametrize(
+    ("before", "refusal", "will_restart"),
+    [([], None, True), ([], "no restart is left", False), ([j.StopRequested(15, True, False)], None, False)],
+)
+def test_a_hang_is_told_as_a_failure_alone_with_whether_a_restart_follows(before, refusal, will_restart):
+    notices = Notices(folded(*before))
+    records = j.GroupHung(RANK1, 30, 0.1, None, []), j.AttemptFailed(0, VERDICT, refusal)
+    told = [each for record in records for each in notices.of(record, None)]
+    assert [(each["event"], each.get("will_restart")) for each in told] == [("failed", will_restart)]
+
+
 def test_a_node_that_joins_tells_of_no_failure_before_its_time_and_of_each_attempt_once():
     notices = Notices(folded())
     records = j.NodesAgreed("job", 3, 0, ["a"]), j.AttemptFailed(2, VERDICT, None), *attempt(3), *attempt(3)

@@ -83,7 +83,13 @@ def test_a_loggers_time_and_pid_are_not_differences(form):
 
 @pytest.mark.parametrize(
     "form",
-    [TRACEBACK.replace("bad", "{}"), TRACEBACK + "key {}\n", WARNING.replace("slow", "{}"), "WARNING at 1:0{}\n"],
+    [
+        TRACEBACK.replace("bad", "{}"),
+        TRACEBACK + "key {}\n",
+        WARNING.replace("slow", "{}"),
+        "WARNING at 1:0{}\n",
+        "W1024 0.5{}\n",
+    ],
 )
 def test_one_that_differs_is_shown_whole(form):
     terminal = Terminal()
@@ -113,6 +119,22 @@ def test_late_ranks_get_one_line():
         terminal.write(rank, WARNING)
         terminal.wait(0.5)
     assert terminal.wait(1) == of(0, WARNING) + "[r:1-3] (the same warning as rank 0 above: UserWarning at job.py:7)\n"
+
+
+def test_a_late_ranks_line_comes_before_what_it_prints_next():
+    terminal = Terminal()
+    for rank in (0, 1):
+        terminal.write(rank, WARNING)
+        terminal.wait(0.3)
+    terminal.write(1, "next\n")
+    assert terminal.text.endswith("job.py:7)\n[r:1] next\n")
+
+
+def test_a_flood_behind_a_warning_is_not_held():
+    terminal = Terminal()
+    terminal.write(0, WARNING)
+    terminal.write(1, "x" * 2**20 + "\n")
+    assert terminal.text.startswith(of(0, WARNING))
 
 
 @pytest.mark.parametrize(("rank", "attempt", "pause"), [(0, 0, 1), (1, 1, 1), (1, 0, 100)])
