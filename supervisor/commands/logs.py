@@ -27,7 +27,7 @@ _NO_TIMES = "rankwarden: warning: some lines have no time, and count as written 
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @click.option("--merged", is_flag=True, help="All processes together, in time order.")
 @click.option("-t", "--timestamps", is_flag=True, help="Put its time before each line.")
-@click.option("-n", "--tail", type=click.IntRange(0, sys.maxsize), metavar="N", help="Only the latest N lines.")
+@click.option("-n", "--tail", type=click.IntRange(0), metavar="N", help="Only the latest N lines.")
 @click.option("--since", metavar="TIME", help="Only the lines of the last TIME, such as 30s, 10m or 2h.")
 @click.option("--role", metavar="R", help="Only this role.")
 @click.option("--rank", type=int, metavar="N", help="Only this rank; with --role, that role's process N.")

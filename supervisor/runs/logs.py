@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import sys
 import time
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -139,7 +140,7 @@ class _Reading:
         # The latest group is reached even for no lines, so that it is followed from its end.
         of_groups = itertools.chain(next(groups, ()), itertools.chain.from_iterable(groups))
         newest_first = heapq.merge(of_groups, line_ends(lasting), key=itemgetter(0), reverse=True)
-        for moment, log in itertools.islice(newest_first, count):
+        for moment, log in itertools.islice(newest_first, min(count, sys.maxsize)):
             if moment < (self._query.since or 0):
                 break
             log.go_back_a_line()

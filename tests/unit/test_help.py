@@ -45,3 +45,7 @@ def test_an_option_that_is_of_no_use_to_a_command_is_left_out(command, flag):
 def test_the_words_of_the_architecture_stay_out(command):
     text = re.sub(r"--[\w-]+", "", help_of(command))
     assert not re.findall(r"\b(probe|template|stage|group|guardian|stillness|victim|unit's|board)s?\b", text)
+
+
+def test_no_limit_of_the_machine_is_shown():
+    assert not re.search("[0-9]{10}", help_of("logs"))
