@@ -30,8 +30,15 @@ def memory_growth(samples: Sequence[Entry], measure: str) -> Growth | None:
     samples = [sample for sample in samples if sample["step"] is not None] or samples
     known = (sample for sample in samples if sample.get(_JUDGED_BY[measure]) is not None)
     attempts = (list(each) for _, each in itertools.groupby(known, lambda sample: sample["attempt"]))
-    growths = (growth for each in attempts if (growth := _steady_growth(each, measure)))
+    growths = (growth for each in attempts if (growth := _steady_growth(_until_last_step(each), measure)))
     return max(growths, key=lambda growth: growth.last - growth.first, default=None)
+
+
+def _until_last_step(samples: Sequence[Entry]) -> Sequence[Entry]:
+    """Memory stays level through a final evaluation or a hang, which would hide a leak."""
+    steps = [sample["step"] for sample in samples]
+    moves = (place for place in range(1, len(steps)) if steps[place] != steps[place - 1])
+    return samples[: max(moves, default=len(steps)) + 1]
 
 
 def _steady_growth(samples: Sequence[Entry], measure: str) -> Growth | None:

@@ -123,6 +123,12 @@ def test_ranks_that_are_late_in_turn_are_no_stragglers():
     assert Job(2).run(data_parallel(lambda *_: luck.expovariate(5)), 1500).stragglers() == []
 
 
+def test_a_rank_that_is_only_late_more_often_than_the_other_is_no_straggler():
+    luck = random.Random(0)
+    job = Job(2).run(data_parallel(lambda rank, _: luck.expovariate(10 if rank else 16)), 300)
+    assert job.stragglers() == []
+
+
 @pytest.mark.parametrize("piped", ["world", "pipe"])
 def test_the_stages_of_a_pipeline_are_no_stragglers(piped):
     def one_step(job, step):

@@ -61,13 +61,18 @@ def test_an_attempt_that_ended_while_it_loaded_did_not_leak():
     assert texts(job.report()) == []
 
 
+def test_a_long_evaluation_at_the_end_hides_no_leak():
+    job = sampled(step=lambda rank, at: min(at, 600), memory=lambda rank, at: (500 + min(at, 600)) * MIB)
+    assert [each["kind"] for each in job.report()["findings"]] == ["growing_memory"]
+
+
 def test_reading_through_a_mapped_data_set_is_no_leak():
     assert texts(sampled(memory=lambda rank, at: (500 + at) * MIB, allocated=400 * MIB).report()) == []
 
 
 def test_an_elastic_job_is_compared_only_at_one_size():
     job = MadeUpJob(2).attempt(0, 700).sample(range(5, 700, 5), rate=4)
-    job.ranks = 4
+    job.ranks = 3
     assert texts(job.attempt(700, 1000).sample(range(705, 1000, 5), rate=2.5).finish(1000).report()) == []
 
 

@@ -74,3 +74,8 @@ def test_a_job_that_crashed_lasted_until_its_last_sample():
 def test_a_job_that_waits_to_restart_is_not_stopping():
     job = MadeUpJob().attempt(0, 13, culprit=0).add(13, j.RestartPlanned(60, 1))
     assert time_of(job.report(now=50)) == {"starting": 2, "training": 10, "restarting": 38}
+
+
+def test_no_loss_is_guessed_across_an_attempt_whose_steps_were_only_counted():
+    job = MadeUpJob().attempt(0, 10, (0, 50)).attempt(10, 20, (None, 5)).attempt(20, 30, (40, 60))
+    assert job.finish(30).report()["steps_lost"] is None
