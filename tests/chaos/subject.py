@@ -12,7 +12,8 @@ from rankwarden.report.journal_reader import JournalReader
 
 
 class Subject:
-    def __init__(self, scenario, folder, run_dir, meeting):
+    def __init__(self, scenario, folder, run_dir, meeting, join_timeout):
+        self.join_timeout = join_timeout
         self.scenario, self.folder, self.run_dir, self.meeting = scenario, folder, run_dir, meeting
         self.jobs = {}
         #: The pids of the workers that were made to fail.
@@ -25,7 +26,7 @@ class Subject:
 
     def launch(self, node):
         is_host = f",is_host={node == 0}" * (self.scenario.store == "c10d")
-        conf = f"--rdzv-conf=join_timeout=25,rejoin_timeout=1{is_host}"
+        conf = f"--rdzv-conf=join_timeout={self.join_timeout},rejoin_timeout=1{is_host}"
         place = [*self.meeting, f"--node-rank={node}", conf] if self.meeting else []
         command = [RANKWARDEN, "up", f"--run-dir={self.run_dir}", *place, self.folder / "job.toml"]
         with open(stderr := self.folder / f"stderr{node}", "wb") as errors:

@@ -41,8 +41,9 @@ class Trial:
             port = self.etcd.enter_context(etcd_server(folder)) if scenario.store == "etcd" else self.port.number
             meeting = [f"--nnodes={scenario.nodes}", f"--rdzv-backend={scenario.store}", "--rdzv-id=chaos"]
             meeting += [f"--rdzv-endpoint=127.0.0.1:{port}"]
-        self.subject = Subject(scenario, folder / "first", self.disk / "run", meeting)
-        self.sequel = Subject(scenario, folder / "second", folder / "second/run", meeting)
+        self.subject = Subject(scenario, folder / "first", self.disk / "run", meeting, join_timeout=25)
+        # Its first node waits for the first job to end, and then for the other nodes to import torch.
+        self.sequel = Subject(scenario, folder / "second", folder / "second/run", meeting, join_timeout=80)
         self.strains = Strains(self.subject, self.disk)
         stack.callback(self.strains.end)
 
