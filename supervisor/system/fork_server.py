@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 LARGEST_BATCH = 32
 #: stdout, stderr, the kill pipe, and the socket for the word to begin and for the report.
 _DESCRIPTORS_EACH = 4
+#: Shell scripts use the descriptors up to this one by number, as in `exec 9>lock`.
+_LAST_FOR_SCRIPTS = 9
 
 
 def command(line: int, sheet: int) -> list[str]:
@@ -48,6 +50,9 @@ def serve(line_number: str, sheet_number: str) -> None:
     """It leaves at the first error, and the supervisor then forks for itself."""
     gc.disable()
     line, sheet = _socket.socket(fileno=int(line_number)), int(sheet_number)
+    # These numbers stay taken, so that no program gets its kill pipe under one of them.
+    while os.dup(sheet) < _LAST_FOR_SCRIPTS:
+        pass
     while True:
         word, attached, flags, _ = line.recvmsg(1, _socket.CMSG_SPACE(4 * LARGEST_BATCH * _DESCRIPTORS_EACH))
         if not word or flags & _socket.MSG_CTRUNC:

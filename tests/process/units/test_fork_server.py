@@ -74,6 +74,13 @@ def test_a_rank_cannot_tell_which_process_forked_it(lab):
     assert len({(lab / f"tag{rank}").read_text() for rank in range(MANY)}) == MANY
 
 
+def test_the_descriptors_that_shell_scripts_use_are_free(lab):
+    # `exec 9>lock` would close a kill pipe that had this number.
+    script = lab.file("rank.sh", "for each in 3 4 5 6 7 8 9; do [ ! -e /proc/$$/fd/$each ] || exit $each; done")
+    job = lab.run("--nproc-per-node=4", "--no-python", "sh", script, prefix=launcher())
+    assert (job.status, forks(lab)) == (0, 1)
+
+
 @pytest.mark.parametrize("ranks", [1, MANY])
 @pytest.mark.parametrize(
     ("program", "status", "reason"),
