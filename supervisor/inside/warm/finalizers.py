@@ -45,7 +45,7 @@ def _would_act(thing: Any) -> bool:
         frame = finalization.suspended_frame(thing)
         return frame is not None and bytecode.may_run_on_close(frame.f_code)
     if finalization.has_file_finalizer(type(thing)):
-        # Python flushes the standard streams itself, and the others have nothing to lose unless they can write.
+        # `quick_exit` flushes stdout and stderr, and other files have nothing to lose unless they can write.
         try:
             return bool(
                 thing.writable() and not isinstance(thing, (c_io.StringIO, c_io.BytesIO)) and thing.fileno() > 2

@@ -11,6 +11,7 @@ Python's last work is to free its own tables, such as that of all names. That to
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import gc
@@ -77,6 +78,7 @@ class _DecideWhenFreed:
             return
         for each in left:
             finalization.call_finalizer(each)
+        _flush_output(objects)
         finalization.skip_clearing(modules, self._frozen)
         # The C library runs these newest first, and gives `_exit` the real status.
         for function in (_libc._exit, _libc.fcloseall):
@@ -98,6 +100,16 @@ class _ExitWhenFreed:
     def __del__(self) -> None:
         self._collect()
         self._exit(1)
+
+
+def _flush_output(objects: list[Any]) -> None:
+    """Python writes what destructors have printed only as it frees the stream, and a library may hold that."""
+    kinds = {kind for kind in set(map(type, objects)) if finalization.is_file_type(kind)}
+    streams = [each for each in objects if type(each) in kinds] if kinds else []
+    for stream in (*streams, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            if stream and stream.fileno() in (1, 2):
+                stream.flush()
 
 
 def _will_exit_with_1() -> bool:

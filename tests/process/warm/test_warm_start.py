@@ -422,6 +422,16 @@ def test_a_survivor_with_nothing_left_to_finalize_does_not_free_the_libraries(la
     assert job.log(0, attempt=1).read_text() == "full exit\n"
 
 
+def test_a_survivor_loses_no_buffered_output(lab, library):
+    library("import sys; stdout = sys.stdout", "timm")
+    late = "late = type('Late', (), {'__del__': lambda _: print('printed')})()"
+    own = "timm.own = open(1, 'w', closefd=False); timm.own.write('own\\n')"
+    script = lab.file("job.py", SURVIVOR.format(f"{late}; {own}"))
+    job = lab.run("--nproc-per-node", 2, "--max-restarts", 1, "--no-python", "python", script)
+    assert (job.status, starts(job), job.log(0, "stderr").exists()) == (0, ["warm"] * 4, False)
+    assert sorted(job.log(0).read_text().splitlines()) == ["atexit", "destructor", "generator", "own", "printed"]
+
+
 # It prints to stderr as the very last thing that Python does.
 AT_PYTHONS_END = "import ctypes; ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).malloc_stats)"
 HOOK_THAT_EXITS = "leave = lambda: exec('raise SystemExit(7)'); sys.excepthook = lambda *_: leave()"

@@ -50,6 +50,10 @@ def suspended_frame(generator: Any) -> FrameType | None:
     return frame if frame is not None and getattr(generator, f"{prefix}_suspended", frame.f_lasti >= 0) else None
 
 
+def is_file_type(kind: type) -> bool:
+    return issubclass(kind, c_io._IOBase)
+
+
 def has_file_finalizer(kind: Any) -> bool:
     """Whether the `__del__` of this class is that of `io`, which only closes the file."""
     return kind.__del__ is c_io._IOBase.__del__ or kind.__module__ == c_io.__name__

@@ -226,6 +226,7 @@ def check_suspended_generators():
 
 def check_kinds_of_objects():
     assert isinstance(ctypes.CDLL(None).getpid, finalization.NativeFunction)
+    assert finalization.is_file_type(io.TextIOWrapper) and not finalization.is_file_type(str)
     assert finalization.has_file_finalizer(io.TextIOWrapper)
     assert finalization.has_file_finalizer(type("File", (io.RawIOBase,), {}))
     assert not finalization.has_file_finalizer(type("File", (io.RawIOBase,), {"__del__": print}))
