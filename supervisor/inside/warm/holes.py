@@ -7,6 +7,8 @@ every object that it makes. With them filled, its objects lie side by side.
 from __future__ import annotations
 
 import ctypes
+import os
+import sys
 
 _python = ctypes.PyDLL(None)
 _allocate, _free = _python.PyObject_Malloc, _python.PyObject_Free
@@ -20,6 +22,9 @@ _MOST_BYTES = 2**22
 
 def fill() -> None:
     """It takes no more memory, since the gaps are in pages that are in use."""
+    # Other allocators pad each block, so no pool would ever look whole.
+    if sys.flags.dev_mode or os.environ.get("PYTHONMALLOC", "") not in ("", "default", "pymalloc"):
+        return
     # Not a list, whose numbers would take gaps themselves and then leave them.
     blocks = (ctypes.c_size_t * (_POOL // _SIZES[0]))()
     for size in _SIZES:
