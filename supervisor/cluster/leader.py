@@ -44,6 +44,7 @@ class Leader:
         self._offsets: dict[str, float] = {}
         self._gone = {site.id for site in board.sites if site.id not in present}
         self._admissions = Admissions(board)
+        self._earlier_spares = {each.id for each in board.waiting if each.id in present}
         #: Why a node cannot join. It is told only once it is known not to be of the next job.
         self._objections: dict[str, str] = {}
         self._earlier_nodes: set[str] = set()
@@ -104,7 +105,7 @@ class Leader:
             self._board, self._fresh_start, self._budget.used = self._fresh_start, None, 0
             self._admissions, self._trusts_board, self._since = Admissions(self._board), True, {}
             # Their reports were for the old job. The new board asks for them again.
-            self._reports, self._objections = {}, {}
+            self._reports, self._objections, self._earlier_spares = {}, {}, set()
 
     def distrust_board(self, earlier_nodes: Collection[str], fresh_start: Board) -> None:
         """The board in the store may be an earlier job's. It is used only while one of its nodes is known to live."""
@@ -165,7 +166,8 @@ class Leader:
 
     def _count_available(self) -> int:
         """The nodes that could run a round, including those that have not reported to this leader yet."""
-        return len(self._candidates()) + self._round_reports().count(None)
+        unheard_spares = self._earlier_spares.difference(self._reports, self._gone, self._board.dismissed)
+        return len(self._candidates()) + self._round_reports().count(None) + len(unheard_spares)
 
     def _admit_spares(self) -> None:
         board, admissions, here = self._board, self._admissions, [*self._reports, *self._objections]
