@@ -18,8 +18,11 @@ _HEAD_RECORDS = 1000
 _STATE_RECORDS: tuple[type[Record], ...] = (*JOB_STATES, j.JobFinished)
 
 
-def latest_state(journal: Path, in_detail: bool = True) -> JobRecord:
-    """Its `status()` equals that of the whole journal. Without detail, warnings and processes may be stale."""
+def latest_state(journal: Path, in_detail: bool = True, with_failure: bool = True) -> JobRecord:
+    """Its `status()` equals that of the whole journal. Without detail, warnings and processes may be stale.
+
+    The last failure may be far back, so a caller that does not need it can leave it out.
+    """
     records = read_journal(journal)
     header = next(records, None)
     if not isinstance(header, j.JobStarted):
@@ -27,6 +30,8 @@ def latest_state(journal: Path, in_detail: bool = True) -> JobRecord:
     head = itertools.takewhile(_is_before_the_group, itertools.islice(records, _HEAD_RECORDS * in_detail))
     sinks = [each for each in head if isinstance(each, j.ProcessStarted)]
     missing, found = _Missing(header, sinks, in_detail), []
+    if not with_failure:
+        del missing.marks[j.AttemptFailed]
     for record in newest_first(journal, missing.marks.values):
         missing.strike_off(record)
         found.append(record)

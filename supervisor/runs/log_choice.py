@@ -40,7 +40,7 @@ class Process(NamedTuple):
 class _Node:
     def __init__(self, job: KnownJob) -> None:
         self.job = job
-        state = latest_state(job.folder.journal, in_detail=False)
+        state = latest_state(job.folder.journal, in_detail=False, with_failure=False)
         self.latest_attempt, self.hosts = state.attempts - 1, len(state.nodes)
         self._follower: JournalReader | None = None
 
