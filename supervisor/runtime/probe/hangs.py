@@ -239,6 +239,8 @@ class HangWatch:
             clock.note_work(now)
         if suspicion.is_slight and conclusion.response is hang_rules.Response.WARN:
             samples = await self._sampler.sample_all_nodes(stacks=True) or samples
+            if clock.since != suspicion.since:
+                return
         if conclusion.is_explained:
             clock.reset(now)
         if conclusion.response is not hang_rules.Response.NONE:

@@ -155,7 +155,8 @@ def test_a_full_dev_shm_gets_advice(lab):
     ("fault", "reason"),
     [
         ("time.sleep(1000)", "waiting for it in a collective"),
-        ("ctypes.PyDLL(None).sleep(1000)", "it holds the GIL"),
+        # The signal that takes a stack cuts the sleep short.
+        ("while True: ctypes.PyDLL(None).sleep(1000)", "it holds the GIL"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "paused"),
     ],
 )

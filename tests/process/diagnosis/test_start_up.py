@@ -52,6 +52,20 @@ def test_a_start_that_stands_still_gets_a_warning_with_its_stack_and_goes_on(lab
     assert job.wait().status == 0
 
 
+def test_a_start_that_moves_on_while_its_stacks_are_taken_gets_no_warning(lab):
+    script = lab.torch_script("""
+        import rankwarden, threading
+        asked, current_frames = threading.Event(), sys._current_frames
+        sys._current_frames = lambda: asked.set() or current_frames()
+        asked.wait()
+        for _ in range(20):
+            time.sleep(0.1)
+            rankwarden.heartbeat()
+    """)
+    job = lab.run("--hang-warning=1", script)
+    assert (job.status, job.events("group_still")) == (0, [])
+
+
 def test_a_start_that_computes_gets_no_early_warning(lab):
     script = lab.torch_script("subprocess.call(['timeout', '4', 'sh', '-c', 'while :; do :; done'])")
     job = lab.run("--hang-warning=1", script)
