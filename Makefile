@@ -16,7 +16,7 @@ test: lint
 
 # Needs root, for the launch lines.
 test-sweeps: setup
-	$(BIN)/pytest -n 3 -m sweep tests/unit tests/differential tests/system
+	$(BIN)/pytest -n 3 -m sweep tests/unit tests/process tests/differential tests/system
 
 # Needs root, micromamba, and the Debian packages that .ci/run lists.
 test-system: setup

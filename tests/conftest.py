@@ -16,6 +16,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sweep_after_first"):
+            if (test := (item.function, item.callspec.params.get("each_backend"))) in seen:
+                item.add_marker("sweep")
+            seen.add(test)
+
+
 @pytest.fixture
 def lab():
     """A folder to run jobs in. The test fails if any process outlives it, or rankwarden hit a bug of its own."""
@@ -35,11 +45,12 @@ def lab():
     assert not left
 
 
-@pytest.fixture(params=["gloo", "stand-in"])
+@pytest.fixture(params=["gloo", "stand-in", pytest.param("cold gloo", marks=pytest.mark.sweep)])
 def each_backend(lab, request):
-    """Runs a test's `torch_script` cold on gloo, and warm on the stand-in for NCCL."""
-    lab.backend, lab.imports_torch_first = request.param, request.param == "stand-in"
-    return request.param
+    """Runs a test's `torch_script` on gloo, and on the stand-in for NCCL."""
+    lab.backend = request.param.removeprefix("cold ")
+    lab.imports_torch_first = lab.backend == request.param
+    return lab.backend
 
 
 @pytest.fixture

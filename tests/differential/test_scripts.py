@@ -12,9 +12,12 @@ import pytest
 from launchers import Comparison
 
 SCRIPTS = sorted(Path(__file__).with_name("scripts").glob("*.py"))
+#: These import torch or Transformers many times.
+LONG = {"patch_then_import", "shared_generator", "settings_before_torch", "threads_by_putenv", "lazy_loader"}
+CASES = [pytest.param(each, id=each.stem, marks=[pytest.mark.sweep] * (each.stem in LONG)) for each in SCRIPTS]
 
 
-@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CASES)
 def test_a_script(lab, path):
     source = path.read_text()
     header = dict(re.findall(r"^# (flags|env|restart|preloaded): (.*)$", source, re.MULTILINE))

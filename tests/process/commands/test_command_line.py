@@ -87,6 +87,7 @@ def test_help_and_the_entry_point_of_a_checkout(lab):
     assert lab.call(sys.executable, ROOT / "cli.py", "run", "--no-python", "echo", "hi").stdout == "hi\n"
 
 
+@pytest.mark.sweep
 def test_it_installs_from_git_and_from_a_wheel_beside_supervisord(lab):
     source = lab / "source"
     shutil.copytree(ROOT / "supervisor", source / "supervisor", ignore=shutil.ignore_patterns("__pycache__"))

@@ -42,6 +42,7 @@ def test_it_can_look_at_its_own_job_and_stop_it_without_reading_stdin(lab):
     assert (job.events("on_event_failed"), len(list(lab.folder.glob("*.done")))) == ([], 2)
 
 
+@pytest.mark.sweep
 def test_a_real_straggler_is_told_of(lab):
     script = lab.script(f"""{LOCK_STEP}
         while True:

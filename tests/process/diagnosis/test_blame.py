@@ -151,6 +151,7 @@ def test_a_full_dev_shm_gets_advice(lab):
     assert "advice: /dev/shm is full" in lab.run(script, prefix=small).stderr
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
@@ -168,6 +169,7 @@ def test_the_rank_that_hangs_is_the_culprit(lab, each_backend, fault, reason):
     assert len(job.result["victims"]) == 2
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("fault", ["time.sleep(1000)", "re.match('(a*)*b', 'a' * 99)"])
 def test_so_is_one_that_the_others_time_out_waiting_for(lab, each_backend, fault):
     job = faulty(lab, fault, before="import re", timeout=3)
@@ -175,6 +177,7 @@ def test_so_is_one_that_the_others_time_out_waiting_for(lab, each_backend, fault
     assert fault in job.culprit["traceback"]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "fault",
     [

@@ -18,6 +18,7 @@ def assert_blamed(job, status=1, rank=1, cause="exception"):
     assert 'raise ValueError("shard 7 is unreadable")' in job.culprit["traceback"]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     ("clean_up", "flags"),
     [

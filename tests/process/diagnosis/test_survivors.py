@@ -18,6 +18,7 @@ def released(job):
     return sorted(each["rank"] for each in job.events("process_released"))
 
 
+@pytest.mark.sweep_after_first
 @needs_recorder
 @pytest.mark.parametrize("crash", ["os.kill(os.getpid(), signal.SIGKILL)", "raise ValueError('bad batch')"])
 def test_ranks_that_wait_for_a_dead_one_are_released_also_through_a_subgroup(lab, crash):
@@ -140,6 +141,7 @@ def test_a_stop_releases_a_rank_whose_peer_has_obeyed_it(lab):
     assert (job.result["outcome"], released(job)) == ("stopped", [0])
 
 
+@pytest.mark.sweep
 @needs_recorder
 def test_each_of_several_crashes_gets_a_working_group(lab):
     script = lab.torch_script(f"""

@@ -49,6 +49,7 @@ def test_a_rank_that_has_begun_a_collective_and_gone_to_sleep_is_not_waiting(lab
     assert run(lab, 2, body, "--hang-timeout=2")[1] == (124, 1, "hang")
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "calls",
     ["dist.recv(x, RANK - 1); dist.send(x, RANK + 1)", "nccl.recv(x, RANK - 1).wait(); nccl.send(x, RANK + 1).wait()"],

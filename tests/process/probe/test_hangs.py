@@ -135,6 +135,7 @@ def test_stacks_on_demand_even_with_the_gil_held(lab, native):
     job.signal(signal.SIGTERM).wait()
 
 
+@pytest.mark.sweep
 def test_status_marks_a_persistent_straggler(lab, each_backend):
     script = lab.torch_script("""
         join()
@@ -149,6 +150,7 @@ def test_status_marks_a_persistent_straggler(lab, each_backend):
     job.signal(signal.SIGTERM).wait()
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     ("opening", "preparing"),
     [

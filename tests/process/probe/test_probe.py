@@ -172,6 +172,7 @@ def test_the_scripts_own_excepthook_runs_and_the_exception_is_still_known(lab):
     assert (job.stdout, job.culprit["message"]) == ("mine\n", "KeyError: 'lost'")
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("status", [0, 7])
 def test_the_status_that_an_excepthook_exits_with_stands(lab, status):
     script = lab.torch_script(f"""

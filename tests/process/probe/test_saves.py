@@ -359,6 +359,7 @@ def test_once_the_next_step_has_begun_an_old_save_holds_nothing(lab):
     assert (lab.run(script).status, lab.notes) == (143, [])
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "between",
     [
@@ -379,6 +380,7 @@ def test_sigterm_just_after_a_save_in_the_old_format_waits_for_the_rest(lab):
     assert (job.status, lab.notes) == (0, ["index written"])
 
 
+@pytest.mark.sweep
 def test_lightnings_own_handler_waits_for_its_checkpoint(lab):
     """The handler broadcasts, which inside a save deadlocks with the barrier that the other rank is in."""
     script = saving_script(

@@ -36,6 +36,7 @@ ORDERED = """
 """
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("1 / 0", 1), ("mark('up'); idle()", -15)])
 def test_the_order_inside_a_process(lab, ending, status):
     lab.file("wandb.py", "import atexit\ndef init(state): atexit.register(lambda: state('tracker'))")
@@ -211,6 +212,7 @@ def test_sigterm_to_every_process_still_lets_the_checkpoint_finish(lab):
     assert [entry["status"] for entry in job.events("process_exited")] == [0, 0]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_shielded_worker_still_obeys_its_rank_and_can_end_its_own_children(lab, method):
     script = lab.torch_script("""
@@ -256,6 +258,7 @@ SHOULD_STOP = """
 """
 
 
+@pytest.mark.sweep
 def test_should_stop_turns_true_at_the_same_step_fifty_times(lab):
     script = lab.script(SHOULD_STOP)
     for trial in range(50):

@@ -29,6 +29,7 @@ def store_servers(job):
     return [each for each in children if any("rankwarden-store" in w or "server.py" in w for w in each.cmdline())]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("flags", [[], ["--start=cold"], ["--no-probe"]], ids=["warm", "cold", "no probe"])
 def test_the_store_outlives_rank_0(lab, flags):
     script = lab.torch_script(
@@ -90,6 +91,7 @@ def test_each_phase_of_a_wrapper_gets_a_working_group(lab):
     assert (job.status, lab.notes) == (0, ["sum 2"] * 4)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("fixed", [False, True], ids=["free port", "given port"])
 def test_any_client_finds_an_empty_store_in_each_attempt_and_one_process_serves_them_all(lab, fixed):
     script = lab.torch_script("""

@@ -87,6 +87,7 @@ def test_the_scripts_own_busy_port_is_an_ordinary_failure(lab):
     assert (job.status, lab.notes) == (1, ["ran"])
 
 
+@pytest.mark.sweep
 def test_ten_crashes_of_a_gloo_job_each_get_a_working_group(lab):
     script = lab.script("""
         import torch, torch.distributed as dist
@@ -179,6 +180,7 @@ def test_a_malformed_error_file_is_passed_over(lab, content):
     assert (job.status, job.culprit["cause"]) == (5, "exit")
 
 
+@pytest.mark.sweep
 def test_the_demo_resumes_to_the_same_weights(lab):
     demo = lab.call("python", ROOT / "examples/demo.py")
     assert demo.returncode == 0, demo.stderr

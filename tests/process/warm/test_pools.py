@@ -85,6 +85,7 @@ def on_stop(action):
     return f"batches = iter(loader); next(batches); on_term(lambda: {once}); mark('up'); idle()"
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("flags", [[], ["--start", "cold"]], ids=["warm ranks", "cold ranks"])
 def test_workers_are_the_supervisors_children_and_stop_between_the_ranks_and_the_sinks(lab, flags):
     loop = on_stop("note(sum(len(next(batches)) for _ in range(9)))")
@@ -115,6 +116,7 @@ def test_a_sigterm_to_everyone_spares_pool_workers(lab):
     assert set(lab.notes) == {"9"}
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("persistent", [False, True])
 def test_killed_workers_are_replaced_with_no_sample_lost_repeated_or_reordered(lab, persistent):
     script = loader_script(
@@ -129,6 +131,7 @@ def test_killed_workers_are_replaced_with_no_sample_lost_repeated_or_reordered(l
     assert len(job.events("worker_replaced")) == job.stderr.count("it was replaced") == 4
 
 
+@pytest.mark.sweep
 def test_workers_killed_at_any_moment_are_replaced(lab):
     loop = """import random; rng = random.Random(0)
             for epoch in range(3):
@@ -254,6 +257,7 @@ TRAINER = """
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("method", "epochs"), [("script", 10**6), ("pool", 8)])
 def test_workers_forked_beside_a_busy_grpc_channel_hang_and_pool_workers_do_not(lab, method, epochs):
     job = lab.up(

@@ -77,6 +77,7 @@ def starts(job):
     return [entry["start"] for entry in job.events("process_started")]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("target", [["code/observer.py"], ["-m", "observer"]], ids=["script", "module"])
 def test_a_warm_rank_observes_what_a_cold_one_does(lab, target):
     lab.file("code/observer.py", OBSERVER)
@@ -551,6 +552,7 @@ def test_a_warning_about_an_import_names_the_scripts_line(lab, library, first):
     assert "job.py:3" in cold and others == [cold, cold]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("first", ["", "pass"], ids=["leading", "later"])
 def test_only_the_import_that_initializes_cuda_is_left_out(lab, library, first):
     # With no GPU, this stands for the mark that CUDA leaves on a process.
@@ -565,6 +567,7 @@ def test_only_the_import_that_initializes_cuda_is_left_out(lab, library, first):
     ]
 
 
+@pytest.mark.sweep
 def test_many_imports_that_initialize_cuda_leave_torch_preloaded(lab, library):
     library("", "timm")
     names = [f"timm.part{number}" for number in range(12)]
