@@ -193,6 +193,11 @@ class Job:
             entries = [json.loads(line) for line in lines if line.endswith("\n")]
         return [entry for entry in entries if not names or entry["event"] in names]
 
+    @property
+    def starts(self):
+        """How each process was started: `warm` or `cold`."""
+        return [entry["start"] for entry in self.events("process_started")]
+
     def await_event(self, name, count=1):
         return wait_for(lambda: self.events(name)[count - 1 :], f"event {name}")[0]
 
