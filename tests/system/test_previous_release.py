@@ -117,7 +117,12 @@ def test_an_old_run_folder_is_read_and_then_reused(lab, old, ending):
         return output(lab, RANKWARDEN, *words), output(lab, *old.command, *words)
 
     for words in (["ls"], ["status", job.run_dir], ["report", job.run_dir]):
-        assert_includes(*map(json.loads, in_both(*words, "--json")), words[0])
+        new, before = map(json.loads, in_both(*words, "--json"))
+        if ending == "supervisor killed" and words[0] != "report":
+            # The old release showed no failure for this failed job.
+            assert "supervisor was killed" in (new[0] if words == ["ls"] else new)["last_failure"]
+            del (before[0] if words == ["ls"] else before)["last_failure"]
+        assert_includes(new, before, words[0])
     new_lines, old_lines = (sorted(text.splitlines()) for text in in_both("logs"))
     assert new_lines == old_lines
     assert sum("in attempt" in line for line in new_lines) == 2 * attempts
