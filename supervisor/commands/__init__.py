@@ -5,6 +5,7 @@
 import gc
 import importlib
 import os
+import shlex
 import sys
 
 # At Python's 700, a tenth of the time of our imports goes to collections that find nothing.
@@ -13,6 +14,7 @@ gc.set_threshold(100_000)
 import click
 
 from ..plan.errors import PlanError, UserError
+from .guessing import line_meant_by
 from .help_sections import COMMANDS, write_sections
 
 #: Command -> its module. One is imported only when it is used, which keeps `run` quick to start.
@@ -37,6 +39,12 @@ _COMMANDS = {
 
 
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        asks_us = args and args[0] in (*ctx.help_option_names, "--version")
+        if not (asks_us or ctx.resilient_parsing) and (meant := line_meant_by(args, _COMMANDS)):
+            ctx.fail(f"{args[0]!r} is not a command. Did you mean `rankwarden {shlex.join(meant)}`?")
+        return super().parse_args(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

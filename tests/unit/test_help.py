@@ -49,3 +49,27 @@ def test_the_words_of_the_architecture_stay_out(command):
 
 def test_no_limit_of_the_machine_is_shown():
     assert not re.search("[0-9]{10}", help_of("logs"))
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("train.py", "run train.py"),
+        ("--nproc_per_node=2 train.py 'a b'", "run --nproc_per_node=2 train.py 'a b'"),
+        ("-m train", "run -m train"),
+        ("job.toml", "up job.toml"),
+        ("--detach job.toml", "up --detach job.toml"),
+        ("--grace 5 train.py job.toml", "run --grace 5 train.py job.toml"),
+        ("train.sh", "exec -- bash train.sh"),
+        ("list", "ls"),
+        ("kill train", "stop train"),
+        ("help", "--help"),
+        ("--json ls", None),
+        ("--max-restarts 3 run train.py", None),
+        ("nonsense", None),
+    ],
+)
+def test_a_line_without_a_command_is_refused_with_the_one_that_was_meant(line, meant):
+    result = CliRunner().invoke(cli, line)
+    assert result.exit_code == 2
+    assert re.findall("Did you mean `rankwarden (.*)`", result.output) == ([meant] if meant else [])
