@@ -50,7 +50,9 @@ def read_logs(job: KnownJob, query: Query) -> Iterator[Piece | None]:
     finally:
         open_parts.close()
     if not choice.has_matched and (query.rank, query.attempt) != (None, None):
-        raise ControlError("no process of this job matches")
+        is_too_late = (query.attempt or 0) > choice.latest_attempt >= 0
+        hint = f"; attempts count from 0, and its latest is {choice.latest_attempt}" * is_too_late
+        raise ControlError(f"no process of this job matches{hint}")
 
 
 @dataclass(eq=False)

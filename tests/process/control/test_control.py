@@ -204,6 +204,7 @@ def test_logs_by_role_rank_and_attempt(lab):
     assert lab.rankwarden("logs", "--attempt", 1).stdout == "[rank:0] r0 a1\n[rank:1] r1 a1\n"
     assert "its roles are: sink, rank" in lab.rankwarden("logs", "--role", "x").stderr
     assert lab.rankwarden("logs", "--rank", 5).returncode == 1
+    assert "attempts count from 0, and its latest is 1" in lab.rankwarden("logs", "--attempt", 2).stderr
 
 
 def test_following_logs_across_rotations_and_restarts_ends_with_the_job(lab):
