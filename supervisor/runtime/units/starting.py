@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import os
+import re
+import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -188,6 +190,15 @@ class UnitStarter:
 def _require_script(path: str) -> None:
     """Python would only exit 2, which looks like a crash that is worth retrying."""
     if not os.path.exists(path):
-        raise SpawnError(f"cannot run {path}: No such file or directory", 127)
+        raise SpawnError(f"cannot run {path}: No such file or directory{_advice_on(path)}", 127)
     if not os.access(path, os.R_OK, effective_ids=True):
         raise SpawnError(f"cannot run {path}: Permission denied", 126)
+
+
+def _advice_on(script: str) -> str:
+    """For a program's name where the script belongs."""
+    if re.fullmatch(r"python[0-9.]*|torchrun", script):
+        return ". Leave it out: `rankwarden run` takes the script itself"
+    if "/" not in script and shutil.which(script):
+        return ". To run a program for each rank, add --no-python; if it calls torchrun, use `rankwarden exec`"
+    return ""

@@ -146,3 +146,12 @@ def test_a_bad_job_file_exits_2_and_starts_nothing(lab, text, flags, message):
     assert job.status == 2
     assert message in job.stderr
     assert not (lab / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("word", "advice"),
+    [("python3", "Leave it out"), ("torchrun", "Leave it out"), ("bash", "--no-python"), ("missing.py", "directory\n")],
+)
+def test_a_program_in_place_of_the_script_gets_advice(lab, word, advice):
+    done = lab.call(RANKWARDEN, "run", word, "train.py")
+    assert done.returncode == 127 and advice in done.stderr
