@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import FunctionType, ModuleType
 
 from ..compat.cpython import memory
@@ -92,7 +93,8 @@ class Namespaces:
             if issubclass(kind, type):
                 if memory.is_heap_type(value):
                     self._add_class(name, key, value)
-            elif self._with_data and key != "__builtins__":
+            # `sys.modules` has rules of its own in `conflicts`, under whatever name a library holds it.
+            elif self._with_data and key != "__builtins__" and value is not sys.modules:
                 self._add_data(name, key, value)
         self._counters += memory.read_counters(self._places[first:], self._containers[first:])
 

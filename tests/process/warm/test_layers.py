@@ -173,3 +173,13 @@ def test_what_a_short_job_has_seen_is_kept_though_the_template_was_still_learnin
     assert lab.run(script).starts == ["cold"]
     (lab / "slow").unlink()
     assert lab.run(script).starts == ["warm"]
+
+
+def test_another_name_for_sys_modules_keeps_no_library_out(lab, library):
+    """`triton.language.extra` has one, and every import changes that table."""
+    library("from sys import modules", "timm")
+    library("import sys, timm; HAS = 'x' in sys.modules", "pandas")
+    lab.file("mine.py", "")
+    script = lab.file("job.py", "import timm\nprint()\nimport mine, pandas")
+    jobs = [lab.run("--preload=timm", script) for _ in range(2)]
+    assert [job.events("not_preloaded") for job in jobs] == [[], []]
