@@ -42,6 +42,8 @@ def message(record: Record) -> str | None:
 
 
 def line(state: Entry, is_running: bool = False, has_completed: bool = False) -> str:
+    if is_running and state == NOTHING_YET:
+        return "kept state: none yet"
     parts = []
     if state["path"]:
         parts.append(f"step {state['step']} is in {state['path']}")
