@@ -68,8 +68,8 @@ LOOKS = {
     "status of a copy of the folder": ["status", "copy"],
     "logs --tail 20": ["logs", "--tail=20", "run"],
 }
-#: How much each figure may grow and still be flat. A few descriptors come and go, and CPU times vary by a seventh.
-SLACK = {"MiB of memory": 1.03, "descriptors": 1.2, "MiB of logs": 1.02, "MiB of journal": None}
+#: How much each figure may grow and still be flat. A command's CPU time may grow by 15%.
+SLACK = {"MiB of memory": 1.02, "descriptors": 1, "MiB of logs": 1.02, "MiB of journal": None}
 
 
 def cost_of(bench, words):
@@ -111,7 +111,7 @@ def many_restarts(bench):
     with bench.launch(*OURS, *flags, bench.file("failing.py", FAILING)):
         early, late = sample(100), sample(1000)
     for name, after in late.items():
-        before, slack = early[name], SLACK.get(name, 1.25)
+        before, slack = early[name], SLACK.get(name, 1.15)
         flat, target = slack is None or after <= before * slack, "flat" * bool(slack)
         figures = f"{after:.3g}", f"{before:.3g}", f"{after / before:.2f}x"
         yield Figure(f"After 1,000 restarts (and 100): {name}", *figures, target, flat)

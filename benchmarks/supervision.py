@@ -37,10 +37,7 @@ def idle(bench):
     share = our_memory / their_memory
     name = "Memory of the launcher's own processes (sum of RSS)"
     yield Figure(name, f"{our_memory:.1f} MiB", f"{their_memory:.0f} MiB", f"{share:.0%}", "under 25%", share < 0.25)
-    # Ours are for the samples of each rank's health.
-    share = our_wakeups / their_wakeups
-    name = "Wake-ups in 10 idle seconds"
-    yield Figure(name, f"{our_wakeups}", f"{their_wakeups}", f"{share:.0%}", "under 50%", share < 0.5)
+    yield Figure("Wake-ups in 10 idle seconds", f"{our_wakeups}", f"{their_wakeups}", "", "none", our_wakeups == 0)
 
 
 def context_switches(processes):
