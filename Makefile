@@ -5,6 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 RUNS ?= 1000
 SEED ?= 0
+TESTS = tests/unit tests/process tests/differential tests/system
 
 .PHONY: demo test test-sweeps test-system test-frameworks test-versions test-gpu chaos lint bench setup clean
 
@@ -14,9 +15,9 @@ demo: setup
 test: lint
 	$(BIN)/pytest -n 3 -m 'not sweep'
 
-# Needs root, for the launch lines.
+# Needs root, for the launch lines. A part of it: make test-sweeps TESTS=tests/process
 test-sweeps: setup
-	$(BIN)/pytest -n 3 -m sweep tests/unit tests/process tests/differential tests/system
+	$(BIN)/pytest -n 3 -m sweep $(TESTS)
 
 # Needs root, micromamba, and the Debian packages that .ci/run lists.
 test-system: setup
