@@ -12,7 +12,7 @@ import sys
 from time import monotonic, sleep
 
 from . import channel, checkpoints, listener, outcome, saves, stacks
-from .compat.cpython import RUN_HOOKS, frames
+from .compat.cpython import RUN_HOOKS, frames, importing
 from .compat.cpython.signals import c_signal, set_handler
 from .compat.cpython.threads import get_ident, start_new_thread
 from .patching import is_ours, try_call
@@ -63,8 +63,7 @@ def on_sigterm(frame: FrameType | None) -> None:
 
 def _is_in_site(frame: FrameType | None) -> bool:
     """Whether Python is still starting up, in the import of `site`."""
-    stack = saves.walk_stack(frame)
-    return any(each.f_code.co_name == "<module>" and each.f_globals.get("__name__") == "site" for each in stack)
+    return any(each.f_back is None and importing.is_import_of("site", each) for each in saves.walk_stack(frame))
 
 
 def forget_after_fork() -> None:

@@ -336,10 +336,14 @@ def test_a_fork_with_live_grpc_threads_gets_one_warning(lab):
     assert job.wait().stderr.count("forked with gRPC threads live") == 1
 
 
-def test_sigterm_before_the_script_has_begun_ends_python_as_it_would_without_us(lab):
-    lab.file(
-        "site/sitecustomize.py", "import os, time\nif 'RANK' in os.environ: os.kill(os.getpid(), 15); time.sleep(60)"
-    )
+@pytest.mark.parametrize(
+    "when",
+    ["stop()", "sys.setprofile(lambda frame, *_: frame.f_back or stop())"],
+    ids=["in site", "as the import of site ends"],
+)
+def test_sigterm_before_the_script_has_begun_ends_python_as_it_would_without_us(lab, when):
+    stop = "def stop(): os.kill(os.getpid(), 15); time.sleep(60)"
+    lab.file("site/sitecustomize.py", f"import os, sys, time\n{stop}\nif 'RANK' in os.environ: {when}")
     job = lab.run("--start=cold", lab.script("note('ran')"), env={"PYTHONPATH": str(lab / "site")})
     assert "Traceback" not in job.stderr
     assert (job.status, job.culprit["cause"], lab.notes) == (143, "signal", [])

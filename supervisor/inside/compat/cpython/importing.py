@@ -7,6 +7,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import FrameType
     from typing import Any, TypeVar
 
     Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,6 +33,11 @@ package_of: Any = getattr(bootstrap, "_calc___package__", None)
 
 def is_importlib(module: str) -> bool:
     return _BOOTSTRAP in module or module.startswith("importlib._boot")
+
+
+def is_import_of(module: str, frame: FrameType) -> bool:
+    """Whether it is the outermost frame of that module's import."""
+    return frame.f_code.co_name == "_find_and_load" and frame.f_locals.get("name") == module
 
 
 def as_importlib(function: Function) -> Function:

@@ -239,6 +239,15 @@ def check_importlibs_frames():
     assert [each.name for each in stack].count(importing.LOAD) == 2
 
 
+def check_the_outermost_frame_of_an_import():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "looks.py").write_text("import inspect; stack = [each.frame for each in inspect.stack()]")
+        sys.path.insert(0, folder)
+        stack = __import__("looks").stack
+    (outermost,) = [each for each in stack if importing.is_import_of("looks", each)]
+    assert outermost.f_back is sys._getframe()
+
+
 def check_that_warnings_skip_a_frame_marked_as_importlibs():
     with warnings.catch_warnings(record=True) as caught:
         importing.as_importlib(lambda function: function())(lambda: warnings.warn("text", stacklevel=2))
