@@ -13,7 +13,8 @@ def check(trial):
     subject, done = trial.subject, set(trial.done)
     for each in (subject, trial.sequel):
         for node, job in each.jobs.items():
-            assert not each.events(node, "internal_error") and "internal error" not in job.stderr, "a bug was hit"
+            bugs = [error["traceback"] for error in each.events(node, "internal_error")]
+            assert not bugs and "internal error" not in job.stderr, "\n".join(["a bug was hit", *bugs])
     may_be_short = trial.strains.ended_on_full_disk or done & set(FATAL)
     if not subject.ledger("start") and not all(subject.events(node, "job_started") for node in subject.jobs):
         # A signal killed a node while Python was still starting.
