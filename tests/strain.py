@@ -191,6 +191,29 @@ def few_descriptors(pid, spare=0):
             resource.prlimit(pid, resource.RLIMIT_NOFILE, (soft, hard))
 
 
+@contextlib.contextmanager
+def no_descriptors(pid, limit=20):
+    """Not even those that the process closes meanwhile."""
+    with few_descriptors(pid):
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, resource.prlimit(pid, resource.RLIMIT_NOFILE)[1]))
+        yield
+
+
+def give_back_descriptors(pid, until):
+    """Raises the soft limit by one each time the process has woken to try again, so that every step runs short."""
+    process = psutil.Process(pid)
+
+    def wake_ups():
+        return process.num_ctx_switches().voluntary
+
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        while not until():
+            enough = wake_ups() + 2
+            wait_for(lambda enough=enough: until() or wake_ups() >= enough, "another try")
+            soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (soft + 1, hard))
+
+
 def limit_that_leaves(pid, spare):
     """The limit bounds a descriptor's number, so the gaps between those in use count as spare."""
     used = set(map(int, os.listdir(f"/proc/{pid}/fd")))

@@ -1,15 +1,15 @@
 """Reading a command's shell scripts, for the few ways in which they could notice what we add to their environment.
 
-It reads the disk, so do not call it on the loop's thread.
+It reads the disk, so do not call it on the loop's thread. A shortage is raised, for the caller to try again.
 """
 
-import contextlib
 import os
 import re
 import signal
 from collections.abc import Sequence
 
 from ..inside.patching import BOOT_FOLDER, BOOT_FOR_EMPTY
+from .shortage import is_shortage
 
 _LONGEST, _MOST_FILES = 1 << 18, 20
 _SHELL_LINE = re.compile(rb"#![^\n]*[/ ](ba|da|z|k|a)?sh\b")
@@ -74,8 +74,11 @@ def has_trap(signum: int, text: str) -> bool:
 
 
 def _head(path: str, size: int) -> bytes | None:
-    with contextlib.suppress(OSError, ValueError):
+    try:
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 return file.read(size)
+    except OSError as error:
+        if is_shortage(error):
+            raise
     return None

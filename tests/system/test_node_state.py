@@ -11,7 +11,7 @@ from harness import wait_for
 from kept_training import LOOP, take_results, training_script
 from nodes import Nodes, crash, finish_alike
 from rankwarden.system.ports import Port
-from strain import failing_forks
+from strain import failing_forks, few_descriptors, give_back_descriptors
 
 EVERY_STEP = ("--state-interval=1", "--max-backoff=0", "--node-timeout=4")
 PAUSE = "step == 10 and (HERE / 'hold').exists() and (mark(f'at{RANK}'), await_mark('go'))"
@@ -143,3 +143,30 @@ def test_a_node_that_can_make_no_thread_outlives_its_first_connection_for_state(
     wait_for(lambda: kept_step(lab, jobs[0]) == 1 or jobs[1].process.poll() is not None)
     (lab / "end").touch()
     assert finish_alike(jobs)["outcome"] == "completed"
+
+
+@pytest.mark.parametrize("short", [0, 1], ids=["the node that has the copy", "the node that fetches it"])
+def test_a_copy_is_fetched_through_a_passing_shortage_of_descriptors(lab, nodes, short):
+    script = lab.script("""
+        import rankwarden
+        if ATTEMPT:
+            mark(f"at{RANK}")
+            await_mark("go")
+        state = rankwarden.keep_state(things={})
+        if not ATTEMPT:
+            state.commit()
+            idle()
+        note(state.step)
+    """)
+    flags = *EVERY_STEP, "--state-copies=2", "--max-restarts=1", script
+    first, second = nodes.start_in_turn(2, *flags, nnodes=2)
+    first.await_event("attempt_started")
+    spare = nodes.start(2, *flags, nnodes=2)
+    spare.await_event("nodes_agreed")
+    wait_for(lambda: kept_step(lab, first) == 1)
+    crash(second)
+    lab.await_marks("at0", "at1")
+    with few_descriptors(pid := (first, spare)[short].supervisor_pid):
+        (lab / "go").touch()
+        give_back_descriptors(pid, until=lambda: len(lab.notes) == 2)
+    assert (first.wait().status, spare.wait().status, lab.notes) == (0, 0, ["1", "1"])

@@ -1,8 +1,6 @@
 """A supervisor that is short of descriptors or processes, or that is suspended."""
 
-import contextlib
 import os
-import resource
 import signal
 
 import psutil
@@ -11,7 +9,7 @@ import pytest
 from harness import alive, role, wait_for
 from nodes import Nodes, finish_alike
 from rankwarden.system.ports import Port
-from strain import failing_forks, few_descriptors, limit_descriptors, suspended, with_descriptors
+from strain import failing_forks, few_descriptors, limit_descriptors, no_descriptors, suspended, with_descriptors
 
 SAVES = "on_term(lambda: note(f'saved {RANK}')); mark(f'up{RANK}'); idle()"
 FAILS_ONCE = """
@@ -21,14 +19,6 @@ FAILS_ONCE = """
         await_mark("short")
         sys.exit(3)
 """
-
-
-@contextlib.contextmanager
-def no_descriptors(pid, limit=20):
-    """Not even those that the process closes meanwhile."""
-    with few_descriptors(pid):
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, resource.prlimit(pid, resource.RLIMIT_NOFILE)[1]))
-        yield
 
 
 def test_sigterm_reaches_a_rank_whose_children_have_used_up_our_descriptors(lab):

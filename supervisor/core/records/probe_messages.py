@@ -227,6 +227,8 @@ class StateOff(Message):
     reason: str
 
 
+#: Each comes with sockets, on which its sender waits for the answer.
+Request = WorkerWanted | StateWanted | StateRoomWanted
 StateMessage = StateWanted | StateRoomWanted | StateChanged | StateResumed | StateRefused | StateOff
 
 decode = msgspec.json.Decoder(functools.reduce(operator.or_, Message.__subclasses__())).decode

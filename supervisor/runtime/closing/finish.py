@@ -12,6 +12,7 @@ from ...hosts.base import ExitStatus
 from ...plan.commands import LAST_EVENTS_WAIT, LAST_EVENTS_WAIT_AFTER_A_STOP
 from ...report.record import bare_result
 from ...report.summary import short_summary
+from ...system import shortage
 from ..control.server import ControlServer
 from ..errors import guarded
 from ..job import Job, Parts
@@ -95,10 +96,12 @@ async def _write_result(run: Run, journal: Journal, ending: Ending, fatal_status
 
     def write(_: bytes) -> None:
         try:
-            run.folder.write_result(result)
+            shortage.retry(lambda: run.folder.write_result(result))
         except OSError as error:
             journal.disk.report_error(f"{run.folder.result}: {error.strerror}")
 
+    # They were kept for stopping the job's processes, which have gone.
+    shortage.release_descriptors()
     if verdict := ending.verdict:
         journal.disk.writer.put(lambda _: pass_on_error_file(verdict.culprit, time.time()))
     journal.disk.writer.put(write)

@@ -12,7 +12,6 @@ import msgspec
 
 from ...core.records import probe_messages as messages
 from ...core.records.probe_messages import Fact
-from ...inside.channel import LONGEST_MESSAGE
 from ...inside.connection import NEW_SPOOL
 from ...system import procfs
 from ...system.peers import peer_of
@@ -25,7 +24,7 @@ from ..processes.spool import Spool
 
 # Limits for one call, so that a job that sends or forks without pause cannot block the loop.
 _MOST_PACKETS, _MOST_CLIENTS = 4096, 8192
-_ACCEPT_PAUSE = 0.1
+_SHORTAGE_PAUSE = 0.1
 
 
 class ProbeServer:
@@ -83,7 +82,7 @@ class ProbeServer:
             except OSError:
                 if self._accept_timer:
                     self._accept_timer.cancel()
-                self._accept_timer = asyncio.get_running_loop().call_later(_ACCEPT_PAUSE, self.drain)
+                self._accept_timer = asyncio.get_running_loop().call_later(_SHORTAGE_PAUSE, self.drain)
                 return False
         asyncio.get_running_loop().call_soon(self.drain)
         return False
@@ -124,7 +123,7 @@ class ProbeServer:
             # Measured first: if the socket is then empty, nothing older than this part of the spool is unread.
             spooled = client.spool.size if client.spool else 0
             try:
-                data, attached, _, _ = socket.recv_fds(client.connection, LONGEST_MESSAGE, 2)
+                data, attached, is_whole = client.peek()
             except ConnectionResetError:
                 continue  # The process died with an order unread. Its messages can still be read.
             except BlockingIOError:
@@ -133,9 +132,10 @@ class ProbeServer:
             if not data:
                 self._disconnect(client)
                 return True
-            for descriptor in attached:
-                os.set_inheritable(descriptor, False)
             try:
+                if not is_whole and self._try_later(client, data):
+                    return False
+                client.drop_packet()
                 self._take_packet(client, data, attached)
             finally:
                 while attached:
@@ -143,6 +143,22 @@ class ProbeServer:
         # Continue later: if the socket is empty by now, no event would make us read the spool.
         asyncio.get_running_loop().call_soon(self._read_on, client)
         return False
+
+    def _try_later(self, client: ProbeClient, data: bytes) -> bool:
+        """For a packet whose descriptors we have no room for. Returns whether it stays in the socket."""
+        if not isinstance(_decode(data), messages.Request) or not client.may_wait():
+            return False
+        if not client.is_paused:
+            client.is_paused = True
+            # The end of the connection is still reported.
+            self._sources.modify(client.connection, 0)
+            asyncio.get_running_loop().call_later(_SHORTAGE_PAUSE, self._resume, client)
+        return True
+
+    def _resume(self, client: ProbeClient) -> None:
+        client.is_paused = False
+        if client.connected:
+            self._sources.modify(client.connection, select.EPOLLIN)
 
     def _read_on(self, client: ProbeClient) -> None:
         self._draining = True

@@ -25,7 +25,7 @@ class Member:
         self.attempt = attempt
         self.rank = rank
         self.tree = tree
-        #: stdout, then stderr.
+        #: stdout, then stderr. A start that ran short of descriptors may have only the first.
         self.streams: list[Stream] = []
         self.launch: Launch | None = None
         self.varying: Collection[str] = ()
@@ -95,7 +95,7 @@ class Member:
             self.readiness.close()
 
     def tail(self, descriptor: int) -> str:
-        return self.streams[descriptor - 1].tail.decode(errors="replace") if self.streams else ""
+        return self.streams[descriptor - 1].tail.decode(errors="replace") if descriptor <= len(self.streams) else ""
 
 
 def named(processes: Iterable[ProcessInfo]) -> list[ListedProcess]:

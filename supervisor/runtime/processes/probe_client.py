@@ -1,14 +1,18 @@
 """The supervisor's end of one Python process's connection."""
 
+import array
 import asyncio
 import collections
 import os
+import select
 import socket
+import time
 
 from ...core.records.probe_messages import Counts, Fact, Nested
+from ...inside.channel import LONGEST_MESSAGE
 from ...system import descendants
 from ...system.procfs import ProcessInfo
-from ...system.shortage import is_shortage
+from ...system.shortage import RETRY_LIMIT, is_shortage
 from .children import Tree
 from .spool import Spool
 
@@ -37,7 +41,35 @@ class ProbeClient:
         self.dump_file: int | None = None
         self._dump_read = 0
         self.spool: Spool | None = None
+        #: It is not read for a moment, because no descriptor is free for its next packet.
+        self.is_paused = False
+        self._waits_until: float | None = None
         self._unsent: collections.deque[bytes] = collections.deque()
+
+    def peek(self) -> tuple[bytes, list[int], bool]:
+        """The next packet, its descriptors, and whether they all fitted. It stays in the socket until `drop_packet`."""
+        descriptors = array.array("i")
+        data, passed, flags, _ = self.connection.recvmsg(
+            LONGEST_MESSAGE, socket.CMSG_LEN(2 * descriptors.itemsize), socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
+        )
+        for _, _, numbers in passed:
+            descriptors.frombytes(numbers)
+        return data, descriptors.tolist(), not flags & socket.MSG_CTRUNC
+
+    def drop_packet(self) -> None:
+        self._waits_until = None
+        try:
+            self.connection.recv(1)
+        except ConnectionResetError:
+            # The process has just died with an order unread. That is reported once, ahead of its packets.
+            self.connection.recv(1)
+
+    def may_wait(self) -> bool:
+        """Whether its next packet is worth keeping for a later try."""
+        self._waits_until = self._waits_until or time.monotonic() + RETRY_LIMIT
+        hang_up = select.poll()
+        hang_up.register(self.connection, 0)
+        return time.monotonic() < self._waits_until and not hang_up.poll(0)
 
     def order(self, *words: object) -> None:
         """A process that is paused or holds the GIL reads nothing, so orders that do not fit wait here."""

@@ -19,3 +19,12 @@ async def retrying(call: Callable[[], Awaitable[T]], on_shortage: Callable[[Exce
             on_shortage(error)
         await asyncio.sleep(pause)
     return await call()
+
+
+async def retrying_on_loop(call: Callable[[], T]) -> T:
+    """For a call that does not block."""
+
+    async def attempt() -> T:
+        return call()
+
+    return await retrying(attempt)

@@ -16,6 +16,7 @@ from ...inside.state.slot_format import Key
 from ...inside.state.view import View
 from ...plan.settings import Settings
 from ...system import memory
+from ..processes.retrying import retrying, retrying_on_loop
 from .disk import Disk
 from .folder import Damaged
 from .network import Hooks, Network
@@ -49,8 +50,12 @@ class KeptAttempt:
         self._network = network
         self._record = record
         self._descriptor = os.memfd_create("rankwarden-table")
-        os.ftruncate(self._descriptor, t.size_for(len(ranks)))
-        self.table = t.Table(self._descriptor)
+        try:
+            os.ftruncate(self._descriptor, t.size_for(len(ranks)))
+            self.table = t.Table(self._descriptor)
+        except OSError:
+            self.close()
+            raise
         self._job_view = View()
         #: The size of one slot, for each rank that has asked for memory.
         self._sizes: dict[int, int] = {}
@@ -70,8 +75,9 @@ class KeptAttempt:
         if key:
             problems = await asyncio.gather(*(self._bring(rank, key) for rank in self.ranks))
             self._problems = {rank: each for rank, each in zip(self.ranks, problems, strict=True) if each}
-        for rank, row in zip(self.ranks, self.table.rows, strict=True):
-            for index, slot in enumerate(self._pool.slots_of(rank)):
+        slots = await retrying_on_loop(lambda: list(map(self._pool.slots_of, self.ranks)))
+        for pair, row in zip(slots, self.table.rows, strict=True):
+            for index, slot in enumerate(pair):
                 row[t.SLOTS + index] = slot.key.step if slot.key else 0
         if self._network:
             self._network.copy_to_partners(self.ranks, self._settings.state_copies)
@@ -103,7 +109,7 @@ class KeptAttempt:
         if self._pool.find(rank, key) or not self._disk:
             return None
         try:
-            await self._disk.load(rank, key, lambda size: has_room(size * len(self.ranks)))
+            await retrying(functools.partial(self._disk.load, rank, key, lambda size: has_room(size * len(self.ranks))))
         except (OSError, Damaged) as error:
             return str(error)
         return None

@@ -1,12 +1,14 @@
 """Moving kept state between the pool and `--state-dir`, without blocking the loop."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from pathlib import Path
 
 from ...core.state.choice import Holding
 from ...inside.state.slot_format import Key
+from ..processes.retrying import retrying
 from . import folder
 from .folder import StateFolder
 from .pool import Pool
@@ -25,8 +27,11 @@ class Disk:
 
     async def holdings(self) -> list[Holding]:
         """As the job first found them, since it writes only as it ends."""
-        self._listing = self._listing or asyncio.get_running_loop().run_in_executor(None, self.folder.holdings)
+        self._listing = self._listing or asyncio.ensure_future(self._list())
         return await asyncio.shield(self._listing)
+
+    async def _list(self) -> list[Holding]:
+        return await retrying(lambda: asyncio.to_thread(self.folder.holdings))
 
     async def load(self, rank: int, key: Key, has_room: Callable[[int], bool]) -> None:
         """Raises OSError or Damaged. The rank's slots must hold nothing that is still needed."""
@@ -55,24 +60,24 @@ class Disk:
 
     async def write(self, key: Key, ranks: Iterable[int], prefix: str = "") -> None:
         """The parts of `key` that the pool has. Raises OSError or Overwritten, once every write has ended."""
-        loop, world = asyncio.get_running_loop(), self._pool.world
         self._note_progress()
-        writes = [
-            loop.run_in_executor(
-                None, folder.write, slot.lend(), key, self.folder.file_of(key, rank, world, prefix), self._note_progress
-            )
-            for rank in ranks
-            if (slot := self._pool.find(rank, key))
-        ]
+        held = [rank for rank in ranks if self._pool.find(rank, key)]
+        writes = [retrying(functools.partial(self._write_part, key, rank, prefix)) for rank in held]
         for error in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
             raise error
+
+    async def _write_part(self, key: Key, rank: int, prefix: str) -> None:
+        if (slot := self._pool.find(rank, key)) is None:
+            raise folder.Overwritten
+        arguments = slot.lend(), key, self.folder.file_of(key, rank, self._pool.world, prefix), self._note_progress
+        await asyncio.get_running_loop().run_in_executor(None, folder.write, *arguments)
 
     def _note_progress(self) -> None:
         self.progressed_at = time.monotonic()
 
     async def remove_older(self, written: Collection[Key], resumed: Key | None) -> None:
         """Only what is older than a step that is known to be whole. On disks of their own, nodes cannot see that."""
-        listed = await asyncio.to_thread(self.folder.holdings)
+        listed = await self._list()
         whole = {each.key for each in listed if len(each.ranks) == each.world}
         if newest := max([*whole.intersection(written), *filter(None, [resumed])], default=None):
             # `resumed` may have been whole only in memory, and a node that leaves writes only its own part.

@@ -21,6 +21,7 @@ from ..journal import Journal
 from ..peers import Details, Peers
 from ..processes.member import Member
 from ..processes.probe_client import ProbeClient
+from ..processes.retrying import retrying_on_loop
 from ..startup.run import Run
 from .attempt import KeptAttempt, has_room
 from .disk import Disk
@@ -189,21 +190,22 @@ class StateHolder:
 
     async def _agree_and_prepare(self, role: str) -> None:
         try:
-            resumption = await self._planner.agree(role, self._give_up)
-        except NoAgreement as error:
+            await self._prepare(role, await self._planner.agree(role, self._give_up))
+        except (NoAgreement, OSError) as error:
             self._off = str(error)
             self._say(j.StateNotKept(self._off))
-            return
+
+    async def _prepare(self, role: str, resumption: Resumption) -> None:
         await self._refuse(resumption)
         counts = [site.count(role) for site in self.placement.sites]
         ranks = [range(sum(counts[:node]), sum(counts[: node + 1])) for node in range(len(counts))]
         own, distances = self.placement.node, range(1, min(self._settings.state_copies, len(counts)))
+        kept = await retrying_on_loop(
+            lambda: KeptAttempt(self._settings, resumption, ranks[own], self.pool, self.disk, self._network, self._say)
+        )
         if self.kept:
             self.kept.close()
-        self.pool.world = sum(counts)
-        kept = self.kept = KeptAttempt(
-            self._settings, resumption, ranks[own], self.pool, self.disk, self._network, self._say
-        )
+        self.kept, self.pool.world = kept, sum(counts)
         await kept.prepare({rank for distance in distances for rank in ranks[own - distance]})
         self._current = kept
         kept.set_mode(self._mode)
@@ -227,7 +229,7 @@ class StateHolder:
         if self._closing:
             await asyncio.shield(self._closing)
         if len(self.placement.sites) > 1:
-            self._network = Network(self.placement, self._secret, self.pool, has_room)
+            self._network = await retrying_on_loop(lambda: Network(self.placement, self._secret, self.pool, has_room))
         on_disk = await self.disk.holdings() if self.disk else []
         holdings = [*self.pool.holdings(), *on_disk]
         return Inventory(

@@ -13,6 +13,7 @@ from ...core.records.placement import Placement
 from ...core.state.choice import Resumption
 from ...inside.state.slot_format import Key
 from ...inside.state.view import View
+from ...system import shortage
 from . import links
 from .copies import Copies, Get, Put
 from .links import LINK_ERRORS, Link, Listener
@@ -73,12 +74,17 @@ class Network:
         self._hooks.on_copies_ended(f"{self._placement.sites[partner].host} takes no more copies: {why}")
 
     async def fetch(self, node: int, rank: int, key: Key) -> str | None:
-        """Returns what went wrong, if anything did."""
-        try:
-            with contextlib.closing(await self._connect(node)) as link:
-                return await self.copies.fetch(link, rank, key)
-        except LINK_ERRORS as error:
-            return f"it cannot be fetched from {self._placement.sites[node].host}: {error or 'no answer'}"
+        """Returns what went wrong, if anything did. It tries again, since either end may be short of descriptors."""
+        pauses = shortage.pauses()
+        while True:
+            pause = next(pauses, None)
+            try:
+                with contextlib.closing(await self._connect(node)) as link:
+                    return await self.copies.fetch(link, rank, key)
+            except LINK_ERRORS as error:
+                if pause is None or isinstance(error, ConnectionRefusedError):
+                    return f"it cannot be fetched from {self._placement.sites[node].host}: {error or 'no answer'}"
+            await asyncio.sleep(pause)
 
     def tell(self, view: View) -> None:
         """This node's view."""

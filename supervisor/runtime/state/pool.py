@@ -45,7 +45,12 @@ class Pool:
 
     def slots_of(self, rank: int) -> tuple[Slot, Slot]:
         if rank not in self._slots:
-            self._slots[rank] = Slot(), Slot()
+            first = Slot()
+            try:
+                self._slots[rank] = first, Slot()
+            except OSError:
+                os.close(first.descriptor)
+                raise
         return self._slots[rank]
 
     def find(self, rank: int, key: Key) -> Slot | None:

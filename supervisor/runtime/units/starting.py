@@ -1,6 +1,7 @@
 """Takes a member from the core's `Spawn` until it is ready, or has failed to start."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import re
@@ -68,8 +69,10 @@ class UnitStarter:
         launch = self._launcher.launch_of(UnitId(role.name, 0), 0, "")
 
         async def start_template() -> None:
-            command = await asyncio.to_thread(self._starter.command_of, launch)
-            self._starter.warm_up(command, role, launch, self._launcher.varying(role))
+            # After a shortage, the role's first process starts it.
+            with contextlib.suppress(OSError):
+                command = await asyncio.to_thread(self._starter.command_of, launch)
+                self._starter.warm_up(command, role, launch, self._launcher.varying(role))
 
         self._warm_ups.append(asyncio.ensure_future(start_template()))
 
@@ -104,7 +107,8 @@ class UnitStarter:
             async with self._preparing:
                 if member.error_file:
                     await self._folders.run(functools.partial(self._router.make_room_for, member.error_file))
-                launch, command = await self._lookups.run(functools.partial(self._look_up, member, launch, script))
+                look_up = functools.partial(self._look_up, member, launch, script)
+                launch, command = await retrying(functools.partial(self._lookups.run, look_up), self._on_shortage)
             await retrying(
                 functools.partial(self._try_to_start, member, launch, command, local_rank), self._on_shortage
             )

@@ -5,6 +5,7 @@ import re
 
 from msgspec import Struct
 
+from ...system.shortage import is_shortage
 from ...system.spawn import Launch
 
 #: Stands for the command's arguments among the names of variables that differ between processes.
@@ -68,5 +69,7 @@ def _is_binary(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             return file.read(4) == b"\x7fELF"
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return False
