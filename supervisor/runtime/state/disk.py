@@ -28,7 +28,11 @@ class Disk:
     async def holdings(self) -> list[Holding]:
         """As the job first found them, since it writes only as it ends."""
         self._listing = self._listing or asyncio.ensure_future(self._list())
-        return await asyncio.shield(self._listing)
+        try:
+            return await asyncio.shield(self._listing)
+        except OSError:
+            self._listing = None
+            raise
 
     async def _list(self) -> list[Holding]:
         return await retrying(lambda: asyncio.to_thread(self.folder.holdings))
@@ -82,9 +86,10 @@ class Disk:
         if newest := max([*whole.intersection(written), *filter(None, [resumed])], default=None):
             # `resumed` may have been whole only in memory, and a node that leaves writes only its own part.
             spared = max((key for key in whole if key.lineage == newest.lineage), default=None)
-            await asyncio.to_thread(
-                self.folder.remove, lambda key: key.lineage == newest.lineage and key < newest and key != spared
-            )
+            await self._remove(lambda key: key.lineage == newest.lineage and key < newest and key != spared)
 
     async def remove_lineage(self, lineage: int) -> None:
-        await asyncio.to_thread(self.folder.remove, lambda key: key.lineage == lineage)
+        await self._remove(lambda key: key.lineage == lineage)
+
+    async def _remove(self, is_unwanted: Callable[[Key], bool]) -> None:
+        await retrying(lambda: asyncio.to_thread(self.folder.remove, is_unwanted))

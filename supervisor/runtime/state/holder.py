@@ -5,6 +5,7 @@ import contextlib
 import socket
 from collections.abc import Coroutine
 from pathlib import Path
+from typing import TypeVar
 
 from ...core.records import probe_messages as m
 from ...core.records import state_journal as j
@@ -29,6 +30,8 @@ from .folder import GIVEN_UP, Overwritten
 from .network import Network
 from .planner import NoAgreement, Planner
 from .pool import Pool
+
+T = TypeVar("T")
 
 _AFTER_OOM = "the job has run out of memory, and needs all there is"
 
@@ -55,7 +58,7 @@ class StateHolder:
         self._said: list[Record] = []
         self._network: Network | None = None
         self._closing: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         self._begin(self.placement, 0)
         peers.handlers.update(state_wanted=self._on_wanted, state_held=self._on_asked, state_agreed=self._on_agreed)
 
@@ -77,7 +80,9 @@ class StateHolder:
 
     def _begin(self, placement: Placement, round: int) -> None:
         self.close_links()
-        self.placement, self._planner = placement, Planner(placement, round, self._peers, self._inventory)
+        self.placement = placement
+        # Spawned, so that it ends with the attempt. A later try would replace the next attempt's network.
+        self._planner = Planner(placement, round, self._peers, lambda: self._spawn(self._inventory()))
         self._opening: asyncio.Task[None] | None = None
         self._current: KeptAttempt | None = None
         self._role: str | None = None
@@ -239,7 +244,7 @@ class StateHolder:
             port=self._network.port if self._network else 0,
         )
 
-    def _spawn(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[object, object, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
         return task
