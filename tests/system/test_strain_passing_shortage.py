@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import role, wait_for
@@ -84,7 +85,8 @@ def test_kept_state_is_still_written_at_a_stop(lab):
     (lab / "go").touch()
     job = lab.start("--state-interval=1", "--state-dir=kept", lab.script(RESUMES))
     lab.await_marks("kept0")
-    with no_descriptors(job.supervisor_pid):
+    # Below the spare ones too.
+    with no_descriptors(job.supervisor_pid, limit=3):
         job.signal(signal.SIGTERM)
         give_back_descriptors(job.supervisor_pid, until=lambda: job.process.poll() is not None)
     assert os.listdir(job.wait().result["kept_state"]["path"]) == ["rank-0-of-1.safetensors"]
@@ -129,3 +131,33 @@ def test_the_interface_towards_another_node_is_still_found(lab):
         print(network.interface_towards(["127.0.0.1"]))
     """
     assert lab.call("python", "-c", script).stdout == "lo\n"
+
+
+def test_a_stop_writes_kept_state_though_the_shortage_never_passes(lab):
+    (lab / "go").touch()
+    job = lab.start("--nproc-per-node=8", "--state-interval=1", "--state-dir=kept", lab.script(RESUMES))
+    lab.await_marks(*(f"kept{rank}" for rank in range(8)))
+    with no_descriptors(job.supervisor_pid):
+        job.signal(signal.SIGTERM).wait()
+    assert job.events("state_not_written") == []
+    assert len(os.listdir(job.result["kept_state"]["path"])) == 8
+
+
+def test_a_rank_that_waits_for_our_descriptors_is_not_hung(lab):
+    script = lab.script("""
+        import rankwarden
+        state = rankwarden.keep_state(things={})
+        while not (HERE / "go").exists():
+            rankwarden.heartbeat()
+            time.sleep(0.01)
+        state.commit()
+    """)
+    job = lab.start("--state-interval=1", "--hang-timeout=1", script)
+    job.await_event("group_progressed")
+    supervisor = psutil.Process(job.supervisor_pid)
+    with no_descriptors(job.supervisor_pid), contextlib.suppress(psutil.NoSuchProcess):
+        (lab / "go").touch()
+        # Ten tries a second, so these outlast several hang timeouts.
+        enough = supervisor.num_ctx_switches().voluntary + 100
+        wait_for(lambda: supervisor.num_ctx_switches().voluntary > enough)
+    assert (job.wait().status, job.events("state_not_kept")) == (0, [])

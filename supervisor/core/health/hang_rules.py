@@ -27,7 +27,7 @@ class NodeSample(Struct, frozen=True, kw_only=True):
     """One node's ranks at one moment. It is sent between nodes."""
 
     still_for: float
-    #: Its output is not being read, or it is already being stopped.
+    #: Its output or a request of its ranks is not being read, or it is already being stopped.
     held_back: bool
     all_exiting: bool
     someone_is_done: bool

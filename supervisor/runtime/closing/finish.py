@@ -35,6 +35,8 @@ async def finish(ending: Ending, job: Job, parts: Parts, link: Link, control: Co
         leavers = ending.left_early if cluster else left_early(parts.collector.final_counts())
         if leavers and ending.outcome is Outcome.COMPLETED:
             journal.record(j.RanksLeftEarly(leavers))
+    # They were kept for stopping the job's processes, which have gone. Kept state and the result need them now.
+    shortage.release_descriptors()
     with guarded():
         await parts.last_write.finish(ending, job.stop_waiting)
     is_fatal = ending.outcome is Outcome.FAILED and ending.exit_code in settings.fatal_exit_codes
@@ -100,7 +102,7 @@ async def _write_result(run: Run, journal: Journal, ending: Ending, fatal_status
         except OSError as error:
             journal.disk.report_error(f"{run.folder.result}: {error.strerror}")
 
-    # They were kept for stopping the job's processes, which have gone.
+    # A request to the control socket may have reserved them again.
     shortage.release_descriptors()
     if verdict := ending.verdict:
         journal.disk.writer.put(lambda _: pass_on_error_file(verdict.culprit, time.time()))

@@ -66,7 +66,7 @@ class Sampler:
         leavers = [each for each in ranks if each.tree.status == 0 or each.reports.tally.left_after is not None]
         sample = NodeSample(
             still_for=time.monotonic() - clock.since if running and clock else math.inf,
-            held_back=clock is None or any(stream.paused for member in running for stream in member.streams),
+            held_back=clock is None or any(map(_is_held_back, running)),
             all_exiting=all(member.reports.script.is_exiting for member in running),
             someone_is_done=any(each.tree.status == 0 or each.reports.script.is_exiting for each in ranks),
             tallies=tuple({each.reports.tally for each in ranks}),
@@ -94,6 +94,11 @@ class Sampler:
 
     def _in_job(self, state: RankState) -> RankState:
         return replace(state, unit=self.placement.in_job(state.unit))
+
+
+def _is_held_back(member: Member) -> bool:
+    clients = member.reports.clients.values()
+    return any(each.paused for each in member.streams) or any(each.is_held_back for each in clients)
 
 
 async def _working(ranks: list[Member], clock: ProgressClock) -> set[UnitId]:

@@ -64,6 +64,11 @@ class ProbeClient:
             # The process has just died with an order unread. That is reported once, ahead of its packets.
             self.connection.recv(1)
 
+    @property
+    def is_held_back(self) -> bool:
+        """Whether a request of its is waiting until we have a descriptor free."""
+        return self._waits_until is not None
+
     def may_wait(self) -> bool:
         """Whether its next packet is worth keeping for a later try."""
         self._waits_until = self._waits_until or time.monotonic() + RETRY_LIMIT
