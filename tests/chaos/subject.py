@@ -83,5 +83,10 @@ class Subject:
         group = [each["attempt"] for each in self.workers() if each["kind"] != "sink"]
         return len(group) == wanted and len(set(group)) == 1
 
+    def awaits_kept_state(self):
+        """A rank gets its memory in its first commit, and waits for that while its supervisor has no descriptor."""
+        keepers = {each["pid"] for each in self.workers() if each["keeps_state"]}
+        return bool(keepers - {each["pid"] for each in self.ledger("committed")})
+
     def await_rest(self):
         wait_for(lambda: self.is_running() or any(map(self.has_exited, self.jobs)), "the job to come to rest")

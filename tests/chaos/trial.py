@@ -181,7 +181,8 @@ class Trial:
         """Lets a job that is still healthy complete. In half of the trials it ends under its strain."""
         subject = self.subject
         if not set(self.done) & {*STOPS, *FATAL, "lose the store"}:
-            if self.scenario.seed % 2 or not subject.is_running() or "restart command" in self.done:
+            is_starting = not subject.is_running() or subject.awaits_kept_state()
+            if self.scenario.seed % 2 or is_starting or "restart command" in self.done:
                 self.strains.end()
                 subject.await_rest()
             (subject.folder / "done").touch()

@@ -90,7 +90,7 @@ if kind != "sink" and (older := [each for each in range(attempt) if is_alive(f"a
     write("overlap", older=older)
 if manner in ("parent", "deaf parent"):
     leave_child(1000, deaf=manner == "deaf parent")
-write("start", manner=manner)
+write("start", manner=manner, keeps_state=bool(sys.argv[4:]))
 say("up")
 ticks, weights = itertools.count(), {"data": b""}
 state = sys.argv[4:] and keep_state()
