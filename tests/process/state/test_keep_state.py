@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from harness import wait_for
+from rankwarden.system import procfs
 from rankwarden.system.ports import Port
 
 EVERY_STEP = ("--state-interval=1", "--max-backoff=0")
@@ -268,8 +269,8 @@ def test_a_folder_that_cannot_be_written_to_is_refused_at_the_start(lab):
 
 def test_nothing_is_held_once_keeping_has_been_turned_off(lab):
     def slots():
-        folder = f"/proc/{job.supervisor_pid}/fd"
-        return [each for each in os.listdir(folder) if "rankwarden-state" in os.path.realpath(f"{folder}/{each}")]
+        pid = job.supervisor_pid
+        return [each for each in os.listdir(f"/proc/{pid}/fd") if "rankwarden-state" in procfs.link(pid, f"fd/{each}")]
 
     job = lab.start(
         *EVERY_STEP, counting(lab, f"{PAUSE}; step == 6 and totals.update(a=object()); step == 8 and idle()")

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from harness import wait_for
+from rankwarden.system import procfs
 
 SUM = """
     def show_sum(group=None):
@@ -26,7 +27,8 @@ def free_port():
 
 def store_servers(job):
     children = psutil.Process(job.supervisor_pid).children()
-    return [each for each in children if any("rankwarden-store" in w or "server.py" in w for w in each.cmdline())]
+    commands = {each: " ".join(procfs.command_line(each.pid)) for each in children}
+    return [each for each, command in commands.items() if "rankwarden-store" in command or "server.py" in command]
 
 
 @pytest.mark.sweep_after_first
