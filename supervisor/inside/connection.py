@@ -142,7 +142,12 @@ class Connection:
 def receive_with_descriptors(socket: c_socket.socket, size: int, most_descriptors: int) -> tuple[bytes, list[int]]:
     """One packet of up to `size` bytes, and the descriptors that came with it."""
     data, attached, _, _ = socket.recvmsg(size, c_socket.CMSG_SPACE(4 * most_descriptors))
-    return data, [each for _, _, numbers in attached for each in memoryview(numbers).cast("i")]
+    return data, descriptors_in(attached)
+
+
+def descriptors_in(attached: Sequence[tuple[int, int, bytes]]) -> list[int]:
+    """`attached` is the ancillary data from `recvmsg`."""
+    return [each for _, _, numbers in attached for each in memoryview(numbers).cast("i")]
 
 
 def _as_c_int(number: int) -> bytes:

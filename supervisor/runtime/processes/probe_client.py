@@ -1,6 +1,5 @@
 """The supervisor's end of one Python process's connection."""
 
-import array
 import asyncio
 import collections
 import os
@@ -10,6 +9,7 @@ import time
 
 from ...core.records.probe_messages import Counts, Fact, Nested
 from ...inside.channel import LONGEST_MESSAGE
+from ...inside.connection import descriptors_in
 from ...system import descendants
 from ...system.procfs import ProcessInfo
 from ...system.shortage import RETRY_LIMIT, is_shortage
@@ -17,6 +17,7 @@ from .children import Tree
 from .spool import Spool
 
 _LONGEST_DUMP = 256 * 1024
+_ROOM_FOR_TWO_DESCRIPTORS = socket.CMSG_LEN(2 * 4)
 
 
 class ProbeClient:
@@ -48,13 +49,10 @@ class ProbeClient:
 
     def peek(self) -> tuple[bytes, list[int], bool]:
         """The next packet, its descriptors, and whether they all fitted. It stays in the socket until `drop_packet`."""
-        descriptors = array.array("i")
-        data, passed, flags, _ = self.connection.recvmsg(
-            LONGEST_MESSAGE, socket.CMSG_LEN(2 * descriptors.itemsize), socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
+        data, attached, flags, _ = self.connection.recvmsg(
+            LONGEST_MESSAGE, _ROOM_FOR_TWO_DESCRIPTORS, socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
         )
-        for _, _, numbers in passed:
-            descriptors.frombytes(numbers)
-        return data, descriptors.tolist(), not flags & socket.MSG_CTRUNC
+        return data, descriptors_in(attached), not flags & socket.MSG_CTRUNC
 
     def drop_packet(self) -> None:
         self._waits_until = None
