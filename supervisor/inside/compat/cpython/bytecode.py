@@ -18,6 +18,7 @@ Profiler = _lsprof.Profiler
 FUNCTION_TYPES = ("classmethod", "staticmethod", "_lru_cache_wrapper", "function")
 #: How many instructions lie between `modules` and the name, in `"name" in sys.modules` or `sys.modules.get("name")`.
 _NEAR = 3
+_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_NAME")
 
 
 def makes_calls(code: CodeType) -> bool:
@@ -34,9 +35,9 @@ def stores_global(code: CodeType, name: str) -> bool:
 
 
 def keys_looked_up_in_modules(code: CodeType) -> set[str]:
-    """The string constants that stand next to a use of `sys.modules`."""
+    """The string constants that stand next to a use of `sys.modules`, also after `from sys import modules`."""
     steps = list(dis.get_instructions(code))
-    places = [index for index, step in enumerate(steps) if step.argval == "modules" and step.opname == "LOAD_ATTR"]
+    places = [index for index, step in enumerate(steps) if step.argval == "modules" and step.opname in _LOADS]
     near = (step for place in places for step in steps[max(0, place - _NEAR) : place + _NEAR])
     return {step.argval for step in near if step.opname == "LOAD_CONST" and isinstance(step.argval, str)}
 

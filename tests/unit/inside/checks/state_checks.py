@@ -186,7 +186,7 @@ def check_reading_instructions():
     for body in ("try: yield\n finally: a()", "with a: yield", "yield from a", "yield a"):
         assert bytecode.may_run_on_close(code_of(body)) == (body != "yield a"), body
     assert [bytecode.stores_global(code_of("global b; b = c"), name) for name in "bc"] == [True, False]
-    for body in ("'torch' in sys.modules", "sys.modules.get('torch')", "sys.modules['torch']"):
+    for body in ("'torch' in sys.modules", "sys.modules.get('torch')", "sys.modules['torch']", "modules['torch']"):
         assert bytecode.keys_looked_up_in_modules(code_of(f"return {body}")) == {"torch"}, body
 
 
